@@ -1,0 +1,1 @@
+"""The only crossing between text and tokens."""

@@ -1,0 +1,74 @@
+"""Messages to ids through the model's chat template, and ids back to text for rewards and people."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from treadle.config.schema import DataConfig
+from treadle.config.text import read_text
+from treadle.errors import InputError, summary
+from treadle.records import Ids, Message
+
+log = logging.getLogger(__name__)
+
+# Some tokenizers call these special, but rewards need to see them.
+_VISIBLE = {"<think>", "</think>", "<answer>", "</answer>"}
+# As arguments of `apply_chat_template`, these would cut prompts or change what it returns.
+_RESERVED = {"add_generation_prompt", "conversation", "max_length", "messages", "padding", "tokenize", "truncation"}
+
+
+class Codec:
+    def __init__(self, tokenizer: Any, data: DataConfig) -> None:
+        self.tokenizer = tokenizer
+        # A template that printed the real date would change the prompts at midnight.
+        self._arguments = {"strftime_now": data.date.strftime, **data.template}
+        if reserved := _RESERVED & set(data.template):
+            raise InputError(f"data.template.{min(reserved)} is not an argument of the template: Treadle sets it.")
+        if file := data.template.get("chat_template"):
+            self._arguments["chat_template"] = read_text(Path(str(file)))
+        self._template = self._arguments.get("chat_template") or tokenizer.chat_template
+        for name in set(data.template) - {"chat_template"}:
+            if name not in str(self._template):
+                log.warning(f"data.template.{name} has no effect: the chat template never mentions it.")
+        special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._hidden = {
+            index
+            for index in special | set(tokenizer.all_special_ids)
+            if tokenizer.convert_ids_to_tokens(index) not in _VISIBLE
+        }
+        bos = tokenizer.bos_token_id
+        self._bos = bos if tokenizer("a")["input_ids"][:1] == [bos] else None
+
+    def encode(self, messages: Sequence[Message]) -> Ids:
+        """The ids that ask for the next assistant turn. Without a template, a lone user message is raw text."""
+        if self._template:
+            try:
+                ids = self.tokenizer.apply_chat_template(
+                    list(messages), add_generation_prompt=True, return_dict=False, **self._arguments
+                )
+            except Exception as error:  # A template is a program, and can raise anything.
+                raise InputError(f"the chat template cannot render this row: {summary(error)}") from None
+        elif [message["role"] for message in messages] == ["user"]:
+            ids = self.tokenizer(messages[0]["content"], add_special_tokens=False)["input_ids"]
+        else:
+            raise InputError(
+                "this prompt has several messages, but the model has no chat template. "
+                "Name a template file in data.template.chat_template, or use plain text and no data.system."
+            )
+        # A tokenizer that adds BOS belongs to a model that expects exactly one, whether or not the template writes it.
+        if self._bos is not None:
+            while ids[:1] == [self._bos]:
+                ids = ids[1:]
+            ids = [self._bos, *ids]
+        return tuple(ids)
+
+    def verbatim(self, ids: Sequence[int]) -> str:
+        """Exactly what the model reads, special tokens included."""
+        # A head can be wider than its tokenizer, and ids past the end have no text.
+        size = len(self.tokenizer)
+        return self.tokenizer.decode([i for i in ids if i < size], clean_up_tokenization_spaces=False)
+
+    def text(self, ids: Sequence[int]) -> str:
+        """What a reader would see."""
+        return self.verbatim([i for i in ids if i not in self._hidden])

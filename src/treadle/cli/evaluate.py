@@ -1,0 +1,16 @@
+"""`treadle eval`."""
+
+import treadle
+from treadle.cli.arguments import AsJson, ConfigFile, Overrides
+from treadle.errors import printable
+
+
+def evaluate(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Score a model on data.eval. For a trained one, add model=RUN/model."""
+    from treadle.config import load_config
+    from treadle.runs.display import eval_summary
+    from treadle.runs.folder import to_json
+
+    checked = load_config(config, overrides or ())
+    for line in treadle.evaluate(checked):
+        print(to_json(line) if as_json else printable(eval_summary(line)))

@@ -1,0 +1,306 @@
+"""Every key of the config, with its default and its meaning. Each part of a run is given its own section."""
+
+import datetime
+import os
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
+
+from treadle.config.section import KeyProblem, Section
+
+Share = Annotated[float, Field(gt=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+File = Annotated[Text, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
+OneOrMany = BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given])
+
+
+class Columns(Section):
+    prompt: Text | None = None
+    """The column that holds the prompt, as text or messages. A dotted name reaches into an object."""
+    answer: Text | None = None
+    """The column that holds the gold answer."""
+
+
+class DataConfig(Section):
+    train: File
+    """A JSONL file of prompts."""
+    eval: File | dict[str, File] | None = None
+    """Held-out prompts: a file, or `{name: file, ...}`."""
+    system: str | None = None
+    """A system prompt, for rows that have none."""
+    columns: Columns = Columns()
+    max_prompt_tokens: PositiveInt | None = None
+    """Longer prompts are counted and left out, as are those that leave no room for `max_tokens` in the context."""
+    template: dict[str, Any] = {}
+    """Arguments of the chat template, such as `enable_thinking`. `chat_template` names a file that replaces it."""
+    date: datetime.date = datetime.date(2026, 1, 1)
+    """What a chat template is told when it asks for today's date."""
+
+    @property
+    def eval_files(self) -> dict[str, str]:
+        return {"eval": self.eval} if isinstance(self.eval, str) else self.eval or {}
+
+
+class RewardConfig(Section):
+    name: Text | Callable[..., Any]
+    """A built-in, `file.py:function` or `module:function`. From Python, also the function itself."""
+    label: Text | None = None
+    """Its name in the metrics, when that should not be the function's."""
+    args: dict[str, Any] = {}
+    """Fixed arguments for the function."""
+    weight: float = 1.0
+    """An episode's reward is the weighted sum of its scores."""
+    timeout: PositiveFloat = 30.0
+    """Seconds for one call, not counting its wait for a worker."""
+    workers: PositiveInt = 2
+    """Processes that run this reward, each one call at a time."""
+    on_failure: float | Literal["skip", "stop"] = "skip"
+    """What an exception or a timeout means: that score, leaving the episode out, or stopping the run."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_name(cls, given: Any) -> Any:
+        return {"name": given} if isinstance(given, str) or callable(given) else given
+
+    @field_serializer("name")
+    def _name_as_text(self, name: object) -> str:
+        return self.reference
+
+    @property
+    def reference(self) -> str:
+        """`name` as text, even when it is a function."""
+        if isinstance(self.name, str):
+            return self.name
+        function = getattr(self.name, "func", self.name)  # A partial has no name of its own.
+        return f"{function.__module__}:{getattr(function, '__name__', type(function).__name__)}"
+
+
+class BatchConfig(Section):
+    prompts: PositiveInt = 8
+    """Prompts a step."""
+    samples: PositiveInt = 8
+    """Samples a prompt."""
+    updates: PositiveInt = 1
+    """Optimizer steps a rollout, each on its own part of the samples."""
+
+    @model_validator(mode="after")
+    def _enough_samples(self) -> Self:
+        if self.updates > (total := self.prompts * self.samples):
+            raise KeyProblem("updates", f"is {self.updates}, but a step has only {total} samples to split.")
+        return self
+
+
+class SamplingConfig(Section):
+    max_tokens: PositiveInt = 256
+    """The longest completion."""
+    temperature: NonNegativeFloat = 1.0
+    """Divides the logits, in the engine and the trainer alike."""
+    top_p: Share = 1.0
+    """Sample from the likeliest tokens that together hold this much probability."""
+    top_k: PositiveInt | None = None
+    """Sample from this many of the likeliest tokens."""
+    stop: Annotated[tuple[Text, ...], OneOrMany] = ()
+    """Strings that end a completion. The token that completes one is kept."""
+    stop_ids: Annotated[tuple[NonNegativeInt, ...], OneOrMany] = ()
+    """Token ids that end a completion, besides the model's own."""
+
+
+class EvalConfig(SamplingConfig):
+    """Sampling keys that are not given, other than the temperature, are taken from `sampling`."""
+
+    every: NonNegativeInt = 0
+    """Steps between evaluations. There is always one before the first step and one after the last."""
+    samples: PositiveInt = 1
+    """Samples a prompt. With several, pass@k is reported."""
+    temperature: NonNegativeFloat = 0.0
+    """0 is greedy."""
+    pass_score: float = 1.0
+    """For pass@k, a sample passes when the first reward scores it at least this."""
+
+    @model_validator(mode="after")
+    def _samples_differ(self) -> Self:
+        if self.samples > 1 and self.temperature == 0:
+            raise KeyProblem("samples", "is above 1, but greedy samples are all the same. Set eval.temperature too.")
+        return self
+
+
+class AlgorithmConfig(Section):
+    name: Literal["grpo"] = "grpo"
+    """The algorithm."""
+    advantage: Literal["grpo"] = "grpo"
+    """How rewards become advantages."""
+    loss: Literal["clip"] = "clip"
+    """The loss of one token."""
+    average: Literal["token"] = "token"
+    """How token losses are averaged."""
+    clip_low: Share = 0.2
+    """The ratio to the old policy is clipped from below at 1 minus this."""
+    clip_high: PositiveFloat = 0.2
+    """The ratio is clipped from above at 1 plus this."""
+    kl: NonNegativeFloat = 0.0
+    """The weight of the KL divergence from the starting model. Above 0, a frozen copy is loaded."""
+
+
+class OptimizerConfig(Section):
+    lr: NonNegativeFloat = 1e-6
+    """AdamW's peak learning rate."""
+    min_lr: NonNegativeFloat = 0.0
+    """Where a linear or cosine schedule ends."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """AdamW's decay rates."""
+    eps: PositiveFloat = 1e-8
+    """AdamW's epsilon."""
+    weight_decay: NonNegativeFloat = 0.0
+    """For matrices only: norms and biases do not decay."""
+    max_grad_norm: PositiveFloat | None = 1.0
+    """Gradients are scaled down to this norm. `null` turns that off."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls after the warm-up."""
+    warmup: NonNegativeFloat = 0
+    """Steps of linear warm-up or, when below 1, their share of the run."""
+
+    @model_validator(mode="after")
+    def _falls(self) -> Self:
+        if self.min_lr > self.lr:
+            raise KeyProblem("min_lr", f"is {self.min_lr}, which is above the peak rate, {self.lr}.")
+        if self.min_lr and self.schedule == "constant":
+            raise KeyProblem("min_lr", "has no effect on a constant schedule. Use a linear or cosine one.")
+        return self
+
+
+class RoleConfig(Section):
+    devices: Literal[1] = 1
+    """Devices for this role."""
+    nodes: Literal["auto", 1] = "auto"
+    """Nodes to spread them over."""
+    tensor: Literal[1] = 1
+    """Degree of tensor parallelism."""
+    expert: Literal[1] = 1
+    """Degree of expert parallelism."""
+
+
+class TrainConfig(RoleConfig):
+    backend: Literal["torch"] = "torch"
+    """What computes the gradients."""
+    pipeline: Literal[1] = 1
+    """Degree of pipeline parallelism."""
+    context: Literal[1] = 1
+    """Degree of context parallelism."""
+    micro_batch_tokens: PositiveInt | Literal["auto"] = "auto"
+    """Tokens in one forward pass. It changes memory and speed, never the gradient. One sample is never split."""
+    activation_checkpointing: bool = False
+    """Recompute each layer in the backward pass, to save memory."""
+    lora: None = None
+    """Adapters are not supported: all weights train."""
+
+
+class RolloutConfig(RoleConfig):
+    engine: Literal["builtin"] = "builtin"
+    """What generates."""
+    data: Literal[1] = 1
+    """Degree of data parallelism inside one engine."""
+    memory: Share | Literal["auto"] = "auto"
+    """The share of the device's memory that the KV cache may take. `auto` is a quarter."""
+    cache_tokens: PositiveInt | None = None
+    """The KV cache's size in tokens, instead of `memory`."""
+    max_running: PositiveInt = 256
+    """The most samples that one engine decodes at once."""
+    sleep_level: Literal[1] = 1
+    """What an engine gives up while the trainer has its device: its cache."""
+    staleness: Literal[0] = 0
+    """How many steps the engines may lag behind the trainer."""
+    args: dict[str, Any] = {}
+    """Extra arguments for the engine. The built-in one takes none."""
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        if self.args:
+            raise KeyProblem("args", "is set, but the built-in engine takes no extra arguments.")
+        if self.cache_tokens and self.memory != "auto":
+            raise KeyProblem("cache_tokens", "and rollout.memory both set the cache's size. Keep one.")
+        return self
+
+
+class CheckpointConfig(Section):
+    every: NonNegativeInt = 50
+    """Steps between checkpoints. None are written yet, and a run that sets this is told so."""
+    keep: PositiveInt = 2
+    """Checkpoints to keep."""
+
+
+class LogConfig(Section):
+    samples: NonNegativeInt | Literal["all"] = 16
+    """Episodes written to the run folder for each step, and for each set in an evaluation."""
+
+
+class Config(Section):
+    """A whole run. Sections can be given as dicts."""
+
+    model: Text
+    """A Hugging Face model: a hub id or a folder."""
+    trust_remote_code: bool = False
+    """Run code that comes with the model."""
+    output_dir: Text = "runs/default"
+    """The run folder. For a config file, the default is `runs/` and the file's name."""
+    seed: NonNegativeInt = 0
+    """Decides the order of the prompts and every sample."""
+    steps: PositiveInt | None = None
+    """Rollouts to train on. With neither this nor `epochs`, 100."""
+    epochs: PositiveFloat | None = None
+    """Passes over the data, rounded up to whole steps."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Of the computation: `auto` is bf16 on a GPU that has it, else fp32. Master weights are always fp32."""
+    data: DataConfig
+    rewards: Annotated[tuple[RewardConfig, ...], OneOrMany]
+    batch: BatchConfig = BatchConfig()
+    sampling: SamplingConfig = SamplingConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    train: TrainConfig = TrainConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    teacher: None = None
+    """Distillation is not supported."""
+    colocate: tuple[tuple[Literal["train"], Literal["rollout"]]] = (("train", "rollout"),)
+    """Roles that share their devices."""
+    runtime: Literal["auto", "embedded"] = "auto"
+    """Where the roles run: in this process."""
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    eval: EvalConfig = EvalConfig()
+    log: LogConfig = LogConfig()
+
+    @field_validator("eval")
+    @classmethod
+    def _eval_needs_data(cls, section: EvalConfig, info: Any) -> EvalConfig:
+        if section.every and "data" in info.data and not info.data["data"].eval_files:
+            raise KeyProblem("every", "is set, but there is no data.eval to evaluate on.")
+        return section
+
+    @model_validator(mode="after")
+    def _can_learn(self) -> Self:
+        if not self.rewards:
+            raise KeyProblem("rewards", "is empty. Name at least one, such as `rewards: [math]`.")
+        if self.steps and self.epochs:
+            raise KeyProblem("epochs", "and steps are both set. Keep one, or set the other to null.")
+        if self.batch.samples < 2:
+            raise KeyProblem("batch.samples", "is 1, but GRPO learns by comparing samples. Use 2 or more.")
+        if self.sampling.temperature == 0:
+            raise KeyProblem("sampling.temperature", "is 0, so a prompt's samples would all be the same.")
+        return self
+
+    @property
+    def evaluation(self) -> EvalConfig:
+        """`eval`, completed from `sampling`."""
+        inherited = set(SamplingConfig.model_fields) - self.eval.model_fields_set - {"temperature"}
+        return self.eval.model_copy(update={key: getattr(self.sampling, key) for key in inherited})

@@ -1,0 +1,66 @@
+"""Which device computes, in what precision, and with how much memory."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+import torch
+
+from treadle.devices.allocator import return_freed_memory
+from treadle.errors import InputError
+
+
+def pick_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
+    gpu_has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    if precision == "bf16" and device.type == "cuda" and not gpu_has_bf16:
+        raise InputError(f"precision is bf16, which {torch.cuda.get_device_name(device)} lacks. Use fp32.")
+    return torch.bfloat16 if precision == "bf16" or (precision == "auto" and gpu_has_bf16) else torch.float32
+
+
+def total_memory(device: torch.device) -> int:
+    """In bytes. Sizes are derived from this and never from what is free, which would make runs differ."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total
+
+
+def activation_memory(device: torch.device, occupied: int) -> int:
+    """Bytes to spend on a micro-batch, beside `occupied` bytes of weights and optimizer state."""
+    if device.type == "cuda":
+        return max(total_memory(device) - occupied, 0) // 2
+    return 1 << 30  # A CPU's matmuls are at full speed long before its memory runs out.
+
+
+def tile_elements(device: torch.device) -> int:
+    """How large a temporary should be: small enough for a CPU's cache, large enough to keep a GPU busy."""
+    return 1 << 26 if device.type == "cuda" else 1 << 20
+
+
+def release_memory() -> None:
+    """Give back to the system whatever is no longer used."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    return_freed_memory()
+
+
+@contextlib.contextmanager
+def repeatable(device: torch.device) -> Iterator[None]:
+    """On a CPU, keep threads from adding up gradients in whatever order they arrive, as indexing's backward does."""
+    if device.type != "cpu" or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    settings: Any = torch.utils.deterministic
+    fills, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False
+    torch.set_deterministic_debug_mode("warn")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode("default")
+        settings.fill_uninitialized_memory = fills

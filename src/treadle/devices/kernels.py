@@ -1,0 +1,42 @@
+"""The attention kernels that torch offers, and when each applies."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+
+def fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """[batch, heads, tokens, width] throughout, with perhaps fewer heads of keys, and an additive mask."""
+    repeats = query.shape[1] // key.shape[1]
+    if repeats > 1 and not query.is_cpu:  # CUDA's fused kernels take a mask or shared heads, but not both.
+        key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
+    return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=query.is_cpu)
+
+
+def has_ragged_attention(query: Tensor, value: Tensor) -> bool:
+    """FlashAttention's own conditions."""
+    width = query.shape[-1]
+    return (
+        query.is_cuda
+        and query.dtype == torch.bfloat16
+        and width == value.shape[-1] <= 256
+        and width % 8 == 0
+        and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    )
+
+
+def ragged_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    offsets: tuple[Tensor, Tensor],
+    longest: tuple[int, int],
+    scale: float,
+    window: int | None,
+) -> Tensor:
+    """Many sequences in one call, as [tokens, heads, width]. Each one's last query is aligned with its last key."""
+    reach = (-1 if window is None else window - 1, 0)
+    output = varlen_attn(query, key, value, *offsets, *longest, scale=scale, window_size=reach, enable_gqa=True)
+    assert isinstance(output, Tensor)
+    return output

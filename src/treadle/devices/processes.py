@@ -1,0 +1,72 @@
+"""Child processes that leave nothing behind, even when their parent is killed.
+
+Each command runs under a keeper, which is this file run as a program. The keeper holds one end of a pipe and its
+parent the other. When the pipe closes, on purpose or because the parent died, the keeper kills the command and all
+that it started. A thread inside the command could not do that: code stuck in C never lets it run.
+"""
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+_KILL_SECONDS = 10
+
+
+class Child:
+    """A command and its whole process tree. What it prints goes to our standard error."""
+
+    def __init__(self, command: Sequence[str], pass_fds: Sequence[int] = ()) -> None:
+        # In its own session, the keeper outlives a signal sent to our process group, and so can clean up after it.
+        self._keeper = subprocess.Popen(
+            [sys.executable, "-P", __file__, ",".join(map(str, pass_fds)), *command],
+            stdin=subprocess.PIPE,
+            stdout=2,
+            pass_fds=pass_fds,
+            start_new_session=True,
+        )
+
+    def kill(self) -> int:
+        """Returns the command's exit status, which is 128 plus the number of a signal that ended it."""
+        assert self._keeper.stdin is not None
+        # Closing alone would not do: a process that the user forked may hold a copy of the pipe.
+        with contextlib.suppress(BrokenPipeError, ValueError), self._keeper.stdin as pipe:
+            pipe.write(b"!")
+        try:
+            return self._keeper.wait(_KILL_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._keeper.kill()
+            return self._keeper.wait(_KILL_SECONDS)
+
+
+def _keep(command: Sequence[str], fds: Sequence[int]) -> int:
+    if sys.platform == "linux":  # Orphans become our children. Elsewhere, one that also leaves its group escapes.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    parent = os.getppid()
+    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=fds, process_group=0)
+    for fd in fds:
+        os.close(fd)
+    while process.poll() is None and os.getppid() == parent and not select.select([0], [], [], 0.2)[0]:
+        pass
+    descendants = psutil.Process().children(recursive=True)
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    status = process.wait()
+    while descendants := descendants + psutil.Process().children(recursive=True):
+        for descendant in descendants:
+            with contextlib.suppress(psutil.Error):
+                descendant.kill()
+        psutil.wait_procs(descendants, timeout=1)
+        descendants = []
+    return status if status >= 0 else 128 - status
+
+
+if __name__ == "__main__":
+    sys.exit(_keep(sys.argv[2:], [int(fd) for fd in sys.argv[1].split(",") if fd]))

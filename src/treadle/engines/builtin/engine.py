@@ -1,0 +1,122 @@
+"""The built-in engine's asynchronous face. Between two passes, and only then, requests join and leave."""
+
+import asyncio
+import math
+from concurrent.futures import Executor
+
+from treadle.config.schema import RolloutConfig
+from treadle.devices.accelerator import total_memory
+from treadle.engines.builtin.fast import FastDecoder
+from treadle.engines.builtin.plain import PlainDecoder
+from treadle.engines.builtin.sample import Detokenize, Sample
+from treadle.engines.builtin.scheduler import Scheduler
+from treadle.errors import InputError
+from treadle.model.policy import Policy
+from treadle.records import FinishReason, Request, Turn
+
+AUTO_MEMORY = 0.25
+
+
+class BuiltinEngine:
+    def __init__(
+        self, policy: Policy, detokenize: Detokenize, config: RolloutConfig, longest: int, executor: Executor
+    ) -> None:
+        """`longest` is the most tokens in a request, context included. The model runs on `executor`."""
+        self._longest = longest
+        self._vocabulary = policy.model.get_input_embeddings().weight.shape[0]
+        self._executor = executor
+        decoder = (FastDecoder if policy.abilities.packs else PlainDecoder)(policy, _capacity(config, policy, longest))
+        self._scheduler = Scheduler(decoder, detokenize, config.max_running)
+        self._version = 0
+        self._open: dict[str, tuple[Sample, asyncio.Future[Turn]]] = {}
+        self._joining: list[Sample] = []
+        self._leaving: set[Sample] = set()
+        self._between_passes = asyncio.Lock()
+        self._pump: asyncio.Task[None] | None = None
+
+    async def generate(self, request: Request) -> Turn:
+        self._check(request)
+        sample, future = Sample(request), asyncio.get_running_loop().create_future()
+        self._open[request.id] = (sample, future)
+        self._joining.append(sample)
+        if self._pump is None or self._pump.done():
+            self._pump = asyncio.create_task(self._run())
+        try:
+            return await future
+        except asyncio.CancelledError:
+            await self.abort(request.id)
+            raise
+
+    async def abort(self, request_id: str) -> None:
+        if request_id in self._open:
+            self._leaving.add(self._open[request_id][0])
+
+    async def flush(self) -> None:
+        await self.serve(self._version)
+
+    async def serve(self, version: int) -> None:
+        """Declare that the policy's weights are now this version."""
+        async with self._between_passes:
+            self._scheduler.flush()
+            self._version = version
+
+    async def _run(self) -> None:
+        while self._open:
+            async with self._between_passes:
+                try:
+                    await self._pass()
+                except Exception as error:
+                    self._fail(error)
+
+    async def _pass(self) -> None:
+        for sample in self._joining:
+            self._scheduler.add(sample)
+        self._joining = []
+        for sample in list(self._leaving):
+            self._scheduler.remove(sample)
+            self._finish(sample, "abort")
+        if self._open:
+            step = self._executor.submit(self._scheduler.step, self._version)
+            for sample, reason in await asyncio.wrap_future(step):
+                self._finish(sample, reason)
+
+    def _finish(self, sample: Sample, reason: FinishReason) -> None:
+        self._leaving.discard(sample)
+        _, future = self._open.pop(sample.request.id)
+        if not future.done():
+            future.set_result(sample.turn(reason))
+
+    def _fail(self, error: Exception) -> None:
+        """A pass that broke fails every open request, and leaves the engine as new."""
+        self._scheduler.reset()
+        for _, future in self._open.values():
+            if not future.done():
+                future.set_exception(error)
+        self._open, self._joining, self._leaving = {}, [], set()
+
+    def _check(self, request: Request) -> None:
+        if request.id in self._open:
+            raise InputError(f"The request id {request.id} is in use.")
+        if not request.context or not 0 <= min(request.context) <= max(request.context) < self._vocabulary:
+            raise InputError(f"A context needs at least one token, and ids from 0 to {self._vocabulary - 1}.")
+        if not 1 <= request.max_tokens <= self._longest - len(request.context):
+            raise InputError(
+                f"A context of {len(request.context)} tokens and max_tokens of {request.max_tokens} "
+                f"do not fit the limit of {self._longest}."
+            )
+
+
+def _capacity(config: RolloutConfig, policy: Policy, longest: int) -> int:
+    """The cache's size in tokens: what the config allows, and no more than a full batch can use."""
+    model = policy.model
+    shape = model.config.get_text_config(decoder=True)
+    values = sum(math.prod(key) + math.prod(value) for key, value in policy.abilities.cache_shapes)
+    values = values or 2 * shape.hidden_size * getattr(shape, "num_hidden_layers", 1)  # The plain path's estimate.
+    share = AUTO_MEMORY if config.memory == "auto" else config.memory
+    allowed = config.cache_tokens or int(share * total_memory(policy.device)) // (values * model.dtype.itemsize)
+    if allowed < longest:
+        raise InputError(
+            f"rollout.{'cache_tokens' if config.cache_tokens else 'memory'} allows a KV cache of {allowed} tokens, but "
+            f"the longest prompt and its completion take {longest}. Raise it, or lower sampling.max_tokens."
+        )
+    return min(allowed, config.max_running * longest)

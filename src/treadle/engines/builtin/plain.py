@@ -1,0 +1,72 @@
+"""Decoding on the plain path, with the stock forward pass and the stock cache.
+
+Samples that join together with the same tokens form a cohort. Its prompt is computed once, and then it is one batch
+with a row for each sample and no padding.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.engines.builtin.sample import Sample
+from treadle.model.policy import Policy
+from treadle.records import Ids
+
+
+@dataclass(eq=False)
+class _Cohort:
+    rows: list[Sample] = field(default_factory=list)  # In the order of the cache. Some may have left since.
+    cache: Any = None
+
+
+class PlainDecoder:
+    def __init__(self, policy: Policy, capacity: int) -> None:
+        self._policy = policy
+        self._capacity = capacity
+        self.clear()
+
+    def clear(self) -> None:
+        self._cohorts: dict[Sample, _Cohort] = {}
+        self._joining: dict[Ids, _Cohort] = {}
+
+    def overfull(self) -> bool:
+        return False  # A sample's whole length is set aside when it joins.
+
+    def admit(self, sample: Sample) -> bool:
+        requests = [other.request for other in (sample, *self._cohorts)]
+        if sum(len(request.context) + request.max_tokens for request in requests) > self._capacity:
+            return False
+        self._cohorts[sample] = self._joining.setdefault(sample.tokens, _Cohort())
+        self._cohorts[sample].rows.append(sample)
+        return True
+
+    def release(self, sample: Sample) -> None:
+        del self._cohorts[sample]
+
+    def logits(self, samples: Sequence[Sample]) -> Tensor:
+        self._joining = {}
+        hidden: dict[Sample, Tensor] = {}
+        for cohort in dict.fromkeys(self._cohorts.values()):
+            states = self._advance(cohort)
+            hidden.update(zip(cohort.rows, states, strict=True))
+        return self._policy.head.logits(torch.stack([hidden[sample] for sample in samples]))
+
+    def _advance(self, cohort: _Cohort) -> Tensor:
+        """The last hidden state of each row that is still running."""
+        policy, device = self._policy, self._policy.device
+        kept = [at for at, sample in enumerate(cohort.rows) if self._cohorts.get(sample) is cohort]
+        shrunk, cohort.rows = len(kept) < len(cohort.rows), [cohort.rows[at] for at in kept]
+        if not policy.abilities.stock_cache:
+            tokens = torch.tensor([sample.tokens for sample in cohort.rows], device=device)
+            return policy.run(tokens, use_cache=False)[0][:, -1]
+        if cohort.cache is None:
+            hidden, cohort.cache = policy.run(torch.tensor([cohort.rows[0].tokens], device=device), use_cache=True)
+            cohort.cache.reorder_cache(torch.zeros(len(kept), dtype=torch.long, device=device))
+            return hidden[:, -1].repeat(len(kept), 1)
+        if shrunk:
+            cohort.cache.reorder_cache(torch.tensor(kept, device=device))
+        tokens = torch.tensor([[sample.last_token] for sample in cohort.rows], device=device)
+        return policy.run(tokens, use_cache=True, cache=cohort.cache)[0][:, -1]

@@ -1,0 +1,78 @@
+"""Logits to tokens. A draw depends on its sample's seed and position, and not on what else is in the batch.
+
+It is an exponential race in two rounds: among blocks of the vocabulary, then within the winning block. That is exact,
+it needs a few hundred random numbers rather than one for each id, and rounding changes it only in a near tie, where a
+cumulative sum would shift every boundary. Shapes: B samples, V ids.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from treadle.errors import RunError
+from treadle.records import Request
+
+BLOCK = 256
+LIKELY = 512  # How many ids top-p looks at before it sorts them all.
+
+
+def draw(logits: Tensor, requests: Sequence[Request], positions: Sequence[int]) -> tuple[list[int], list[float]]:
+    """A token for each row of [B, V] logits, and its log-probability before top-p and top-k."""
+    temperatures = [request.temperature for request in requests]
+    if any(temperature not in (0, 1) for temperature in temperatures):
+        logits = logits / logits.new_tensor([temperature or 1 for temperature in temperatures])[:, None]
+    logprobs = logits.log_softmax(1)
+    if any(temperatures):
+        tokens = _race(_truncate(logprobs.exp(), requests), [request.seed for request in requests], positions)
+    if not all(temperatures):
+        greedy = logits.argmax(1)
+        tokens = torch.where(logits.new_tensor(temperatures) == 0, greedy, tokens) if any(temperatures) else greedy
+    chosen = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
+    if not np.isfinite(chosen).all():
+        raise RunError("The model's logits are not finite. If it has been training, lower optimizer.lr.")
+    return tokens.tolist(), chosen
+
+
+def _truncate(probs: Tensor, requests: Sequence[Request]) -> Tensor:
+    """Zero what is outside the top k, and then outside the top p of what is left. Ties with the last one kept stay."""
+    vocabulary = probs.shape[1]
+    ks = [min(request.top_k or vocabulary, vocabulary) for request in requests]
+    cut = [k < vocabulary or request.top_p < 1 for k, request in zip(ks, requests, strict=True)]
+    if not any(cut):
+        return probs
+    top_k, top_p = (
+        probs.new_tensor(ks, dtype=torch.long)[:, None],
+        probs.new_tensor([r.top_p for r in requests])[:, None],
+    )
+    is_cut = probs.new_tensor(cut, dtype=torch.bool)[:, None]
+    for width in (min(max(LIKELY, *(k % vocabulary for k in ks)), vocabulary), vocabulary):
+        likeliest = probs.topk(width, dim=1).values
+        mass = likeliest.cumsum(1)
+        wanted = top_p * torch.where(top_k <= width, mass.gather(1, top_k.clamp(max=width) - 1), 1.0)
+        if width == vocabulary or (~is_cut | (mass[:, -1:] >= wanted)).all():
+            break
+    last = torch.minimum((mass < wanted).sum(1, keepdim=True), top_k.clamp(max=width) - 1)
+    return probs.masked_fill_(is_cut & (probs < likeliest.gather(1, last)), 0)
+
+
+def _race(probs: Tensor, seeds: Sequence[int], positions: Sequence[int]) -> Tensor:
+    rows, vocabulary = probs.shape
+    blocks = (F.pad(probs, (0, padding)) if (padding := -vocabulary % BLOCK) else probs).view(rows, -1, BLOCK)
+    times = _exponentials(seeds, positions, BLOCK + blocks.shape[1]).to(probs.device)
+    block = (blocks.sum(2) / times[:, BLOCK:]).argmax(1)
+    within = (blocks[torch.arange(rows, device=probs.device), block] / times[:, :BLOCK]).argmax(1)
+    return block * BLOCK + within
+
+
+def _exponentials(seeds: Sequence[int], positions: Sequence[int], count: int) -> Tensor:
+    """[B, count] positive numbers from a counter-based generator, the same on every device."""
+    bits = np.stack(
+        [
+            np.random.Philox(key=seed % 2**128, counter=[0, position, 0, 0]).random_raw(count)
+            for seed, position in zip(seeds, positions, strict=True)
+        ]
+    )
+    return torch.from_numpy(-np.log(((bits >> 12) + 0.5) / 2**52)).float()

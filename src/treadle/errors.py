@@ -1,0 +1,32 @@
+"""The two ways that a run ends badly. Any other exception is a bug, and keeps its traceback."""
+
+import re
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """The user's input is wrong. The message names the file, line or key, and the command exits with 2."""
+
+
+class RunError(RuntimeError):
+    """The run failed for a reason that the message explains in full. The command exits with 1."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice nearest to a misspelt word, or else lists them all."""
+    choices = sorted(choices)
+    if nearest := get_close_matches(word.lower(), choices, n=1):
+        return f"Did you mean `{nearest[0]}`?"
+    return f"The choices are: {', '.join(choices)}."
+
+
+def summary(error: BaseException) -> str:
+    """A library's exception, cut down to what fits inside one of our messages."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+
+
+def printable(text: str) -> str:
+    """Text from a user or a model, with its control characters spelt out so that a terminal does not obey them."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)

@@ -1,0 +1,78 @@
+"""A causal language model as the engine and the trainer both use it: hidden states first, and the head apart."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from treadle.model.attention import Plan, TreePlan
+from treadle.model.head import Head, LogitsHead
+from treadle.records import Forest, Scores
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """Which shortcuts give this model's stock results. `probe` finds out."""
+
+    head: tuple[float, float | None] | None = None  # The scale and soft cap of a head that is one linear layer.
+    cache_shapes: tuple[tuple[torch.Size, torch.Size], ...] = ()  # One token's key and value, in each layer.
+    stock_cache: bool = False  # On the plain path: whether transformers' cache can serve a batch that changes.
+
+    @property
+    def packs(self) -> bool:
+        """Whether the model is on the fast path, where our attention function is all that mixes tokens."""
+        return bool(self.cache_shapes)
+
+
+class Policy(nn.Module):
+    def __init__(self, model: Any, abilities: Abilities) -> None:
+        super().__init__()
+        self.model = model
+        self.abilities = abilities
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def head(self) -> Head | LogitsHead:
+        if self.abilities.head is None:
+            return LogitsHead()
+        linear = self.model.get_output_embeddings()
+        return Head(linear.weight, linear.bias, *self.abilities.head)
+
+    def forward(self, forest: Forest, temperature: float) -> Scores[Tensor]:
+        """Score a forest's targets. Off the fast path, no branch of it may have ancestors."""
+        tokens, positions, sources, targets = (
+            torch.from_numpy(array).to(self.device)
+            for array in (forest.tokens, forest.positions, forest.sources, forest.targets)
+        )
+        if self.abilities.packs:
+            hidden = self.packed(tokens, positions, TreePlan(forest.branches, self.device))
+        else:
+            # A row each. Padding on the right needs no mask, since no token looks ahead.
+            lengths = [branch.length for branch in forest.branches]
+            rows, _ = self.run(pad_sequence(list(tokens.split(lengths)), batch_first=True), use_cache=False)
+            hidden = torch.cat([row[:length] for row, length in zip(rows, lengths, strict=True)])
+        return self.head.score(hidden.index_select(0, sources), targets, temperature)
+
+    def packed(self, tokens: Tensor, positions: Tensor, plan: Plan) -> Tensor:
+        """The hidden states of a flat pack of tokens."""
+        return self.run(tokens[None], position_ids=positions[None], use_cache=False, plan=plan)[0].squeeze(0)
+
+    def run(self, tokens: Tensor, **options: Any) -> tuple[Tensor, Any]:
+        """The stock forward pass. Returns what it would have given its head, and its cache."""
+        if self.abilities.head is None:
+            output = self.model(input_ids=tokens, **options)
+            return output.logits, output.get("cache")
+        taken: list[Tensor] = []
+
+        def take(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            taken.append(inputs[0])
+            return inputs[0][:, :0]  # The head then runs on no tokens.
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(take):
+            output = self.model(input_ids=tokens, **options)
+        return taken[0], output.get("cache")

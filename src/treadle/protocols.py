@@ -1,0 +1,74 @@
+"""What the parts ask of each other. `launch` picks the implementations."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from treadle.records import Batch, Episode, Group, Outcome, Prompt, Request, Scores, Turn, Update
+
+if TYPE_CHECKING:
+    from numpy import float32
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+
+class Engine(Protocol):
+    """Samples tokens. All calls come from one event loop."""
+
+    async def generate(self, request: Request) -> Turn:
+        """Join the running batch. Requests made in one pass of the event loop join together. Cancelling aborts."""
+
+    async def abort(self, request_id: str) -> None:
+        """End a request early: it returns what it has so far. An unknown id is ignored."""
+
+    async def flush(self) -> None:
+        """Forget every cached prefix and give the cache's memory back."""
+
+
+class Transport(Protocol):
+    """Hands the weights, and any device that they share, between the trainer and the engines."""
+
+    def release(self) -> None:
+        """Make way for the trainer."""
+
+    def publish(self, version: int) -> None:
+        """Have the engines serve the trainer's weights, and nothing that was computed from older ones."""
+
+
+class Grader(Protocol):
+    async def __call__(self, prompt: Prompt, turns: Sequence[Turn]) -> Episode:
+        """Score an attempt at a prompt."""
+
+
+class Environment(Protocol):
+    async def __call__(self, prompt: Prompt, sample: Callable[[tuple[int, ...]], Awaitable[Turn]]) -> Episode:
+        """Play one episode, calling `sample` with the context of each turn."""
+
+
+class Scorer(Protocol):
+    """A model that says how likely it finds the sampled tokens."""
+
+    def score(self, turns: Sequence[Turn]) -> Scores[NDArray[float32]]:
+        """A value for each sampled token, turn after turn."""
+
+
+class Loss(Protocol):
+    def __call__(self, scores: Scores[Tensor], columns: Mapping[str, Tensor]) -> Tensor:
+        """The loss of each token of a micro-batch. It sees whole turns, and never logits."""
+
+
+class Learner(Scorer, Protocol):
+    """The model in training, with its optimizer. It knows no algorithm."""
+
+    def update(self, batch: Batch, loss: Loss, step: int) -> Update:
+        """Take one optimizer step, even for an empty batch. `step` counts from 1 and sets the learning rate."""
+
+    def save(self, folder: Path) -> None:
+        """Write the weights as a Hugging Face model."""
+
+
+class Algorithm(Protocol):
+    def step(self, groups: Sequence[Group], learner: Learner, step: int) -> Outcome:
+        """Learn from one step's scored groups."""

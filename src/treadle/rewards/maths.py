@@ -1,0 +1,52 @@
+"""The built-in `math` reward. This file finds the final answer, and math-verify judges it."""
+
+import re
+from typing import Any
+
+from math_verify import LatexExtractionConfig, parse, verify
+
+from treadle.rewards.text import golds, untagged
+
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_MARKED_LINE = re.compile(r"(?:(?<!#)####(?!#)|^A:|\b[Aa]nswer\**:\**)\s*(\S.*)", re.MULTILINE)
+_ALTERNATIVES = re.compile(r"\d[$,]*\s+or\s+(?:maybe\s+|perhaps\s+)?[$\\]*-?\d[\d.,]*\D*$")
+_PROSE = re.compile(r"(?<![\\a-zA-Z{])[a-zA-Z]{3,}")
+
+
+def math(reply: str, answer: Any) -> float | None:
+    """1 if the reply's final answer equals the gold one mathematically."""
+    accepted = [_read_gold(gold) for gold in golds(answer)]
+    given = _read_reply(untagged(reply)) if accepted else []
+    return max((float(verify(gold, given)) for gold in accepted), default=None)
+
+
+def _read_gold(gold: str) -> list[Any]:
+    return _latex(_last_box(gold) or gold.replace("$", ""))
+
+
+def _read_reply(reply: str) -> list[Any]:
+    """The last box, or else the last line marked as the answer, or else the last expression."""
+    if (boxed := _last_box(reply)) is not None:
+        return _latex(boxed)
+    # `####` also starts a Markdown heading, which is no answer.
+    marked = [line for line in _MARKED_LINE.findall(reply) if re.search(r"\d|\\", line) or len(line.split()) == 1]
+    text = (marked[-1] if marked else reply).strip()
+    if _ALTERNATIVES.search(text[-200:]):  # A list of guesses would otherwise be judged by its last.
+        return []
+    bare = "\n" not in text and "$" not in text and "=" not in text and not _PROSE.search(text)
+    return (_latex(text.rstrip(".").strip("*")) if bare else parse(text)) or []
+
+
+def _latex(expression: str) -> list[Any]:
+    return parse(f"\\boxed{{{expression}}}", [LatexExtractionConfig(boxed_match_priority=0)])
+
+
+def _last_box(text: str) -> str | None:
+    if not (boxes := list(_BOX.finditer(text))):
+        return None
+    start, depth = boxes[-1].end(), 1
+    for brace in re.finditer(r"\\.|[{}]", text[start:]):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return text[start : start + brace.start()]
+    return ""  # It was cut off.

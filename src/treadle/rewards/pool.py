@@ -1,0 +1,108 @@
+"""The worker processes of one reward. A call that runs past its time is killed, with all that it started."""
+
+import asyncio
+import queue
+import sys
+import threading
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import Pipe
+from typing import Any
+
+import cloudpickle
+
+from treadle.config.schema import RewardConfig
+from treadle.devices.processes import Child
+from treadle.errors import InputError, summary
+from treadle.rewards.functions import Signature
+
+START_SECONDS = 300  # For a worker to import the function's file, which may load a model.
+Reply = tuple[Any, str | None]
+
+
+class _Worker:
+    def __init__(self, recipe: bytes) -> None:
+        self._connection, theirs = Pipe()
+        with theirs:
+            command = [sys.executable, "-P", "-u", "-m", "treadle.rewards.worker", str(theirs.fileno())]
+            self._child = Child(command, [theirs.fileno()])
+        self._recipe = recipe
+        self.alive = True
+
+    def load(self) -> Reply:
+        signature, problem = self.ask((sys.path, self._recipe), START_SECONDS)
+        if problem:
+            self.kill()
+        return signature, problem
+
+    def ask(self, message: Any, seconds: float) -> Reply:
+        try:
+            self._connection.send(message)
+            if self._connection.poll(seconds):
+                return self._connection.recv()
+        except (EOFError, OSError):
+            return None, f"The worker died, with exit status {self.kill()}."
+        self.kill()
+        return None, f"It gave no answer within {seconds:g} seconds, and was killed."
+
+    def kill(self) -> int:
+        self.alive = False
+        return self._child.kill()
+
+
+class RewardPool:
+    def __init__(self, config: RewardConfig) -> None:
+        self._config = config
+        try:
+            self._recipe = cloudpickle.dumps((config.name, config.args))
+        except Exception as error:
+            raise InputError(
+                f"The reward `{config.reference}` cannot be sent to a worker process ({summary(error)}). "
+                "Open files, locks and clients inside the function."
+            ) from None
+        # A thread for each worker, so that a call's clock starts only when a worker is free for it.
+        self._threads = ThreadPoolExecutor(config.workers, "treadle-reward")
+        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+        self._workers: set[_Worker] = set()
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def start(self) -> Signature:
+        """Load the function in every worker."""
+        workers = [self._spawn() for _ in range(self._config.workers)]
+        for worker in workers:
+            signature, problem = worker.load()
+            if problem:
+                raise InputError(f"The reward `{self._config.reference}`: {problem}")
+            self._idle.put(worker)
+        return signature
+
+    async def call(self, values: Mapping[str, Any]) -> tuple[float | None, str | None]:
+        """A score or None, and what went wrong or None."""
+        return await asyncio.wrap_future(self._threads.submit(self._call, values))
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        with self._lock:
+            self._closed = True
+            while self._workers:
+                self._workers.pop().kill()
+
+    def _call(self, values: Mapping[str, Any]) -> Reply:
+        worker = self._idle.get()
+        try:
+            if not worker.alive:
+                worker = self._spawn(replacing=worker)
+                if problem := worker.load()[1]:
+                    return None, problem
+            return worker.ask(values, self._config.timeout)
+        finally:
+            self._idle.put(worker)
+
+    def _spawn(self, replacing: _Worker | None = None) -> _Worker:
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("The reward's pool is closed.")
+            self._workers.discard(replacing)
+            self._workers.add(worker := _Worker(self._recipe))
+            return worker

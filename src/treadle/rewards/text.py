@@ -1,0 +1,66 @@
+"""The built-in rewards that compare text. They are ordinary reward functions, called like a user's."""
+
+import re
+import unicodedata
+from collections import Counter
+from typing import Any
+
+_ANSWER_TAGS = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
+# A number keeps its sign and its inner marks, so that -5 is not 5 and 1.5 is not 15. Other punctuation parts words.
+_WORD = re.compile(r"(?:(?<!\w)-)?\.?\d+(?:[.,/:]\d+)*\w*|[^\s\x21-\x2f\x3a-\x40\x5b-\x60\x7b-\x7e]+")
+
+
+def reply_of(prompt: str, completion: str) -> str:
+    """What follows the thinking. Thinking that never ends, whichever side opened it, leaves no reply."""
+    _, closed, reply = completion.rpartition("</think>")
+    if "<think>" in reply or (_opens_thinking(prompt) and not closed):
+        return ""
+    return reply.strip()
+
+
+def _opens_thinking(prompt: str) -> bool:
+    return prompt.rstrip().endswith("<think>")
+
+
+def untagged(text: str) -> str:
+    """The content of the last `<answer>` tags, or the whole text if it has none."""
+    return tagged[-1].strip() if (tagged := _ANSWER_TAGS.findall(text)) else text
+
+
+def golds(answer: Any) -> list[str]:
+    """The accepted answers: one, or any of a list."""
+    return [untagged(str(gold)) for gold in (answer if isinstance(answer, list) else [answer]) if gold is not None]
+
+
+def _words(text: str) -> list[str]:
+    """Lower-cased, without punctuation and articles, unless nothing else would be left."""
+    text = unicodedata.normalize("NFKC", text).casefold()
+    text = "".join(" " if not char.isascii() and unicodedata.category(char)[0] == "P" else char for char in text)
+    words = _WORD.findall(text) or text.split()
+    return [word for word in words if word not in ("a", "an", "the")] or words
+
+
+def exact(reply: str, answer: Any) -> float | None:
+    """1 if the reply has the same words as the answer."""
+    words = _words(untagged(reply))
+    return max((float(words == _words(gold)) for gold in golds(answer)), default=None)
+
+
+def f1(reply: str, answer: Any) -> float | None:
+    """The harmonic mean of precision and recall over words."""
+    said = Counter(_words(untagged(reply)))
+    wanted = [Counter(_words(gold)) for gold in golds(answer)]
+    return max((2 * (said & gold).total() / max(said.total() + gold.total(), 1) for gold in wanted), default=None)
+
+
+def format(prompt: str, completion: str, reply: str, answer_tags: bool = False) -> float:
+    """1 for one block of thinking and then a reply, which with `answer_tags` must be one `<answer>` element."""
+    text = ("<think>" if _opens_thinking(prompt) else "") + completion.lstrip()
+    thinks_once = text.startswith("<think>") and text.count("<think>") == text.count("</think>") == 1
+    tagged = _ANSWER_TAGS.fullmatch(reply) and reply.count("</answer>") == 1
+    return float(bool(thinks_once and reply and (tagged or not answer_tags)))
+
+
+def regex(reply: str, pattern: str) -> float:
+    """1 if the pattern is found in the reply."""
+    return float(re.search(pattern, reply) is not None)

@@ -1,0 +1,97 @@
+"""Plays all of a step's episodes at once, so that rewards are computed while other samples are still decoding."""
+
+import asyncio
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from treadle.config.schema import BatchConfig, EvalConfig, SamplingConfig
+from treadle.devices.threads import Background
+from treadle.protocols import Engine, Environment
+from treadle.records import Episode, Group, Ids, Prompt, Request, Turn
+
+
+@dataclass(frozen=True)
+class Collector:
+    engine: Engine
+    environment: Environment
+    background: Background
+    seed: int
+    stop_ids: frozenset[int]  # The model's own.
+
+    def collect(
+        self, stream: str, prompts: Sequence[tuple[int, Prompt]], samples: int, sampling: SamplingConfig
+    ) -> list[Group]:
+        """A group for each (draw, prompt). The name of the stream keeps its randomness apart from any other's."""
+        return self.background.run(self._groups(stream, prompts, samples, sampling))
+
+    async def _groups(
+        self, stream: str, prompts: Sequence[tuple[int, Prompt]], samples: int, sampling: SamplingConfig
+    ) -> list[Group]:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                episodes = [
+                    [tasks.create_task(self._play(f"{stream}/{draw}/{n}", prompt, sampling)) for n in range(samples)]
+                    for draw, prompt in prompts
+                ]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return [
+            Group(draw, prompt, tuple(episode.result() for episode in group))
+            for (draw, prompt), group in zip(prompts, episodes, strict=True)
+        ]
+
+    async def _play(self, name: str, prompt: Prompt, sampling: SamplingConfig) -> Episode:
+        turns = itertools.count()
+
+        async def sample(context: Ids) -> Turn:
+            key = f"{self.seed}/{name}/{next(turns)}"
+            request = Request(
+                id=key,
+                context=context,
+                seed=int.from_bytes(hashlib.sha256(key.encode()).digest()[:8]) >> 1,
+                max_tokens=sampling.max_tokens,
+                temperature=sampling.temperature,
+                top_p=sampling.top_p,
+                top_k=sampling.top_k,
+                stop_ids=self.stop_ids | set(sampling.stop_ids),
+                stop=sampling.stop,
+            )
+            return await self.engine.generate(request)
+
+        return await self.environment(prompt, sample)
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """The groups of each training step."""
+
+    collector: Collector
+    draw: Callable[[int], Prompt]
+    batch: BatchConfig
+    sampling: SamplingConfig
+
+    def collect(self, step: int) -> list[Group]:
+        draws = range((step - 1) * self.batch.prompts, step * self.batch.prompts)
+        return self.collector.collect("train", [(n, self.draw(n)) for n in draws], self.batch.samples, self.sampling)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The groups of each held-out set. They have the same seeds every time, so that only the weights differ."""
+
+    collector: Collector
+    sets: Mapping[str, Sequence[Prompt]]
+    config: EvalConfig
+
+    def due(self, step: int) -> bool:
+        return self.config.every > 0 and step % self.config.every == 0
+
+    def collect(self) -> Iterator[tuple[str, list[Group]]]:
+        collector = self.collector
+        for name, prompts in self.sets.items():
+            groups = collector.collect(f"eval/{name}", list(enumerate(prompts)), self.config.samples, self.config)
+            # Prefixes left in the cache would change the rounding of what is sampled next.
+            collector.background.run(collector.engine.flush())
+            yield name, groups

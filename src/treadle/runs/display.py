@@ -1,0 +1,89 @@
+"""Progress on standard error: a line a step, and on a terminal a live bar below them."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.text import Text
+
+from treadle.errors import printable
+from treadle.records import Prompt
+
+_STEP_FIELDS = {
+    "reward": "reward {:.3f}",
+    "loss": "loss {:.3g}",
+    "grad_norm": "grad {:.3g}",
+    "entropy": "entropy {:.3g}",
+    "logprob_gap": "gap {:.0e}",
+    "completion_tokens": "tokens {}",
+    "flat_groups": "flat {:.0%}",
+    "truncated": "cut {:.0%}",
+    "seconds": "{:.1f} s",
+}
+_PROMPT_CHARACTERS = 4000
+
+
+class Display(logging.Handler):
+    """While it is open, it also shows what any part of Treadle logs."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.INFO)
+        self._console = Console(stderr=True, soft_wrap=True)
+        columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn())
+        self._bar = Progress(
+            TextColumn("{task.description:<8}"),
+            *columns,
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=2,
+            speed_estimate_period=3600,
+        )
+        self._task = self._bar.add_task("starting", total=None)
+        logging.getLogger("treadle").addHandler(self)
+        if self._console.is_terminal:
+            self._bar.start()
+
+    def close(self) -> None:
+        logging.getLogger("treadle").removeHandler(self)
+        if self._bar.live.is_started:
+            self._bar.stop()
+        super().close()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.say(f"Note: {record.getMessage()}", "yellow")
+
+    def say(self, text: str, style: str = "") -> None:
+        self._console.print(Text(printable(text), style))
+
+    def prompt(self, prompt: Prompt, rendered: str) -> None:
+        if (extra := len(rendered) - _PROMPT_CHARACTERS) > 0:
+            half = _PROMPT_CHARACTERS // 2
+            rendered = f"{rendered[:half]}\n[{extra} characters are not shown]\n{rendered[-half:]}"
+        self.say(f"The first prompt ({prompt.file}:{prompt.line}), as the model reads it:", "bold")
+        self.say(rendered, "cyan")
+        self.say(f"Its gold answer: {'(none)' if prompt.answer is None else prompt.answer}", "bold")
+
+    def phase(self, name: str) -> None:
+        self._bar.update(self._task, description=name)
+
+    def step(self, line: Mapping[str, Any], steps: int) -> None:
+        fields = [form.format(line[key]) for key, form in _STEP_FIELDS.items() if line[key] is not None]
+        self.say("  ".join([f"step {line['step']}/{steps}", *fields, *_failures(line)]))
+        self._bar.update(self._task, completed=line["step"], total=steps)
+
+    def evaluation(self, line: Mapping[str, Any]) -> None:
+        self.say(f"step {line['step']}  {eval_summary(line)}", "green")
+
+
+def eval_summary(line: Mapping[str, Any]) -> str:
+    parts = [key for key in line if key.startswith("rewards/")]
+    shown = ["reward", *(parts if len(parts) > 1 else ()), *(key for key in line if key.startswith("pass@"))]
+    fields = [f"{key} {'none' if line[key] is None else format(line[key], '.3f')}" for key in shown]
+    return "  ".join([f"{line['set']} ({line['count']} prompts)", *fields, *_failures(line)])
+
+
+def _failures(line: Mapping[str, Any]) -> list[str]:
+    return [f"{key} {share:.0%}" for key, share in line.items() if key.startswith("failures/") and share]

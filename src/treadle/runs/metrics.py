@@ -1,0 +1,68 @@
+"""Groups, boiled down to the lines of a run's logs."""
+
+import math
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from treadle.chat.codec import Codec
+from treadle.config.schema import EvalConfig
+from treadle.records import Group
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return statistics.fmean(present) if present else None
+
+
+def describe(groups: Sequence[Group]) -> dict[str, Any]:
+    """Means are over the episodes that have a value, and shares are of all of them."""
+    episodes = [episode for group in groups for episode in group.episodes]
+    labels = list(episodes[0].scores)
+    return {
+        "reward": _mean(episode.reward for episode in episodes),
+        **{f"rewards/{label}": _mean(episode.scores[label] for episode in episodes) for label in labels},
+        **{f"failures/{label}": _mean(label in episode.failures for episode in episodes) for label in labels},
+        "unscored": _mean(episode.reward is None for episode in episodes),
+        "completion_tokens": sum(episode.length for episode in episodes),
+        "truncated": _mean(episode.turns[-1].finish_reason == "length" for episode in episodes),
+    }
+
+
+def describe_eval(step: int, name: str, groups: Sequence[Group], config: EvalConfig) -> dict[str, Any]:
+    line = {"step": step, "set": name, "count": len(groups), **describe(groups)}
+    if (samples := config.samples) > 1:
+        first = next(iter(groups[0].episodes[0].scores))
+        scores = [[episode.scores[first] for episode in group.episodes] for group in groups]
+        passes = [sum(score is not None and score >= config.pass_score for score in group) for group in scores]
+        for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
+            line[f"pass@{k}"] = _mean(pass_at(k, samples, passed) for passed in passes)
+    return line
+
+
+def pass_at(k: int, samples: int, passed: int) -> float:
+    """The chance that k of the samples, drawn without replacement, include one that passed. It is unbiased."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def transcripts(
+    groups: Sequence[Group], codec: Codec, advantages: Sequence[Sequence[float | None]] | None = None
+) -> Iterator[dict[str, Any]]:
+    for index, group in enumerate(groups):
+        for sample, episode in enumerate(group.episodes):
+            turn = episode.turns[-1]
+            yield {
+                "group": group.draw,
+                "sample": sample,
+                "prompt": codec.verbatim(turn.context),
+                "completion": codec.text(turn.ids),
+                "answer": group.prompt.answer,
+                "reward": episode.reward,
+                "rewards": episode.scores,
+                **({"advantage": advantages[index][sample]} if advantages else {}),
+                **({"failures": episode.failures} if episode.failures else {}),
+                "finish_reason": turn.finish_reason,
+                "prompt_ids": turn.context,
+                "completion_ids": turn.ids,
+                "logprobs": turn.logprobs,
+            }

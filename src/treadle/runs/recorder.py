@@ -1,0 +1,73 @@
+"""Everything that the loop reports, on its way to the run folder and the terminal."""
+
+import contextlib
+import itertools
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from treadle.chat.codec import Codec
+from treadle.config import Config
+from treadle.records import Group, Outcome
+from treadle.runs.display import Display
+from treadle.runs.folder import Result, RunFolder
+from treadle.runs.health import Health
+from treadle.runs.metrics import describe, describe_eval, transcripts
+
+
+class Recorder:
+    def __init__(
+        self, config: Config, steps: int, codec: Codec, folder: RunFolder, display: Display, health: Health
+    ) -> None:
+        self._config = config
+        self._steps = steps
+        self._codec = codec
+        self._folder = folder
+        self._display = display
+        self._health = health
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._last_line = 0.0
+
+    def begin(self) -> None:
+        self._last_line = time.perf_counter()
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        self._display.phase(name)
+        start = time.perf_counter()
+        yield
+        self._seconds[name] += time.perf_counter() - start
+
+    def step(self, step: int, groups: Sequence[Group], outcome: Outcome) -> None:
+        self._keep("samples", {"step": step}, transcripts(groups, self._codec, outcome.advantages))
+        line = {"step": step, **describe(groups), **outcome.metrics}
+        line["flat_groups"] = statistics.fmean(group.flat for group in groups)
+        now = time.perf_counter()
+        line["seconds"] = now - self._last_line - self._seconds.pop("eval", 0)
+        line |= {f"seconds/{name}": seconds for name, seconds in self._seconds.items()}
+        self._seconds.clear()
+        self._last_line = now
+        self._folder.append("metrics", [line])
+        self._display.step(line, self._steps)
+        self._health.check(line, groups)
+
+    def evaluation(self, step: int, sets: Iterable[tuple[str, Sequence[Group]]]) -> None:
+        with self.phase("eval"):
+            for name, groups in sets:
+                self._keep("eval_samples", {"step": step, "set": name}, transcripts(groups, self._codec))
+                line = describe_eval(step, name, groups, self._config.eval)
+                self._folder.append("eval", [line])
+                self._display.evaluation(line)
+
+    def finish(self, save_model: Callable[[Path], None]) -> Result:
+        with self.phase("save"):
+            result = self._folder.finish(save_model)
+        self._display.say(f"The trained model is in {Path(self._config.output_dir) / 'model'}", "bold")
+        return result
+
+    def _keep(self, log: str, labels: dict[str, Any], episodes: Iterable[dict[str, Any]]) -> None:
+        limit = self._config.log.samples
+        self._folder.append(log, (labels | e for e in itertools.islice(episodes, None if limit == "all" else limit)))

@@ -1,0 +1,1 @@
+"""Gradients and optimizer steps, for any algorithm."""

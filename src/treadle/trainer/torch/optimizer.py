@@ -1,0 +1,59 @@
+"""AdamW on fp32 master weights, whatever precision the model computes in."""
+
+import functools
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from treadle.config.schema import OptimizerConfig
+
+
+class Optimizer:
+    def __init__(
+        self, parameters: Mapping[str, nn.Parameter], masters: Mapping[str, Tensor], config: OptimizerConfig
+    ) -> None:
+        """An fp32 parameter is its own master. Any other needs one in `masters`, where its gradients add up."""
+        self._max_norm = config.max_grad_norm
+        self._copies = [(parameters[name], master) for name, master in masters.items()]
+        self.masters = {**parameters, **masters}
+        for parameter, master in self._copies:
+            parameter.register_post_accumulate_grad_hook(functools.partial(_hand_over, master))
+        groups = [
+            {"params": [m for m in self.masters.values() if m.ndim > 1], "weight_decay": config.weight_decay},
+            {"params": [m for m in self.masters.values() if m.ndim <= 1], "weight_decay": 0.0},
+        ]
+        self._adamw = torch.optim.AdamW(groups, betas=config.betas, eps=config.eps, fused=True)
+
+    @torch.no_grad()
+    def step(self, lr: float) -> float:
+        """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
+        for master in self.masters.values():
+            # AdamW passes over a missing gradient, and then a skipped forward pass would change the result.
+            if master.grad is None:
+                master.grad = torch.zeros_like(master)
+        gradients = [master.grad for master in self.masters.values() if master.grad is not None]
+        norm = math.sqrt(torch.stack([_sum_of_squares(gradient) for gradient in gradients]).sum().item())
+        if math.isfinite(norm):
+            if self._max_norm and norm > self._max_norm:
+                for gradient in gradients:
+                    gradient.mul_(self._max_norm / norm)
+            for group in self._adamw.param_groups:
+                group["lr"] = lr
+            self._adamw.step()
+            for parameter, master in self._copies:
+                parameter.copy_(master)
+        self._adamw.zero_grad()
+        return norm
+
+
+def _hand_over(master: Tensor, parameter: Tensor) -> None:
+    assert parameter.grad is not None
+    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    parameter.grad = None
+
+
+def _sum_of_squares(gradient: Tensor) -> Tensor:
+    # Row by row, because one fp32 sum over a whole embedding loses the fourth digit.
+    return torch.linalg.vector_norm(gradient, dim=-1).double().square().sum()
