@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: quickstart test lint bench
+.PHONY: quickstart test lint bench docs
 
 quickstart: .venv/installed
 	$(BIN)/python examples/quickstart/run.py $(ARGS)
@@ -19,6 +19,9 @@ lint: .venv/installed-dev
 bench: .venv/installed-bench
 	$(if $(PROMPTS),,$(error Name a JSONL file of prompts, such as GSM8K's: make bench PROMPTS=train.jsonl))
 	$(BIN)/python benchmarks/step.py "$(PROMPTS)" $(ARGS)
+
+docs: .venv/installed
+	$(BIN)/python docs/make_reference.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Treadle needs Python 3.11+: set PYTHON=...")'

@@ -1,6 +1,8 @@
 """Messages to ids through the model's chat template, and ids back to text for rewards and people."""
 
+import datetime
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,16 +23,17 @@ _RESERVED = {"add_generation_prompt", "conversation", "max_length", "messages", 
 class Codec:
     def __init__(self, tokenizer: Any, data: DataConfig) -> None:
         self.tokenizer = tokenizer
-        # A template that printed the real date would change the prompts at midnight.
-        self._arguments = {"strftime_now": data.date.strftime, **data.template}
         if reserved := _RESERVED & set(data.template):
             raise InputError(f"data.template.{min(reserved)} is not an argument of the template: Treadle sets it.")
-        if file := data.template.get("chat_template"):
-            self._arguments["chat_template"] = read_text(Path(str(file)))
-        self._template = self._arguments.get("chat_template") or tokenizer.chat_template
-        for name in set(data.template) - {"chat_template"}:
-            if name not in str(self._template):
+        self._arguments = dict(data.template)
+        if file := self._arguments.pop("chat_template", None):
+            template = read_text(Path(str(file)))
+        else:
+            template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
+        for name in self._arguments:
+            if not re.search(rf"\b{re.escape(name)}\b", template):
                 log.warning(f"data.template.{name} has no effect: the chat template never mentions it.")
+        self._template = _stopped_clock(data.date) + template if "strftime_now" in template else template
         special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._hidden = {
             index
@@ -45,7 +48,11 @@ class Codec:
         if self._template:
             try:
                 ids = self.tokenizer.apply_chat_template(
-                    list(messages), add_generation_prompt=True, return_dict=False, **self._arguments
+                    list(messages),
+                    chat_template=self._template,
+                    add_generation_prompt=True,
+                    return_dict=False,
+                    **self._arguments,
                 )
             except Exception as error:  # A template is a program, and can raise anything.
                 raise InputError(f"the chat template cannot render this row: {summary(error)}") from None
@@ -72,3 +79,10 @@ class Codec:
     def text(self, ids: Sequence[int]) -> str:
         """What a reader would see."""
         return self.verbatim([i for i in ids if i not in self._hidden])
+
+
+def _stopped_clock(date: datetime.date) -> str:
+    """Jinja that hides transformers' `strftime_now`, which would change the prompts at midnight."""
+    codes = [f"%{code}" for code in (*"aAbBcdDeFHIjmMpSTuwxXyYzZ", "-d", "-m")]
+    replacements = "".join(f"|replace({code!r}, {date.strftime(code)!r})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + replacements + " }}{% endmacro %}"

@@ -31,9 +31,17 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
-)
+_NUMBERS = {
+    "tag:yaml.org,2002:int": r"[-+]?(0|[1-9][\d_]*)$",
+    "tag:yaml.org,2002:float": r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+|\.inf|\.nan)$",
+}
+# YAML 1.1 would read `010` as 8, `1:30` as 90, and a folder called `2026-01-02` as a date.
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, form) for tag, form in resolvers if tag not in _NUMBERS and not tag.endswith("timestamp")]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+for _tag, _form in _NUMBERS.items():
+    _Loader.add_implicit_resolver(_tag, re.compile(_form), list("-+.0123456789"))
 
 
 def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
@@ -53,7 +61,7 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
         origins = {known: place for known, place in origins.items() if known[: len(key)] != key}
         origins[key] = f"the override {override}"
     try:
-        return Config.model_validate(values)
+        return Config.model_validate(values := {"data": {}} | values)
     except ValidationError as error:
         raise InputError(_explain(error.errors(), values, origins)) from None
 

@@ -1,12 +1,16 @@
-"""Has glibc reuse freed memory. With another C library, as on macOS, these functions do nothing.
+"""Has glibc keep tensors in a heap of huge pages. With another C library, as on macOS, these functions do nothing.
 
 By default glibc hands large blocks back to the kernel, so each new tensor pays a page fault for every 4 KiB of it.
 """
 
 import ctypes
+import mmap
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+import psutil
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_MADV_HUGEPAGE = 14
 
 
 def _glibc() -> ctypes.CDLL | None:
@@ -17,9 +21,15 @@ def keep_freed_memory() -> bool:
     """Applies to the whole process, for the rest of its life. Returns whether it had any effect."""
     if (libc := _glibc()) is None:
         return False
-    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-    libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The largest that glibc accepts.
-    libc.mallopt(_M_ARENA_MAX, 1)  # The engine's thread reuses what the trainer's freed.
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)  # Never.
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_ARENA_MAX, 1)  # Other arenas cannot hold a large block.
+    # Only addresses that exist can be advised, so grow the heap ahead of need. Untouched, that takes no memory.
+    size = psutil.virtual_memory().total // 2
+    libc.malloc.restype = ctypes.c_void_p
+    if start := libc.malloc(ctypes.c_size_t(size)):
+        libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), _MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))
     return True
 
 

@@ -1,8 +1,8 @@
 """The fastest way to multiply fp32 matrices on this CPU.
 
-torch's default library reaches half of oneDNN's speed on some processors, and both can be twice as fast for the few
-rows of a decoding step when the operands are swapped. The ways differ in rounding, so the choice is measured once for
-a machine, cached, and stored with each run.
+On some processors torch's default library reaches half of oneDNN's speed, and on others it does so only for the few
+rows of a decoding step. The two differ in rounding, so the choice is measured once for a machine, cached, and stored
+with each run.
 """
 
 import contextlib
@@ -22,13 +22,17 @@ from torch import Tensor, nn
 
 from treadle.errors import InputError
 
-FEW_ROWS = 128
-CHOICES = ("default", "default-swapped", "onednn", "onednn-swapped")
-Product = Callable[[Tensor, Tensor], Tensor]
+FEW_ROWS = 48
+CHOICES = {"default": 0, "mixed": FEW_ROWS, "onednn": 2**62}  # Up to how many rows each gives to oneDNN.
 
 
 def _onednn(x: Tensor, weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+    linear = torch.ops.mkldnn._linear_pointwise.default
+    if x.numel() > FEW_ROWS * x.shape[-1]:
+        return linear(x, weight, None, "none", [], "")
+    # oneDNN rearranges its second operand on every call, so that had better be the small one.
+    transposed = linear(weight, x.flatten(0, -2), None, "none", [], "")
+    return transposed.T.contiguous().view(*x.shape[:-1], -1)
 
 
 def _has_onednn() -> bool:
@@ -38,40 +42,35 @@ def _has_onednn() -> bool:
         return False
 
 
-def _swapped(product: Product, x: Tensor, weight: Tensor) -> Tensor:
-    return product(weight, x).T.contiguous()
+def _suits_onednn(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.float32 and 0 < x.numel() <= CHOICES[choice()] * x.shape[-1]
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T` for two matrices, outside autograd."""
-    if not (x.is_cpu and x.dtype == torch.float32 and x.numel()):
-        return F.linear(x, weight)
-    library, _, swap = choice().partition("-")
-    multiply: Product = _onednn if library == "onednn" else F.linear
-    return _swapped(multiply, x, weight) if swap and len(x) <= FEW_ROWS else multiply(x, weight)
+    """`x @ weight.T`, outside autograd."""
+    return _onednn(x, weight) if _suits_onednn(x) else F.linear(x, weight)
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return product(x, weight)
+        return _onednn(x, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
-        for_x, for_weight = ctx.needs_input_grad
-        return product(grad, weight.T) if for_x else None, product(grad.T, x.T) if for_weight else None
+        return (
+            product(grad, weight.T) if ctx.needs_input_grad[0] else None,
+            product(grad.flatten(0, -2).T, x.flatten(0, -2).T) if ctx.needs_input_grad[1] else None,
+        )
 
 
 class Linear(nn.Linear):
-    """`nn.Linear` through `product`."""
-
     def forward(self, input: Tensor) -> Tensor:
-        if torch.is_grad_enabled() and not choice().startswith("onednn"):
-            return super().forward(input)
-        multiply = _Product.apply if torch.is_grad_enabled() else product
-        output = multiply(input.flatten(0, -2), self.weight).view(*input.shape[:-1], self.out_features)
+        if not _suits_onednn(input):
+            return F.linear(input, self.weight, self.bias)
+        output = (_Product.apply if torch.is_grad_enabled() else _onednn)(input, self.weight)
         return output if self.bias is None else output + self.bias
 
 
@@ -85,48 +84,48 @@ def use_fastest(model: nn.Module) -> None:
 @functools.cache
 def choice() -> str:
     """One of `CHOICES`. `TREADLE_MATMUL` overrides the measurement, to repeat another machine's run."""
-    available = CHOICES if _has_onednn() else CHOICES[:2]
+    available = list(CHOICES) if _has_onednn() else ["default"]
     if forced := os.environ.get("TREADLE_MATMUL"):
         if forced not in available:
             raise InputError(f"TREADLE_MATMUL is `{forced}`, but this machine offers: {', '.join(available)}.")
         return forced
+    if available == ["default"]:
+        return "default"
     machine = f"{platform.node()} {platform.machine()} {torch.__version__} {torch.backends.cpu.get_cpu_capability()}"
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "treadle"
     cached = folder / f"matmul-{hashlib.sha256(machine.encode()).hexdigest()[:16]}"
-    measured = None if cached.exists() else _measure("onednn" in available)
     with contextlib.suppress(OSError):  # A read-only home only means measuring each time.
-        if measured:
-            _write_once(cached, measured)
+        if not cached.exists():
+            _write_once(cached, _measure)
         if (stored := cached.read_text()) in available:
             return stored
-    return measured or _measure("onednn" in available)
+    return _measure()
 
 
-def _write_once(path: Path, text: str) -> None:
+def _write_once(path: Path, make_text: Callable[[], str]) -> None:
     """Of several processes that measure at once, the first decides for all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, contextlib.suppress(FileExistsError):
-        draft.write(text)
+        draft.write(make_text())
         draft.flush()
         os.link(draft.name, path)
 
 
-def _measure(has_onednn: bool) -> str:
-    onednn = has_onednn and _clearly_faster(_onednn, F.linear, rows=512, matrices=2)
-    multiply: Product = _onednn if onednn else F.linear
-    swap = _clearly_faster(functools.partial(_swapped, multiply), multiply, rows=32, matrices=24)
-    return CHOICES[2 * onednn + swap]
+def _measure() -> str:
+    """Each threshold is well away from a tie, so that noise does not decide between two that are about as fast."""
+    if _speedup(rows=512, matrices=3) > 1.35:
+        return "onednn"
+    return "mixed" if _speedup(rows=32, matrices=40) > 0.7 else "default"
 
 
-def _clearly_faster(challenger: Product, holder: Product, rows: int, matrices: int) -> bool:
-    """The margin keeps noise from deciding between two that are about as fast."""
-    x, weights = torch.ones(rows, 768), [torch.ones(1536, 768) for _ in range(matrices)]
+def _speedup(rows: int, matrices: int) -> float:
+    x, weights = torch.ones(rows, 576), [torch.ones(1536, 576) for _ in range(matrices)]
 
-    def seconds(multiply: Product) -> float:
+    def seconds(multiply: Callable[[Tensor, Tensor], Tensor]) -> float:
         start = time.perf_counter()
         for weight in weights:
             multiply(x, weight)
         return time.perf_counter() - start
 
-    new, old = zip(*((seconds(challenger), seconds(holder)) for _ in range(7)), strict=True)
-    return 1.2 * min(new) < min(old)
+    default, onednn = zip(*((seconds(F.linear), seconds(_onednn)) for _ in range(9)), strict=True)
+    return min(default) / min(onednn)

@@ -31,8 +31,9 @@ class Roles:
 
 
 def start_engine(config: Config, inputs: Inputs, background: Background) -> tuple[Policy, BuiltinEngine]:
-    keep_freed_memory()
     device = pick_device()
+    if device.type == "cpu":
+        keep_freed_memory()
     policy = load_policy(inputs.source, pick_dtype(config.precision, device), device)
     return policy, BuiltinEngine(policy, inputs.codec.verbatim, config.rollout, inputs.longest, background)
 

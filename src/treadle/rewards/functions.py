@@ -56,7 +56,8 @@ class RewardFunction:
     def __call__(self, values: Mapping[str, Any]) -> float | None:
         """A score, or None for no score. Anything else raises."""
         keywords = {**values, **self._args}
-        result = self._function(*(keywords.pop(p.name, p.default) for p in self._positional), **keywords)
+        positional = [keywords.pop(p.name, p.default) for p in self._positional]
+        result = self._function(*positional, **keywords)
         if inspect.isawaitable(result):
             result = self._runner.get_loop().run_until_complete(result)
         score = result.get("score", result) if isinstance(result, Mapping) else result

@@ -8,7 +8,10 @@ from math_verify import LatexExtractionConfig, parse, verify
 from treadle.rewards.text import golds, untagged
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-_MARKED_LINE = re.compile(r"(?:(?<!#)####(?!#)|^A:|\b[Aa]nswer\**:\**)\s*(\S.*)", re.MULTILINE)
+# `####` also starts a Markdown heading, such as "Step 1" or "1. Add them", which is no answer.
+_HASHES = r"(?<!#)####(?!#)(?![ *]*[A-Za-z]{3,}[ :]| *\d+\. .*\n\s*\S)"
+_MARKED_LINE = re.compile(rf"({_HASHES}|^A:|\b[Aa]nswer\**:\**)\s*(\S.*)", re.MULTILINE)
+_NUMBER_BEFORE_PROSE = re.compile(r"\$?-?[\d,.]*\d(?=\.?\s*(?!or\b)[A-Za-z]{2})")
 _ALTERNATIVES = re.compile(r"\d[$,]*\s+or\s+(?:maybe\s+|perhaps\s+)?[$\\]*-?\d[\d.,]*\D*$")
 _PROSE = re.compile(r"(?<![\\a-zA-Z{])[a-zA-Z]{3,}")
 
@@ -28,9 +31,10 @@ def _read_reply(reply: str) -> list[Any]:
     """The last box, or else the last line marked as the answer, or else the last expression."""
     if (boxed := _last_box(reply)) is not None:
         return _latex(boxed)
-    # `####` also starts a Markdown heading, which is no answer.
-    marked = [line for line in _MARKED_LINE.findall(reply) if re.search(r"\d|\\", line) or len(line.split()) == 1]
-    text = (marked[-1] if marked else reply).strip()
+    marked = [found for found in _MARKED_LINE.findall(reply) if re.search(r"[\d\\]|^\S+\s*$", found[1])]
+    mark, text = marked[-1] if marked else ("", reply)
+    number = _NUMBER_BEFORE_PROSE.match(text) if mark == "####" else None
+    text = (number[0] if number else text).strip()
     if _ALTERNATIVES.search(text[-200:]):  # A list of guesses would otherwise be judged by its last.
         return []
     bare = "\n" not in text and "$" not in text and "=" not in text and not _PROSE.search(text)

@@ -4,7 +4,7 @@ Samples of one prompt share a row. Its keys are the prompt's, once, and then eac
 samples apart. Rows of like length share a tile, which is one call. Shapes: R rows, S samples a row, K keys a row.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -69,7 +69,7 @@ class CachePlan:
 
     def __init__(
         self,
-        cache: Sequence[tuple[Tensor, Tensor]],
+        cache: Iterable[tuple[Tensor, Tensor]],
         slots: Tensor,
         prefixes: Sequence[Branch],
         rows: Sequence[Row],

@@ -40,7 +40,8 @@ class FastDecoder:
 
     def clear(self) -> None:
         self._slots = Slots(self._capacity)
-        self._cache: list[tuple[Tensor, Tensor]] = []
+        self._cache: dict[int, tuple[Tensor, Tensor]] = {}  # By layer: the keys and values of `_size` slots.
+        self._size = 0
         self._seats: dict[Sample, _Seat] = {}
         self._uncomputed: list[tuple[Ids, Branch]] = []
 
@@ -79,19 +80,24 @@ class FastDecoder:
             [len(seat.prefix) + seat.used - 1 for seat in seats],
         )
         slots = self._pack([branch.path[-branch.length :] for branch in branches], fresh)
-        hidden = self._policy.packed(tokens, positions, CachePlan(self._tensors(), slots, branches, _rows(seats)))
+        self._grow(self._slots.extent)
+        hidden = self._policy.packed(tokens, positions, CachePlan(self._cache.values(), slots, branches, _rows(seats)))
         return self._policy.head.logits(hidden[-len(samples) :])
 
     def _pack(self, for_prefixes: Sequence[ArrayLike], for_samples: ArrayLike) -> Tensor:
         return torch.from_numpy(np.concatenate([*for_prefixes, for_samples])).to(self._policy.device)
 
-    def _tensors(self) -> list[tuple[Tensor, Tensor]]:
-        """The keys and values of each layer, allocated on first use."""
-        if not self._cache:
-            empty = functools.partial(torch.empty, dtype=self._policy.model.dtype, device=self._policy.device)
-            shapes = self._policy.abilities.cache_shapes
-            self._cache = [(empty(self._capacity, *key), empty(self._capacity, *value)) for key, value in shapes]
-        return self._cache
+    def _grow(self, size: int) -> None:
+        """The cache takes memory as slots come into use, doubling up to its capacity."""
+        if size <= self._size:
+            return
+        self._size = min(2 * size, self._capacity)
+        empty = functools.partial(torch.empty, dtype=self._policy.model.dtype, device=self._policy.device)
+        for layer, shapes in enumerate(self._policy.abilities.cache_shapes):
+            key, value = (empty(self._size, *shape) for shape in shapes)
+            for new, old in zip((key, value), self._cache.get(layer, ()), strict=False):
+                new[: len(old)] = old
+            self._cache[layer] = (key, value)
 
 
 def _rows(seats: Sequence[_Seat]) -> list[Row]:

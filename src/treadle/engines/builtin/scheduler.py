@@ -59,7 +59,7 @@ class Scheduler:
         self.flush()
         self._waiting.clear()
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def step(self, version: int) -> list[tuple[Sample, FinishReason]]:
         """One more token for each running sample. Returns those that it ended."""
         self._schedule()

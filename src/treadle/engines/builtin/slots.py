@@ -39,7 +39,8 @@ class Node:
 class Slots:
     def __init__(self, capacity: int) -> None:
         self.available = capacity  # Free, or held only by idle nodes.
-        self._free = np.arange(capacity)[::-1].copy()  # A stack, so that memory is first touched as late as possible.
+        self.extent = 0  # No slot from here on has been used yet.
+        self._free = np.arange(capacity)[::-1].copy()  # A stack, which keeps the extent low.
         self._free_count = capacity
         self._root = Node(None, (), np.zeros(0, np.int64))
         self._idle: dict[Node, None] = {}  # Least recently used first, which puts children before their parents.
@@ -81,6 +82,7 @@ class Slots:
             self._push(oldest.slots)
         self.available -= count
         self._free_count -= count
+        self.extent = max(self.extent, len(self._free) - self._free_count)
         return self._free[self._free_count : self._free_count + count][::-1].copy()
 
     def give_back(self, slots: NDArray[np.int64]) -> None:

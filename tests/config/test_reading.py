@@ -1,0 +1,132 @@
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from treadle import Config, InputError
+from treadle.config import load_config
+
+BASE = "model: m\ndata:\n  train: t.jsonl\nrewards: [math]\n"
+MINIMAL = yaml.safe_load(BASE)
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def load(text, *overrides, encoding="utf-8"):
+    Path("c.yaml").write_bytes(text.encode(encoding))
+    return load_config("c.yaml", overrides)
+
+
+def test_numbers_without_a_point_are_numbers():
+    config = load(BASE + "optimizer: {lr: 1e-6}\n", "optimizer.eps=2E-5", "data.template.x=1e3")
+    assert (config.optimizer.lr, config.optimizer.eps, config.data.template) == (1e-6, 2e-5, {"x": 1000.0})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_file_from_windows_reads_like_a_clean_one(encoding):
+    text = BASE + "sampling:\n  stop: é\nbatch:\n  # prompts: 4\n"
+    assert load(text.replace("\n", "\r\n"), encoding=encoding) == load(text)
+
+
+def test_overrides():
+    config = load(
+        BASE + "steps: 5\n",
+        "steps=null",
+        "epochs=2",
+        "data.system=Answer: briefly # please",
+        "data.eval={a: a.jsonl}",
+        "data.eval.b=b.jsonl",
+        "data.template.enable_thinking=false",
+        "rewards=[f1, exact]",
+        "rewards.1.weight=-0.5",
+        "output_dir=2026-01-02",
+        "model=007",
+    )
+    assert (config.steps, config.epochs, config.data.system) == (None, 2, "Answer: briefly # please")
+    assert (config.output_dir, config.model) == ("2026-01-02", "007")
+    assert config.data.eval_files == {"a": "a.jsonl", "b": "b.jsonl"}
+    assert config.data.template == {"enable_thinking": False}
+    assert [(reward.name, reward.weight) for reward in config.rewards] == [("f1", 1), ("exact", -0.5)]
+
+
+def test_from_python_with_paths_and_functions():
+    values = {"model": Path("m"), "data": {"train": Path("t"), "eval": {"a": Path("e")}}, "rewards": len}
+    for source in (values, Config(**values)):
+        config = load_config(source, ["data.system=s"])
+        assert (config.model, config.data.eval, config.data.system) == ("m", {"a": "e"}, "s")
+        assert config.rewards[0].name is len
+    assert "system" not in values["data"]
+
+
+def test_evaluation_inherits_sampling_but_for_the_temperature():
+    evaluation = load(BASE + "sampling: {max_tokens: 9, top_k: 3, temperature: 2}\neval: {top_k: null}\n").evaluation
+    assert (evaluation.max_tokens, evaluation.top_k, evaluation.temperature) == (9, None, 0)
+
+
+def test_the_default_folder_is_named_after_the_file():
+    assert load(BASE).output_dir == "runs/c"
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ("optimiser: {}", "c.yaml:5: optimiser is not a known key. Did you mean `optimizer`?"),
+        ("batch:\n  prompts: 2\n  sample: 2", "c.yaml:7: batch.sample is not a known key. Did you mean `samples`?"),
+        ("lr: 1", "c.yaml:5: lr is not a known key. Did you mean `optimizer.lr`?"),
+        ("optimizer: {learning_rate: 1}", "c.yaml:5: optimizer.learning_rate is not a known key. The choices are: "),
+        ("steps: many", "c.yaml:5: steps is 'many', but should be a valid integer."),
+        ("steps: 1.5", "c.yaml:5: steps is 1.5, but should be a valid integer"),
+        ("steps: true", "c.yaml:5: steps is True, but cannot be true or false."),
+        ("batch: 8", "c.yaml:5: batch is 8, but should be a mapping of keys."),
+        ("optimizer: {lr: .nan}", "optimizer.lr is nan, but should be a finite number."),
+        ("train: {micro_batch_tokens: 0}", "train.micro_batch_tokens is 0, but should be greater than 0 or 'auto'."),
+        ("model: again", "c.yaml:5: this is not valid YAML: `model` is set twice."),
+        ("batch:\n\tprompts: 1", "c.yaml:6: this is not valid YAML"),
+        ("steps: 1\nepochs: 1", "c.yaml:6: epochs and steps are both set"),
+        ("batch:\n  samples: 1", "c.yaml:6: batch.samples is 1"),
+        ("batch: {updates: 65}", "c.yaml:5: batch.updates is 65, but a step has only 64 samples"),
+        ("sampling: {temperature: 0}", "c.yaml:5: sampling.temperature is 0"),
+        ("eval: {samples: 4}", "greedy samples are all the same"),
+        ("eval: {every: 4}", "c.yaml:5: eval.every is set, but there is no data.eval"),
+        ("rollout: {args: {a: 1}}", "takes no extra arguments"),
+        ("train: {backend: jax}", "train.backend is 'jax', but should be 'torch'"),
+    ],
+)
+def test_an_error_names_the_line_and_the_key(extra, message):
+    with pytest.raises(InputError) as error:
+        load(BASE + extra)
+    assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "override", "message"),
+    [
+        (BASE, "optimzer.lr=1", "the override optimzer.lr=1: optimzer is not a known key. Did you mean `optimizer`?"),
+        (BASE, "rewards.0.wait=1", "rewards.0.wait is not a known key. Did you mean `weight`?"),
+        (BASE, "rewards.3.weight=1", "item `3` of a list of 1"),
+        (BASE, "steps", "`steps` is not an override"),
+        (BASE, "rewards=[", "not valid YAML"),
+        ("model: m\nrewards: [f1]", "seed=1", "c.yaml: data.train is missing."),
+        ("", "seed=1", "c.yaml: a config is a mapping"),
+    ],
+)
+def test_other_errors(text, override, message):
+    with pytest.raises(InputError) as error:
+        load(text, override)
+    assert message in str(error.value)
+
+
+keys = st.sampled_from(["data", "train", "eval", "rewards", "name", "0", "batch", "steps", "optimizer", "betas", "x"])
+
+
+@given(st.lists(keys, min_size=1, max_size=3), st.text("01.e-[]{}:, 'anul*&!", max_size=8))
+def test_any_override_gives_a_config_or_an_input_error(key, value):
+    try:
+        assert isinstance(load_config(MINIMAL, [f"{'.'.join(key)}={value}"]), Config)
+    except InputError as error:
+        assert "pydantic" not in str(error)

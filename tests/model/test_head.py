@@ -1,0 +1,43 @@
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from treadle.model import head
+from treadle.model.head import Head
+
+
+def test_the_temperature_divides_the_logits():
+    scores = Head(torch.eye(2)).score(torch.tensor([[1.0, 0.0]]), torch.tensor([0]), temperature=0.5)
+    assert scores.logprob.item() == pytest.approx(-0.126928, abs=1e-6)
+
+
+@pytest.mark.parametrize(("scale", "softcap"), [(1.0, None), (0.5, 2.0)])
+def test_slices_give_what_whole_logits_do(scale, softcap, monkeypatch):
+    monkeypatch.setattr(head, "tile_elements", lambda _: 1)
+    torch.manual_seed(0)
+    inputs = hidden, weight, bias = [torch.randn(*shape, requires_grad=True) for shape in [(6, 8), (700, 8), (700,)]]
+    targets, upstream = torch.tensor([0, 255, 256, 511, 512, 699]), torch.randn(6)
+    logits = scale * (hidden @ weight.T + bias)
+    whole = torch.distributions.Categorical(logits=(softcap * (logits / softcap).tanh() if softcap else logits) / 0.7)
+
+    scores = Head(weight, bias, scale, softcap).score(hidden, targets, 0.7)
+
+    torch.testing.assert_close((scores.logprob, scores.entropy), (whole.log_prob(targets), whole.entropy()))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(p, inputs, upstream) for p in (scores.logprob, whole.log_prob(targets)))
+    )
+
+
+def test_no_tensor_is_as_large_as_tokens_times_vocabulary():
+    sizes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    hidden, weight = torch.randn(1000, 4, requires_grad=True), torch.randn(30_000, 4, requires_grad=True)
+    with Watch():
+        Head(weight).score(hidden, torch.arange(1000), 1.0).logprob.sum().backward()
+    assert 0 < max(sizes) <= 1000 * 30_000 / 25

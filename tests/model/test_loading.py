@@ -1,0 +1,75 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import GenerationConfig, T5Config
+
+from tests import tiny
+from treadle import InputError
+from treadle.model import probe
+from treadle.model.loading import load_policy
+from treadle.model.source import find_model
+
+
+def load(folder, dtype=torch.float32):
+    return load_policy(find_model(folder), dtype, tiny.CPU)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_path_that_a_family_takes(model_of, family, dtype, caplog):
+    abilities = load(model_of(family), dtype).abilities
+    assert abilities.packs == (family in tiny.FAST)
+    assert abilities.head is not None
+    assert abilities.packs or abilities.stock_cache == (family != "openai-gpt")
+    assert len([line for line in caplog.messages if "plain path" in line]) == (family in tiny.PLAIN)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_layers_that_mix_samples_are_caught_even_if_the_config_hides_them(model_of, dtype, monkeypatch, caplog):
+    monkeypatch.setattr(probe, "_declared_obstacle", lambda _: None)
+    assert not load(model_of("qwen3_5_text"), dtype).abilities.packs
+    assert "do not give its stock logits" in caplog.text
+
+
+def test_stop_ids_come_from_the_tokenizer_and_the_generation_defaults(tmp_path):
+    folder = tiny.save_model(tmp_path, "llama")
+    GenerationConfig(eos_token_id=[1, 106]).save_pretrained(folder)
+    assert find_model(folder).stop_ids == {1, tiny.EOS, 106}
+
+
+def test_the_context_ends_where_long_rope_would_tie_samples_together(tmp_path):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "original_max_position_embeddings": 64}
+    folder = tiny.save_model(tmp_path, "llama", rope_parameters={"rope_type": "longrope", "factor": 32.0, **factors})
+    assert find_model(folder).context == 64
+
+
+def drop_a_weight(folder):
+    weights = load_file(folder / "model.safetensors")
+    save_file({name: w for name, w in weights.items() if name != "model.norm.weight"}, folder / "model.safetensors")
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
+        (lambda folder: (folder / "config.json").write_text("{"), "not a model that can be read"),
+        (lambda folder: T5Config().save_pretrained(folder), "not a causal language model"),
+        (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "tokenizer"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "cannot be loaded"),
+        (drop_a_weight, "lacks 1 of its weights, such as model.norm.weight"),
+        (lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}), "is quantised"),
+        (lambda folder: edit_config(folder, model_type="mine", auto_map={"AutoConfig": "a.B"}), "trust_remote_code"),
+    ],
+)
+def test_a_damaged_model_is_refused_by_its_cause(tmp_path, damage, message):
+    damage(Path(folder := tiny.save_model(tmp_path / "m", "llama")))
+    with pytest.raises(InputError, match=message):
+        load(folder)
