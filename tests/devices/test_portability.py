@@ -38,10 +38,10 @@ def test_without_onednn_torch_multiplies(choose, monkeypatch):
 
 def test_the_library_is_measured_once_for_a_machine(choose, monkeypatch, tmp_path):
     monkeypatch.setattr(matmul, "_has_onednn", lambda: True)
-    monkeypatch.setattr(matmul, "_measure", iter(["onednn", "mixed"]).__next__)
+    monkeypatch.setattr(matmul, "_measure", iter(["onednn", "default"]).__next__)
     assert [choose(), choose()] == ["onednn", "onednn"]
     monkeypatch.setenv("XDG_CACHE_HOME", "/dev/null/unwritable")
-    assert choose() == "mixed"
+    assert choose() == "default"
 
 
 @pytest.mark.parametrize(("system", "detach"), [("darwin", False), ("linux", False), ("linux", True)])

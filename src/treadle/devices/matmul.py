@@ -1,8 +1,7 @@
 """The fastest way to multiply fp32 matrices on this CPU.
 
-On some processors torch's default library reaches half of oneDNN's speed, and on others it does so only for the few
-rows of a decoding step. The two differ in rounding, so the choice is measured once for a machine, cached, and stored
-with each run.
+On some processors torch's default library reaches half of oneDNN's speed. The two differ in rounding, so the choice is
+measured once for a machine, cached, and stored with each run.
 """
 
 import contextlib
@@ -22,17 +21,12 @@ from torch import Tensor, nn
 
 from treadle.errors import InputError
 
+CHOICES = ("default", "onednn")
 FEW_ROWS = 48
-CHOICES = {"default": 0, "mixed": FEW_ROWS, "onednn": 2**62}  # Up to how many rows each gives to oneDNN.
 
 
 def _onednn(x: Tensor, weight: Tensor) -> Tensor:
-    linear = torch.ops.mkldnn._linear_pointwise.default
-    if x.numel() > FEW_ROWS * x.shape[-1]:
-        return linear(x, weight, None, "none", [], "")
-    # oneDNN rearranges its second operand on every call, so that had better be the small one.
-    transposed = linear(weight, x.flatten(0, -2), None, "none", [], "")
-    return transposed.T.contiguous().view(*x.shape[:-1], -1)
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
 
 
 def _has_onednn() -> bool:
@@ -42,13 +36,17 @@ def _has_onednn() -> bool:
         return False
 
 
-def _suits_onednn(x: Tensor) -> bool:
-    return x.is_cpu and x.dtype == torch.float32 and 0 < x.numel() <= CHOICES[choice()] * x.shape[-1]
-
-
 def product(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T`, outside autograd."""
-    return _onednn(x, weight) if _suits_onednn(x) else F.linear(x, weight)
+    if not (x.is_cpu and x.dtype == torch.float32 and x.numel()):
+        return F.linear(x, weight)
+    multiply = _onednn if choice() == "onednn" else F.linear
+    *leading, width = x.shape
+    if x.numel() > FEW_ROWS * width:
+        return multiply(x, weight)
+    # Both libraries rearrange their second operand on every call, so in decoding that had better be the small one.
+    # The extra dimension keeps the copy off torch's slow path for transposed matrices.
+    return multiply(weight, x.reshape(-1, width)).T[None].contiguous().view(*leading, -1)
 
 
 class _Product(torch.autograd.Function):
@@ -61,16 +59,19 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
         return (
-            product(grad, weight.T) if ctx.needs_input_grad[0] else None,
-            product(grad.flatten(0, -2).T, x.flatten(0, -2).T) if ctx.needs_input_grad[1] else None,
+            _onednn(grad, weight.T) if ctx.needs_input_grad[0] else None,
+            _onednn(grad.flatten(0, -2).T, x.flatten(0, -2).T) if ctx.needs_input_grad[1] else None,
         )
 
 
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if not _suits_onednn(input):
-            return F.linear(input, self.weight, self.bias)
-        output = (_Product.apply if torch.is_grad_enabled() else _onednn)(input, self.weight)
+        if not torch.is_grad_enabled():
+            output = product(input, self.weight)
+        elif choice() == "onednn" and input.numel():
+            output = _Product.apply(input, self.weight)
+        else:
+            return super().forward(input)
         return output if self.bias is None else output + self.bias
 
 
@@ -84,12 +85,12 @@ def use_fastest(model: nn.Module) -> None:
 @functools.cache
 def choice() -> str:
     """One of `CHOICES`. `TREADLE_MATMUL` overrides the measurement, to repeat another machine's run."""
-    available = list(CHOICES) if _has_onednn() else ["default"]
+    available = CHOICES if _has_onednn() else CHOICES[:1]
     if forced := os.environ.get("TREADLE_MATMUL"):
         if forced not in available:
             raise InputError(f"TREADLE_MATMUL is `{forced}`, but this machine offers: {', '.join(available)}.")
         return forced
-    if available == ["default"]:
+    if "onednn" not in available:
         return "default"
     machine = f"{platform.node()} {platform.machine()} {torch.__version__} {torch.backends.cpu.get_cpu_capability()}"
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "treadle"
@@ -112,14 +113,7 @@ def _write_once(path: Path, make_text: Callable[[], str]) -> None:
 
 
 def _measure() -> str:
-    """Each threshold is well away from a tie, so that noise does not decide between two that are about as fast."""
-    if _speedup(rows=512, matrices=3) > 1.35:
-        return "onednn"
-    return "mixed" if _speedup(rows=32, matrices=40) > 0.7 else "default"
-
-
-def _speedup(rows: int, matrices: int) -> float:
-    x, weights = torch.ones(rows, 576), [torch.ones(1536, 576) for _ in range(matrices)]
+    x, weights = torch.ones(512, 576), [torch.ones(1536, 576) for _ in range(3)]
 
     def seconds(multiply: Callable[[Tensor, Tensor], Tensor]) -> float:
         start = time.perf_counter()
@@ -128,4 +122,5 @@ def _speedup(rows: int, matrices: int) -> float:
         return time.perf_counter() - start
 
     default, onednn = zip(*((seconds(F.linear), seconds(_onednn)) for _ in range(9)), strict=True)
-    return min(default) / min(onednn)
+    # The margin keeps noise from deciding between two that are about as fast.
+    return "onednn" if min(default) > 1.25 * min(onednn) else "default"
