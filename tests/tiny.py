@@ -49,6 +49,8 @@ PLAIN = {
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 4,
         "head_dim": 32,
+        # At the default, its gated norm magnifies rounding until stock's own gradient is 6e-4 from that in fp64.
+        "rms_norm_eps": 1e-3,
     },
     "qwen2_moe": _SHAPE | _EXPERTS | _WINDOWS | {"use_sliding_window": True, "sliding_window": 12},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.2},

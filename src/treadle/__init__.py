@@ -8,14 +8,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from treadle.cluster.connection import Cluster
     from treadle.config import Config
     from treadle.errors import InputError, RunError
     from treadle.launch import Run, evaluate, train
     from treadle.runs.folder import Result
 
-__all__ = ["Config", "InputError", "Result", "Run", "RunError", "evaluate", "train"]
+__all__ = ["Cluster", "Config", "InputError", "Result", "Run", "RunError", "evaluate", "train"]
 
 _HOMES = {
+    "Cluster": "cluster.connection",
     "Config": "config",
     "InputError": "errors",
     "Result": "runs.folder",

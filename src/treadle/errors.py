@@ -1,7 +1,7 @@
-"""The two ways that a run ends badly. Any other exception is a bug, and keeps its traceback."""
+"""The ways that a run ends badly. Any other exception is a bug, and keeps its traceback."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from difflib import get_close_matches
 
 
@@ -11,6 +11,15 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """The run failed for a reason that the message explains in full. The command exits with 1."""
+
+
+class WorkerLost(RunError):
+    """A worker died, froze or never finished. Unlike an exception in its code, that may not happen a second time."""
+
+    def __init__(self, message: str, lost: Set[tuple[str, int]], stuck: Set[tuple[str, int]] = frozenset()) -> None:
+        super().__init__(message)
+        self.lost = lost  # Each is a role and a rank.
+        self.stuck = stuck  # Those that were left in the middle of a call.
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -35,4 +35,5 @@ class Loop:
             record.step(step, groups, outcome)
             if step == self.steps or self.evaluation.due(step):
                 record.evaluation(step, self.evaluation.collect())
+        self.transport.release()
         return record.finish(self.learner.save)

@@ -44,6 +44,7 @@ class Request:
     top_k: int | None = None
     stop_ids: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()
+    group: str | None = None  # Requests of one group share a prompt, so they had best share an engine.
 
 
 @dataclass(frozen=True)

@@ -172,7 +172,7 @@ def test_a_run_that_never_trained_can_start_again(config, tmp_path):
     ],
 )
 def test_bad_input_is_refused_before_any_weights_load(config, override, message, monkeypatch):
-    monkeypatch.setattr(embedded, "load_policy", None)
+    monkeypatch.setattr(embedded, "start_roles", None)
     before = descendants()
     with pytest.raises(treadle.InputError, match=message):
         treadle.train(config, [override])

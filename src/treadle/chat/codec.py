@@ -72,13 +72,16 @@ class Codec:
 
     def verbatim(self, ids: Sequence[int]) -> str:
         """Exactly what the model reads, special tokens included."""
-        # A head can be wider than its tokenizer, and ids past the end have no text.
-        size = len(self.tokenizer)
-        return self.tokenizer.decode([i for i in ids if i < size], clean_up_tokenization_spaces=False)
+        return verbatim(self.tokenizer, ids)
 
     def text(self, ids: Sequence[int]) -> str:
         """What a reader would see."""
         return self.verbatim([i for i in ids if i not in self._hidden])
+
+
+def verbatim(tokenizer: Any, ids: Sequence[int]) -> str:
+    size = len(tokenizer)  # A head can be wider than its tokenizer, and ids past the end have no text.
+    return tokenizer.decode([i for i in ids if i < size], clean_up_tokenization_spaces=False)
 
 
 def _stopped_clock(date: datetime.date) -> str:

@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from treadle.config.layout import check_layout
 from treadle.config.section import KeyProblem, Section
 
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -181,14 +182,27 @@ class OptimizerConfig(Section):
 
 
 class RoleConfig(Section):
-    devices: Literal[1] = 1
-    """Devices for this role."""
-    nodes: Literal["auto", 1] = "auto"
-    """Nodes to spread them over."""
+    devices: PositiveInt = 1
+    """Devices for this role. A device is a GPU or, where there is none, a process with its share of the cores."""
+    nodes: PositiveInt | Literal["auto"] = "auto"
+    """Nodes to spread them over evenly. `auto` packs them on as few as it can."""
     tensor: Literal[1] = 1
     """Degree of tensor parallelism."""
     expert: Literal[1] = 1
     """Degree of expert parallelism."""
+
+    @model_validator(mode="after")
+    def _spreads(self) -> Self:
+        _require_divisor("nodes", self.nodes, self.devices)
+        return self
+
+
+def _require_divisor(key: str, value: int | str, devices: int) -> None:
+    if isinstance(value, int) and devices % value:
+        divisors = ", ".join(str(n) for n in range(1, min(devices, 4096) + 1) if devices % n == 0)
+        raise KeyProblem(
+            key, f"is {value}, which does not divide the role's {devices} devices. Use one of: {divisors}."
+        )
 
 
 class TrainConfig(RoleConfig):
@@ -202,8 +216,15 @@ class TrainConfig(RoleConfig):
     """Tokens in one forward pass. It changes memory and speed, never the gradient. One sample is never split."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
+    shards: PositiveInt | Literal["auto"] = "auto"
+    """How many devices share one copy of the model. `auto` is a node's, if nodes have several each, or all."""
     lora: None = None
     """Adapters are not supported: all weights train."""
+
+    @model_validator(mode="after")
+    def _shards_fit(self) -> Self:
+        _require_divisor("shards", self.shards, self.devices)
+        return self
 
 
 class RolloutConfig(RoleConfig):
@@ -217,8 +238,8 @@ class RolloutConfig(RoleConfig):
     """The KV cache's size in tokens, instead of `memory`."""
     max_running: PositiveInt = 256
     """The most samples that one engine decodes at once."""
-    sleep_level: Literal[1] = 1
-    """What an engine gives up while the trainer has its device: its cache."""
+    sleep_level: Literal[1, 2] = 1
+    """What a colocated engine gives up while the trainer works: its cache, or its weights too."""
     staleness: Literal[0] = 0
     """How many steps the engines may lag behind the trainer."""
     args: dict[str, Any] = {}
@@ -231,6 +252,24 @@ class RolloutConfig(RoleConfig):
         if self.cache_tokens and self.memory != "auto":
             raise KeyProblem("cache_tokens", "and rollout.memory both set the cache's size. Keep one.")
         return self
+
+
+class RayConfig(Section):
+    address: Text | None = None
+    """A cluster to join, as `host:port` or `auto`. Without it or `RAY_ADDRESS`, a private Ray is started."""
+    device: Literal["auto", "gpu", "cpu"] = "auto"
+    """What to reserve. `auto` is GPUs if the cluster has any now, so say `gpu` to one that scales up from none."""
+    wait: NonNegativeFloat = 0
+    """Seconds to wait for devices, on a cluster that scales up."""
+    timeout: PositiveFloat = 1800
+    """Seconds for any one collective or call on a worker, such as a whole update."""
+
+
+class SyncConfig(Section):
+    transport: Literal["auto", "shared", "broadcast", "disk"] = "auto"
+    """How weights reach the engines. `auto` is shared memory or CUDA IPC when colocated, and a broadcast when apart."""
+    bucket_mb: PositiveFloat | Literal["auto"] = "auto"
+    """MiB of weights that travel at a time. `auto` is 512 on a GPU and 64 on a CPU."""
 
 
 class CheckpointConfig(Section):
@@ -272,10 +311,12 @@ class Config(Section):
     rollout: RolloutConfig = RolloutConfig()
     teacher: None = None
     """Distillation is not supported."""
-    colocate: tuple[tuple[Literal["train"], Literal["rollout"]]] = (("train", "rollout"),)
-    """Roles that share their devices."""
-    runtime: Literal["auto", "embedded"] = "auto"
-    """Where the roles run: in this process."""
+    colocate: tuple[tuple[str, ...], ...] | None = None
+    """Lists of roles that share their devices. `null` is `[[train, rollout]]` if their devices are equal, else `[]`."""
+    runtime: Literal["auto", "embedded", "ray"] = "auto"
+    """Where the roles run. `auto` is in this process while one device serves and `ray.address` is not set."""
+    ray: RayConfig = RayConfig()
+    sync: SyncConfig = SyncConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
@@ -298,6 +339,31 @@ class Config(Section):
         if self.sampling.temperature == 0:
             raise KeyProblem("sampling.temperature", "is 0, so a prompt's samples would all be the same.")
         return self
+
+    @model_validator(mode="after")
+    def _can_be_placed(self) -> Self:
+        check_layout(self)
+        return self
+
+    @property
+    def roles(self) -> dict[str, RoleConfig]:
+        return {"train": self.train, "rollout": self.rollout}
+
+    @property
+    def pools(self) -> list[tuple[str, ...]]:
+        """The roles that share each set of devices."""
+        shared = self.colocate
+        if shared is None:
+            shared = (("train", "rollout"),) if self.train.devices == self.rollout.devices else ()
+        return [*filter(None, shared), *((role,) for role in self.roles if not any(role in pool for pool in shared))]
+
+    @property
+    def devices(self) -> int:
+        return sum(self.roles[pool[0]].devices for pool in self.pools)
+
+    @property
+    def on_ray(self) -> bool:
+        return self.runtime == "ray" or self.devices > 1 or self.ray.address is not None
 
     @property
     def evaluation(self) -> EvalConfig:

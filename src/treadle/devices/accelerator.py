@@ -8,12 +8,19 @@ from typing import Any
 import psutil
 import torch
 
-from treadle.devices.allocator import return_freed_memory
+from treadle.devices.allocator import keep_freed_memory, return_freed_memory
 from treadle.errors import InputError
 
 
 def pick_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def prepare_device() -> torch.device:
+    """`pick_device`, for a process that is about to load a model."""
+    if (device := pick_device()).type == "cpu":
+        keep_freed_memory()
+    return device
 
 
 def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -50,6 +57,12 @@ def release_memory() -> None:
     return_freed_memory()
 
 
+def release_device_memory(device: torch.device) -> None:
+    """Let another process on this GPU have what torch has cached."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
 @contextlib.contextmanager
 def repeatable(device: torch.device) -> Iterator[None]:
     """On a CPU, keep threads from adding up gradients in whatever order they arrive, as indexing's backward does."""
@@ -64,3 +77,24 @@ def repeatable(device: torch.device) -> Iterator[None]:
     finally:
         torch.set_deterministic_debug_mode("default")
         settings.fill_uninitialized_memory = fills
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def make_room(device: torch.device) -> None:
+    """NCCL allocates outside torch's cache, so it can run out of memory while the cache sits on plenty."""
+    if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < 1 << 30:
+        torch.cuda.empty_cache()
+
+
+def memory_report(device: torch.device) -> str:
+    if device.type != "cuda":
+        return (
+            f"Memory: {psutil.virtual_memory().available / 2**30:.1f} of {total_memory(device) / 2**30:.1f} GiB free."
+        )
+    sizes = (*torch.cuda.mem_get_info(device), torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device))
+    free, total, used, cached = (f"{size / 2**30:.1f}" for size in sizes)
+    return f"Memory of {device}: {free} of {total} GiB free. torch has reserved {cached}, of which {used} is in use."

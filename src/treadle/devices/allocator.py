@@ -13,13 +13,13 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _MADV_HUGEPAGE = 14
 
 
-def _glibc() -> ctypes.CDLL | None:
+def glibc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def keep_freed_memory() -> bool:
     """Applies to the whole process, for the rest of its life. Returns whether it had any effect."""
-    if (libc := _glibc()) is None:
+    if (libc := glibc()) is None:
         return False
     libc.mallopt(_M_TRIM_THRESHOLD, -1)  # Never.
     libc.mallopt(_M_MMAP_MAX, 0)
@@ -34,5 +34,5 @@ def keep_freed_memory() -> bool:
 
 
 def return_freed_memory() -> None:
-    if libc := _glibc():
+    if libc := glibc():
         libc.malloc_trim(0)

@@ -47,9 +47,12 @@ class Background(Executor):
         self._work.put(work)
         return future
 
+    def cancel_all(self) -> None:
+        asyncio.run_coroutine_threadsafe(_cancel_others(), self._loop).result(_CLOSE_SECONDS)
+
     def close(self) -> None:
         try:
-            asyncio.run_coroutine_threadsafe(_cancel_others(), self._loop).result(_CLOSE_SECONDS)
+            self.cancel_all()
         finally:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join(_CLOSE_SECONDS)

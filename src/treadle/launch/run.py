@@ -12,7 +12,7 @@ from treadle.data.prompts import Shuffled
 from treadle.devices.accelerator import release_memory
 from treadle.devices.threads import Background
 from treadle.errors import InputError, RunError
-from treadle.launch import embedded
+from treadle.launch import embedded, on_ray
 from treadle.launch.inputs import Inputs, read_inputs
 from treadle.loop import Loop
 from treadle.protocols import Engine
@@ -80,7 +80,7 @@ def evaluate(config: ConfigSource, overrides: Sequence[str] = ()) -> list[dict[s
         inputs = read_inputs(config, stack, training=False)
         first = next(iter(inputs.held_out.values()))[0]
         display.prompt(first, inputs.codec.verbatim(first.ids))
-        _, engine = embedded.start_engine(config, inputs, background)
+        engine = embedded.start_engine(config, inputs, background)
         display.phase("eval")
         sets = dict(
             Evaluation(_collector(config, inputs, engine, background), inputs.held_out, config.evaluation).collect()
@@ -109,12 +109,17 @@ def _assemble(config: Config, stack: ExitStack) -> Loop:
     if "checkpoint" in config.model_fields_set:
         log.warning("`checkpoint` has no effect yet: the model is saved at the end, and a run cannot resume.")
 
-    roles = embedded.start_roles(config, inputs, background)
+    if config.on_ray:
+        roles = on_ray.start_roles(config, inputs, folder.path, stack)
+    else:
+        roles = embedded.start_roles(config, inputs, background)
+    stack.callback(background.cancel_all)  # While what its tasks talk to is still there.
     versions = {name: version(name) for name in ("treadle", "torch", "transformers")}
     folder.begin({"steps": inputs.steps, **roles.facts, "versions": versions})
     display.say(
-        f"Training {config.model} on {roles.facts['device']} in {roles.facts['precision']}: {inputs.steps} steps of "
-        f"{config.batch.prompts} prompts x {config.batch.samples} samples, from {len(inputs.train)} prompts."
+        f"Training {config.model} on {_layout(config, roles.facts['device'])} in {roles.facts['precision']}: "
+        f"{inputs.steps} steps of {config.batch.prompts} prompts x {config.batch.samples} samples, "
+        f"from {len(inputs.train)} prompts."
     )
     collector = _collector(config, inputs, roles.engine, background)
     health = Health(config, inputs.steps, roles.facts["precision"])
@@ -127,3 +132,8 @@ def _assemble(config: Config, stack: ExitStack) -> Loop:
         transport=roles.transport,
         record=Recorder(config, inputs.steps, inputs.codec, folder, display, health),
     )
+
+
+def _layout(config: Config, device: str) -> str:
+    pools = [f"{config.roles[pool[0]].devices} for {' and '.join(pool)}" for pool in config.pools]
+    return f"Ray ({device}: {', '.join(pools)})" if config.on_ray else device

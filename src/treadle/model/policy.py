@@ -27,10 +27,11 @@ class Abilities:
 
 
 class Policy(nn.Module):
-    def __init__(self, model: Any, abilities: Abilities) -> None:
+    def __init__(self, model: Any, abilities: Abilities, dtype: torch.dtype) -> None:
         super().__init__()
         self.model = model
         self.abilities = abilities
+        self.dtype = dtype  # Of the computation. A sharded model stores its parameters in another.
 
     @property
     def device(self) -> torch.device:

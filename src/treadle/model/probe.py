@@ -6,7 +6,7 @@ A wrong shortcut raises no error: a linear-attention layer, for one, runs straig
 import itertools
 import logging
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,39 +23,67 @@ log = logging.getLogger(__name__)
 ROWS, PREFIX, LENGTH = 3, 2, 8  # The test tokens: rows that start alike.
 
 
+@dataclass(frozen=True)
+class _Test:
+    model: Any
+    dtype: torch.dtype
+    rows: Tensor
+    stock: Tensor  # Their logits.
+    recover: Callable[[], None]
+
+    def policy(self, abilities: Abilities) -> Policy:
+        return Policy(self.model, abilities, self.dtype)
+
+    def agrees(self, abilities: Abilities, shortcut: Callable[[Policy], Tensor], stock: Tensor) -> bool:
+        """`shortcut` gives hidden states."""
+        policy, stock = self.policy(abilities), stock.flatten(0, -2)
+        try:
+            hidden = shortcut(policy).flatten(0, -2)
+            error = (policy.head.logits(hidden) - stock).norm(dim=1) / stock.norm(dim=1)
+        except Exception:  # A model that was not written for a shortcut can fail in any way.
+            log.debug("A shortcut failed.", exc_info=True)
+            self.recover()
+            return False
+        # In bf16, rounding alone can send a token to another expert, so the typical token decides.
+        return bool(error.max() < 1e-4 if self.dtype == torch.float32 else error.median() < 0.05)
+
+
 @torch.no_grad()
-def probe(model: Any) -> Abilities:
-    """Leaves the model set to our attention function exactly when it is on the fast path."""
+def probe(model: Any, dtype: torch.dtype, recover: Callable[[], None] = lambda: None) -> Abilities:
+    """Leaves the model set to our attention function exactly when it is on the fast path.
+
+    `recover` is called after a forward pass that raised, for a sharded model to drop what it had gathered.
+    """
     vocabulary = model.config.get_text_config(decoder=True).vocab_size
     rows = torch.randint(vocabulary // 8, vocabulary // 2, (ROWS, LENGTH), generator=torch.Generator().manual_seed(0))
     rows[:, :PREFIX] = rows[0, :PREFIX]
     rows = rows.to(model.device)
-    stock = model(input_ids=rows, use_cache=False).logits.float()
-    abilities = Abilities(head=_head_form(model, rows, stock))
+    test = _Test(model, dtype, rows, model(input_ids=rows, use_cache=False).logits.float(), recover)
+    abilities = Abilities(head=_head_form(test))
     if abilities.head is None:
-        log.warning(f"The head of {type(model).__name__} is unusual, so whole logits are held: expect more memory use.")
+        log.warning(
+            f"The head of {model.config.model_type} is unusual, so whole logits are held: expect more memory use."
+        )
     stock_attention = model.config._attn_implementation
     plan = _WatchedPlan(model.device)
-    obstacle = _declared_obstacle(model) or _observed_obstacle(Policy(model, abilities), rows, stock, plan)
+    obstacle = _declared_obstacle(model) or _observed_obstacle(test, abilities, plan)
     if obstacle is None:
         return replace(abilities, cache_shapes=tuple(plan.shapes))
-    log.warning(f"{type(model).__name__} takes the plain path, which is correct but slower, because {obstacle}.")
+    log.warning(f"{model.config.model_type} takes the plain path, which is correct but slower, because {obstacle}.")
     model.set_attn_implementation(stock_attention)
-    policy = Policy(model, abilities)
-    return replace(abilities, stock_cache=_agrees(policy, lambda: _decode(policy, rows), stock[:, PREFIX:]))
+    return replace(abilities, stock_cache=test.agrees(abilities, lambda p: _decode(p, rows), test.stock[:, PREFIX:]))
 
 
-def _head_form(model: Any, rows: Tensor, stock: Tensor) -> tuple[float, float | None] | None:
+def _head_form(test: _Test) -> tuple[float, float | None] | None:
     """Families name their scale differently, and disagree on whether it multiplies or divides."""
-    if not isinstance(model.get_output_embeddings(), torch.nn.Linear):
+    if not isinstance(test.model.get_output_embeddings(), torch.nn.Linear):
         return None
-    config = model.config.get_text_config(decoder=True)
+    config = test.model.config.get_text_config(decoder=True)
     names = ("logits_scaling", "logit_scale", "lm_head_multiplier", "output_multiplier")
     factors = [factor for name in names if (factor := getattr(config, name, None))]
     caps = [cap for name in ("final_logit_softcapping", "logits_soft_cap") if (cap := getattr(config, name, None))]
     for form in itertools.product([*factors, *(1 / factor for factor in factors), 1.0], [*caps, None]):
-        policy = Policy(model, Abilities(head=form))
-        if _agrees(policy, lambda policy=policy: policy.run(rows, use_cache=False)[0], stock):  # type: ignore[misc]
+        if test.agrees(Abilities(head=form), lambda policy: policy.run(test.rows, use_cache=False)[0], test.stock):
             return form
     return None
 
@@ -86,16 +114,16 @@ class _WatchedPlan(TreePlan):
         return super().attend(query, key, value, layer)
 
 
-def _observed_obstacle(policy: Policy, rows: Tensor, stock: Tensor, plan: _WatchedPlan) -> str | None:
+def _observed_obstacle(test: _Test, abilities: Abilities, plan: _WatchedPlan) -> str | None:
     def pack(by_row: Tensor) -> Tensor:
         return torch.cat([by_row[0, :PREFIX], by_row[:, PREFIX:].flatten(0, 1)])
 
-    positions = torch.arange(LENGTH, device=rows.device).expand(ROWS, -1)
-    policy.model.set_attn_implementation(attention.NAME)
-    if not _agrees(policy, lambda: policy.packed(pack(rows), pack(positions), plan), pack(stock)) or not plan.shapes:
+    tokens, positions = pack(test.rows), pack(torch.arange(LENGTH, device=test.rows.device).expand(ROWS, -1))
+    test.model.set_attn_implementation(attention.NAME)
+    if not test.agrees(abilities, lambda p: p.packed(tokens, positions, plan), pack(test.stock)) or not plan.shapes:
         return "packed samples do not give its stock logits"
     # A few tokens cannot show a long window, so see that it arrives.
-    config, types = policy.model.config.get_text_config(decoder=True), _layer_types(policy.model)
+    config, types = test.model.config.get_text_config(decoder=True), _layer_types(test.model)
     windowed = "sliding_attention" in types if types else getattr(config, "sliding_window", None)
     return "its sliding window is only in its mask" if windowed and not plan.windows else None
 
@@ -106,14 +134,3 @@ def _decode(policy: Policy, rows: Tensor) -> Tensor:
     cache.reorder_cache(rows.new_zeros(ROWS))
     steps = [policy.run(rows[:, [at]], use_cache=True, cache=cache)[0] for at in range(PREFIX, LENGTH)]
     return torch.cat(steps, dim=1)
-
-
-def _agrees(policy: Policy, hidden: Callable[[], Tensor], stock: Tensor) -> bool:
-    stock = stock.flatten(0, -2)
-    try:
-        error = (policy.head.logits(hidden().flatten(0, -2)) - stock).norm(dim=1) / stock.norm(dim=1)
-    except Exception:  # A model that was not written for a shortcut can fail in any way.
-        log.debug("A shortcut failed.", exc_info=True)
-        return False
-    # In bf16, rounding alone can send a token to another expert, so the typical token decides.
-    return bool(error.max() < 1e-4 if policy.model.dtype == torch.float32 else error.median() < 0.05)

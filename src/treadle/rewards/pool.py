@@ -1,38 +1,22 @@
 """The worker processes of one reward. A call that runs past its time is killed, with all that it started."""
 
 import asyncio
-import io
-import marshal
 import queue
 import sys
 import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import Pipe
-from types import CodeType
 from typing import Any
 
-import cloudpickle
-
 from treadle.config.schema import RewardConfig
+from treadle.devices.pickling import pickled
 from treadle.devices.processes import Child
 from treadle.errors import InputError, summary
 from treadle.rewards.functions import Signature
 
 START_SECONDS = 300  # For a worker to import the function's file, which may load a model.
 Reply = tuple[Any, str | None]
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, CodeType):  # cloudpickle would drop its file's name, which a traceback needs.
-            return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
-
-
-def _pickled(value: Any) -> bytes:
-    _Pickler(buffer := io.BytesIO()).dump(value)
-    return buffer.getvalue()
 
 
 class _Worker:
@@ -69,7 +53,7 @@ class RewardPool:
     def __init__(self, config: RewardConfig) -> None:
         self._config = config
         try:
-            self._recipe = _pickled((config.name, config.args))
+            self._recipe = pickled((config.name, config.args))
         except Exception as error:
             raise InputError(
                 f"The reward `{config.reference}` cannot be sent to a worker process ({summary(error)}). "

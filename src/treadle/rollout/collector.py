@@ -32,7 +32,7 @@ class Collector:
         try:
             async with asyncio.TaskGroup() as tasks:
                 episodes = [
-                    [tasks.create_task(self._play(f"{stream}/{draw}/{n}", prompt, sampling)) for n in range(samples)]
+                    [tasks.create_task(self._play(f"{stream}/{draw}", n, prompt, sampling)) for n in range(samples)]
                     for draw, prompt in prompts
                 ]
         except ExceptionGroup as errors:
@@ -42,11 +42,11 @@ class Collector:
             for (draw, prompt), group in zip(prompts, episodes, strict=True)
         ]
 
-    async def _play(self, name: str, prompt: Prompt, sampling: SamplingConfig) -> Episode:
+    async def _play(self, group: str, index: int, prompt: Prompt, sampling: SamplingConfig) -> Episode:
         turns = itertools.count()
 
         async def sample(context: Ids) -> Turn:
-            key = f"{self.seed}/{name}/{next(turns)}"
+            key = f"{self.seed}/{group}/{index}/{next(turns)}"
             request = Request(
                 id=key,
                 context=context,
@@ -57,6 +57,7 @@ class Collector:
                 top_k=sampling.top_k,
                 stop_ids=self.stop_ids | set(sampling.stop_ids),
                 stop=sampling.stop,
+                group=group,
             )
             return await self.engine.generate(request)
 

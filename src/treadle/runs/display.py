@@ -30,6 +30,7 @@ class Display(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__(logging.INFO)
+        self._notes: set[str] = set()
         self._console = Console(stderr=True, soft_wrap=True)
         columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn())
         self._bar = Progress(
@@ -53,7 +54,9 @@ class Display(logging.Handler):
         super().close()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.say(f"Note: {record.getMessage()}", "yellow")
+        if (note := record.getMessage()) not in self._notes:  # Each role finds the same things in its model.
+            self._notes.add(note)
+            self.say(f"Note: {note}", "yellow")
 
     def say(self, text: str, style: str = "") -> None:
         self._console.print(Text(printable(text), style))

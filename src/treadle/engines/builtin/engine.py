@@ -10,7 +10,7 @@ from treadle.engines.builtin.fast import FastDecoder
 from treadle.engines.builtin.plain import PlainDecoder
 from treadle.engines.builtin.sample import Detokenize, Sample
 from treadle.engines.builtin.scheduler import Scheduler
-from treadle.errors import InputError
+from treadle.errors import InputError, RunError
 from treadle.model.policy import Policy
 from treadle.records import FinishReason, Request, Turn
 
@@ -19,7 +19,13 @@ AUTO_MEMORY = 0.25
 
 class BuiltinEngine:
     def __init__(
-        self, policy: Policy, detokenize: Detokenize, config: RolloutConfig, longest: int, executor: Executor
+        self,
+        policy: Policy,
+        detokenize: Detokenize,
+        config: RolloutConfig,
+        longest: int,
+        executor: Executor,
+        version: int | None = 0,
     ) -> None:
         """`longest` is the most tokens in a request, context included. The model runs on `executor`."""
         self._longest = longest
@@ -27,7 +33,9 @@ class BuiltinEngine:
         self._executor = executor
         decoder = (FastDecoder if policy.abilities.packs else PlainDecoder)(policy, _capacity(config, policy, longest))
         self._scheduler = Scheduler(decoder, detokenize, config.max_running)
-        self._version = 0
+        self.passes = 0
+        self._version = version or 0
+        self._serving = version is not None
         self._open: dict[str, tuple[Sample, asyncio.Future[Turn]]] = {}
         self._joining: list[Sample] = []
         self._leaving: set[Sample] = set()
@@ -52,13 +60,20 @@ class BuiltinEngine:
             self._leaving.add(self._open[request_id][0])
 
     async def flush(self) -> None:
-        await self.serve(self._version)
+        async with self._between_passes:
+            self._scheduler.flush()
+
+    async def drain(self) -> None:
+        """Refuse new requests until `serve`, let the open ones finish, and drop the cache."""
+        self._serving = False
+        if self._pump:
+            await asyncio.shield(self._pump)
+        await self.flush()
 
     async def serve(self, version: int) -> None:
         """Declare that the policy's weights are now this version."""
-        async with self._between_passes:
-            self._scheduler.flush()
-            self._version = version
+        await self.flush()
+        self._version, self._serving = version, True
 
     async def _run(self) -> None:
         while self._open:
@@ -79,6 +94,7 @@ class BuiltinEngine:
             step = self._executor.submit(self._scheduler.step, self._version)
             for sample, reason in await asyncio.wrap_future(step):
                 self._finish(sample, reason)
+            self.passes += 1
 
     def _finish(self, sample: Sample, reason: FinishReason) -> None:
         self._leaving.discard(sample)
@@ -95,6 +111,8 @@ class BuiltinEngine:
         self._open, self._joining, self._leaving = {}, [], set()
 
     def _check(self, request: Request) -> None:
+        if not self._serving:
+            raise RunError("The engine is asleep, or has not been given verified weights.")
         if request.id in self._open:
             raise InputError(f"The request id {request.id} is in use.")
         if not request.context or not 0 <= min(request.context) <= max(request.context) < self._vocabulary:
@@ -108,12 +126,11 @@ class BuiltinEngine:
 
 def _capacity(config: RolloutConfig, policy: Policy, longest: int) -> int:
     """The cache's size in tokens: what the config allows, and no more than a full batch can use."""
-    model = policy.model
-    shape = model.config.get_text_config(decoder=True)
+    shape = policy.model.config.get_text_config(decoder=True)
     values = sum(math.prod(key) + math.prod(value) for key, value in policy.abilities.cache_shapes)
     values = values or 2 * shape.hidden_size * getattr(shape, "num_hidden_layers", 1)  # The plain path's estimate.
     share = AUTO_MEMORY if config.memory == "auto" else config.memory
-    allowed = config.cache_tokens or int(share * total_memory(policy.device)) // (values * model.dtype.itemsize)
+    allowed = config.cache_tokens or int(share * total_memory(policy.device)) // (values * policy.dtype.itemsize)
     if allowed < longest:
         raise InputError(
             f"rollout.{'cache_tokens' if config.cache_tokens else 'memory'} allows a KV cache of {allowed} tokens, but "

@@ -92,7 +92,7 @@ class FastDecoder:
         if size <= self._size:
             return
         self._size = min(2 * size, self._capacity)
-        empty = functools.partial(torch.empty, dtype=self._policy.model.dtype, device=self._policy.device)
+        empty = functools.partial(torch.empty, dtype=self._policy.dtype, device=self._policy.device)
         for layer, shapes in enumerate(self._policy.abilities.cache_shapes):
             key, value = (empty(self._size, *shape) for shape in shapes)
             for new, old in zip((key, value), self._cache.get(layer, ()), strict=False):

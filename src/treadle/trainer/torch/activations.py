@@ -17,16 +17,16 @@ MIN_TOKENS, MAX_TOKENS = 512, 16384
 STATE_BYTES = 18  # For a parameter: master, gradient, two moments and a bf16 copy.
 
 
-def micro_batch_tokens(config: TrainConfig, policy: Policy) -> int:
+def micro_batch_tokens(config: TrainConfig, policy: Policy, shards: int) -> int:
     """`auto` is worked out from the model's shape and the device's size, so it is the same in every run."""
     if config.micro_batch_tokens != "auto":
         return config.micro_batch_tokens
     shape = policy.model.config.get_text_config(decoder=True)
     width, layers = shape.hidden_size, getattr(shape, "num_hidden_layers", 1)
     # A layer keeps about 24 values for each unit of width, some of them in fp32 whatever the precision.
-    layer = width * (20 * policy.model.dtype.itemsize + 16)
+    layer = width * (20 * policy.dtype.itemsize + 16)
     token = 2 * layer + layers * width * 4 if config.activation_checkpointing else layers * layer
-    occupied = STATE_BYTES * sum(parameter.numel() for parameter in policy.parameters())
+    occupied = STATE_BYTES * sum(parameter.numel() for parameter in policy.parameters()) // shards
     return min(max(activation_memory(policy.device, occupied) // token, MIN_TOKENS), MAX_TOKENS)
 
 

@@ -18,7 +18,8 @@ from treadle.records import Batch, Scores, Turn, Update
 from treadle.trainer.schedule import learning_rate
 from treadle.trainer.torch.activations import checkpoint_layers, micro_batch_tokens
 from treadle.trainer.torch.optimizer import Optimizer
-from treadle.trainer.torch.scorer import TorchScorer, in_order
+from treadle.trainer.torch.scorer import TorchScorer, as_arrays
+from treadle.trainer.torch.sharding import ALONE, Ranks
 
 
 class TorchLearner:
@@ -30,16 +31,18 @@ class TorchLearner:
         optimizer: OptimizerConfig,
         temperature: float,
         steps: int,
+        ranks: Ranks = ALONE,
     ) -> None:
         self._source = source
         self._policy = policy
         self._schedule = optimizer
         self._steps = steps
-        self.scorer = TorchScorer(policy, temperature, micro_batch_tokens(train, policy))
+        self._ranks = ranks
+        self.scorer = TorchScorer(policy, temperature, micro_batch_tokens(train, policy, ranks.shards), ranks)
         if train.activation_checkpointing:
             checkpoint_layers(policy)
         parameters = dict(policy.model.named_parameters())
-        self.optimizer = Optimizer(parameters, _masters(source, policy), optimizer)
+        self.optimizer = Optimizer(parameters, _masters(source, policy), optimizer, ranks)
 
     def score(self, turns: Sequence[Turn]) -> Scores[NDArray[np.float32]]:
         return self.scorer.score(turns)
@@ -59,16 +62,23 @@ class TorchLearner:
                 columns = {name: torch.from_numpy(all[forest.places]).to(device) for name, all in batch.columns.items()}
                 part = self._policy(forest, self.scorer.temperature)
                 value = (loss(part, columns) * columns["weight"]).sum()
-                value.backward()
+                (value * self._ranks.size).backward()  # FSDP averages over the ranks, and we want their sum.
                 total += value.detach()
                 scores.append(Scores(part.logprob.detach(), part.entropy))
-        return total.item(), in_order(forests, scores)
+        return total.item(), as_arrays(forests, scores)
 
     def save(self, folder: Path) -> None:
         """In fp32, because the updates of a short run are smaller than bf16 can show."""
         model = self._policy.model
         masters = {parameter: self.optimizer.masters[name] for name, parameter in model.named_parameters()}
-        weights = {name: masters.get(value, value).detach() for name, value in model.state_dict(keep_vars=True).items()}
+        state, whole = model.state_dict(keep_vars=True), {}
+        for value in dict.fromkeys(state.values()):  # A tied tensor once, so that it stays one.
+            gathered = self._ranks.gather(masters.get(value, value), torch.float32)
+            if self._ranks.first:
+                whole[value] = gathered.cpu()
+        if not self._ranks.first:
+            return
+        weights = {name: whole[value] for name, value in state.items()}
         model.save_pretrained(folder, state_dict=weights)
         model.config.dtype = torch.float32  # `save_pretrained` wrote the precision of the computation.
         model.config.save_pretrained(folder)

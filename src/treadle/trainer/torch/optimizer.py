@@ -8,13 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from treadle.config.schema import OptimizerConfig
+from treadle.devices.offload import local
+from treadle.trainer.torch.sharding import ALONE, Ranks
 
 
 class Optimizer:
     def __init__(
-        self, parameters: Mapping[str, nn.Parameter], masters: Mapping[str, Tensor], config: OptimizerConfig
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        masters: Mapping[str, Tensor],
+        config: OptimizerConfig,
+        ranks: Ranks = ALONE,
     ) -> None:
         """An fp32 parameter is its own master. Any other needs one in `masters`, where its gradients add up."""
+        self._ranks = ranks
         self._max_norm = config.max_grad_norm
         self._copies = [(parameters[name], master) for name, master in masters.items()]
         self.masters = {**parameters, **masters}
@@ -33,8 +40,9 @@ class Optimizer:
             # AdamW passes over a missing gradient, and then a skipped forward pass would change the result.
             if master.grad is None:
                 master.grad = torch.zeros_like(master)
-        gradients = [master.grad for master in self.masters.values() if master.grad is not None]
-        norm = math.sqrt(torch.stack([_sum_of_squares(gradient) for gradient in gradients]).sum().item())
+        gradients = [local(master.grad) for master in self.masters.values() if master.grad is not None]
+        squares = torch.stack([_sum_of_squares(gradient) for gradient in gradients]).sum().item()
+        norm = math.sqrt(self._ranks.sum_over_shards(squares))
         if math.isfinite(norm):
             if self._max_norm and norm > self._max_norm:
                 for gradient in gradients:
@@ -46,6 +54,11 @@ class Optimizer:
                 parameter.copy_(master)
         self._adamw.zero_grad()
         return norm
+
+    def state(self) -> list[Tensor]:
+        """All that it holds apart from the model's own parameters."""
+        moments = [state[name] for state in self._adamw.state.values() for name in ("exp_avg", "exp_avg_sq")]
+        return [*(master for _, master in self._copies), *moments]
 
 
 def _hand_over(master: Tensor, parameter: Tensor) -> None:

@@ -7,30 +7,32 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from treadle.algorithms.packing import pack
+from treadle.algorithms.packing import PADDING, in_order, pack
 from treadle.model.policy import Policy
 from treadle.records import Forest, Scores, Turn
+from treadle.trainer.torch.sharding import ALONE, Ranks
 
 
 class TorchScorer:
-    def __init__(self, policy: Policy, temperature: float, budget: int) -> None:
+    def __init__(self, policy: Policy, temperature: float, budget: int, ranks: Ranks = ALONE) -> None:
         self.policy = policy
         self.temperature = temperature
         self.budget = budget
+        self._ranks = ranks
 
     def forests(self, turns: Sequence[Turn]) -> list[Forest]:
-        return pack(turns, self.budget, share=self.policy.abilities.packs)
+        """As many on every rank, since each pass of a sharded model is a series of collectives."""
+        forests = pack(turns, self.budget, share=self.policy.abilities.packs)
+        return forests + [PADDING] * (self._ranks.most(len(forests)) - len(forests))
 
     @torch.no_grad()
     def score(self, turns: Sequence[Turn]) -> Scores[NDArray[np.float32]]:
         forests = self.forests(turns)
-        return in_order(forests, [self.policy(forest, self.temperature) for forest in forests])
+        scores = [self.policy(forest, self.temperature) for forest in forests]
+        self._ranks.settle(self.policy)
+        return as_arrays(forests, scores)
 
 
-def in_order(forests: Sequence[Forest], scores: Sequence[Scores[Tensor]]) -> Scores[NDArray[np.float32]]:
-    """The scores of all of a batch's forests, put back in the batch's order."""
-    logprob, entropy = np.empty((2, sum(len(forest.places) for forest in forests)), np.float32)
-    for forest, part in zip(forests, scores, strict=True):
-        logprob[forest.places] = part.logprob.numpy(force=True)
-        entropy[forest.places] = part.entropy.numpy(force=True)
-    return Scores(logprob, entropy)
+def as_arrays(forests: Sequence[Forest], scores: Sequence[Scores[Tensor]]) -> Scores[NDArray[np.float32]]:
+    parts = [Scores(part.logprob.numpy(force=True), part.entropy.numpy(force=True)) for part in scores]
+    return in_order([forest.places for forest in forests], parts)

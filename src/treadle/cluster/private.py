@@ -1,0 +1,101 @@
+"""A Ray of our own, which listens on loopback alone and asks nothing of the outside.
+
+It runs under a keeper, as this file run as a program, so that all its processes end when ours does, however that ends.
+"""
+
+import contextlib
+import os
+import secrets
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from treadle.devices.processes import Child
+from treadle.errors import RunError
+
+START_SECONDS = 120
+MARK = "treadle-private"  # A resource that only such a Ray has.
+QUIET = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or Ray opens a socket toward a public address, to learn its own.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "off://none",  # Or it reports that reporting is off.
+}
+
+
+@contextlib.contextmanager
+def private_ray() -> Iterator[str]:
+    """Gives its address. Until the block ends, this process is set up to connect to it."""
+    import ray  # noqa: F401  Now, so that the settings below do not become its defaults for good.
+
+    with contextlib.ExitStack() as stack:
+        # With a token of its own, other users of this machine cannot run code on it.
+        stack.enter_context(_environment({**QUIET, "RAY_AUTH_TOKEN": secrets.token_hex(32)}))
+        stack.enter_context(_read_again())
+        # Not under TMPDIR, which can be too long for the sockets that Ray puts in it.
+        folder = tempfile.TemporaryDirectory(prefix="treadle-", dir=os.environ.get("RAY_TMPDIR", "/tmp"))
+        home = stack.enter_context(folder)
+        # Where this file is missing, Ray asks the clouds' metadata services where it runs, even with statistics off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        ours, theirs = Pipe()
+        with theirs:
+            command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), home]
+            stack.callback(Child(command, [theirs.fileno()]).kill)
+        address = None
+        with ours, contextlib.suppress(EOFError):
+            address = ours.recv() if ours.poll(START_SECONDS) else None
+        if address is None:
+            raise RunError("Ray did not start. What it printed is above.")
+        yield address
+
+
+@contextlib.contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+@contextlib.contextmanager
+def _read_again() -> Iterator[None]:
+    """Ray keeps the first values that it read of two of those settings. Its private names are used only here."""
+    from ray._private import ray_constants
+    from ray._raylet import AuthenticationTokenLoader
+
+    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    AuthenticationTokenLoader.instance().reset_cache()
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = before
+        AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _serve(connection: Connection, home: str) -> None:
+    os.environ["HOME"] = home
+    import ray
+
+    context = ray.init(
+        "local",
+        num_cpus=2,  # Ray starts a worker for each. On a private Ray a device asks for next to none.
+        resources={MARK: 1},
+        object_store_memory=512 << 20,
+        include_dashboard=False,
+        log_to_driver=False,
+        logging_level="error",
+        _temp_dir=home,
+    )
+    connection.send(context.address_info["gcs_address"])
+    threading.Event().wait()
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])), sys.argv[2])

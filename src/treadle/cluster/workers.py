@@ -1,0 +1,133 @@
+"""A group of workers: starting them, calling them, replacing one, and ending them."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from treadle.cluster.host import Host, Place, Reply
+from treadle.cluster.waiting import Call, wait
+from treadle.devices.pickling import pickled
+from treadle.errors import RunError
+
+START_SECONDS = 300  # Importing torch from a network file system can be slow, whatever the timeout of a call.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How each worker of a group is made. `Pool.start` explains the fields."""
+
+    worker: Callable[..., Any]
+    args: tuple[Any, ...]
+    role: str
+    backend: str | None
+    rendezvous: str
+    options: Callable[[], Any] | None
+    timeout: float
+    silence: float
+    environment: Mapping[str, str]
+    files: Mapping[str, bytes]
+
+
+class WorkerGroup:
+    """The workers that `Pool.start` gives. Results are lists by rank. After a `RunError`, close the group."""
+
+    def __init__(self, recipe: Recipe, placement: Any, places: Sequence[Place]) -> None:
+        """The processes start, and import what they need, in the background. They load nothing until `ready`."""
+        self.size = len(places)
+        self.timeout = recipe.timeout
+        self._recipe = recipe
+        self._placement = placement
+        self._places = places
+        self._actors: dict[int, Any] = {}
+        self._settling = [self._spawn(rank) for rank in range(self.size)]
+
+    def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of every worker."""
+        return wait(self.send(method, *args, **kwargs), method)
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call `function(worker, ...)` on every worker."""
+        return self._all(getattr(function, "__name__", "a function"), Host.run, function, *args, **kwargs)
+
+    def sleep(self) -> None:
+        """Close all the workers' communicators. Handles to their process groups stay valid, and raise until `wake`."""
+        self._all("sleep", Host.sleep)
+
+    def wake(self) -> None:
+        self._all("wake", Host.wake)
+
+    def close(self) -> None:
+        self._kill(list(self._actors))
+
+    def send(self, method: str, /, *args: Any, **kwargs: Any) -> list[Call]:
+        """`call`, without waiting."""
+        return [self.send_to(rank, method, *args, **kwargs) for rank in range(self.size)]
+
+    def send_to(self, rank: int, method: str, /, *args: Any, **kwargs: Any) -> Call:
+        return self._send(rank, Host.call, method, *args, **kwargs)
+
+    def ready(self) -> "WorkerGroup":
+        """Join the processes that have been started, and make their workers."""
+        recipe, settling, self._settling = self._recipe, self._settling, []
+        try:
+            port = self._starting(settling)[0]
+            joining = (self._places[0].host, port, recipe.backend, recipe.rendezvous, recipe.options)
+            self._starting(self._send(call.rank, Host.join, *joining) for call in settling)
+            self._starting(self._send(call.rank, Host.create, recipe.args) for call in settling)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def replace(self, ranks: Sequence[int]) -> None:
+        """End some workers, and start new ones in their places. Until `ready`, those load nothing."""
+        assert self._recipe.backend is None, "A process group cannot take a new member."
+        self._kill(ranks)
+        self._settling = [self._spawn(rank) for rank in ranks]
+
+    def _spawn(self, rank: int) -> Call:
+        import ray
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        recipe, place = self._recipe, self._places[rank]
+        strategy = PlacementGroupSchedulingStrategy(self._placement, place.bundle)
+        self._actors[rank] = ray.remote(Worker).options(num_cpus=0, scheduling_strategy=strategy).remote()
+        worker = pickled(recipe.worker)  # It may live in one of the files, so it is unpickled after they arrive.
+        return self._send(rank, Host.settle, place, recipe.environment, recipe.files, recipe.timeout, worker)
+
+    def _starting(self, calls: Iterable[Call]) -> list[Any]:
+        seconds = max(self.timeout, START_SECONDS)
+        return wait(
+            [replace(call, timeout=seconds, silence=max(call.silence, START_SECONDS)) for call in calls], "start"
+        )
+
+    def _kill(self, ranks: Iterable[int]) -> None:
+        import ray
+
+        with contextlib.ExitStack() as stack:
+            for rank in ranks:
+                stack.callback(ray.kill, self._actors.pop(rank))
+
+    def _all(self, phase: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
+        return wait([self._send(rank, function, *args, **kwargs) for rank in range(self.size)], phase)
+
+    def _send(self, rank: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call:
+        if rank not in self._actors:
+            raise RunError(f"The {self._recipe.role} group is closed.")
+        actor, recipe = self._actors[rank], self._recipe
+        reply = actor.invoke.remote(pickled((function, args, kwargs)))
+        return Call(recipe.role, rank, actor, reply, recipe.timeout, recipe.silence)
+
+
+class Worker:
+    """Ray copies an actor's class by value, so the real one stays behind this."""
+
+    def __init__(self) -> None:
+        self._host = Host()
+
+    async def stack(self) -> str:
+        return self._host.stack()
+
+    async def invoke(self, payload: bytes) -> Reply:
+        return await self._host.invoke(payload)

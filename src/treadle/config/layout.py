@@ -1,0 +1,32 @@
+"""Refuses a placement of the roles that cannot work, before any cluster is reached."""
+
+from typing import TYPE_CHECKING
+
+from treadle.config.section import KeyProblem
+from treadle.errors import suggest
+
+if TYPE_CHECKING:
+    from treadle.config.schema import Config
+
+
+def check_layout(config: "Config") -> None:
+    named = [role for pool in config.colocate or () for role in pool]
+    for role in named:
+        if role not in config.roles:
+            raise KeyProblem("colocate", f"names `{role}`, which is no role of this run. {suggest(role, config.roles)}")
+        if named.count(role) > 1:
+            raise KeyProblem("colocate", f"names `{role}` twice, but a role has one set of devices.")
+    for pool in config.pools:
+        for key in ("devices", "nodes"):
+            asked = {role: value for role in pool if (value := getattr(config.roles[role], key)) != "auto"}
+            if len(set(asked.values())) > 1:
+                listing = " and ".join(f"{role}.{key} is {value}" for role, value in asked.items())
+                raise KeyProblem("colocate", f"has roles share devices, but {listing}. Make them equal, or use [].")
+    if config.runtime == "embedded" and config.on_ray:
+        need = f"needs {config.devices} devices" if config.devices > 1 else "sets ray.address"
+        raise KeyProblem("runtime", f"is embedded, which is one device in this process, but this run {need}.")
+    colocated = any({"train", "rollout"} <= set(pool) for pool in config.pools)
+    if config.sync.transport == "broadcast" and colocated:
+        raise KeyProblem("sync.transport", "is broadcast, but NCCL cannot join two processes on one GPU. Use shared.")
+    if config.sync.transport == "shared" and not colocated:
+        raise KeyProblem("sync.transport", "is shared, but train and rollout are not colocated. Use broadcast.")

@@ -1,0 +1,72 @@
+"""The built-in engine in a worker's process, with its own copy of the weights."""
+
+import asyncio
+import functools
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from treadle.chat.codec import verbatim
+from treadle.cluster.host import compute_thread
+from treadle.config import Config
+from treadle.devices.accelerator import pick_dtype, prepare_device, release_device_memory
+from treadle.devices.offload import Offload
+from treadle.engines.builtin.engine import BuiltinEngine
+from treadle.errors import RunError
+from treadle.model.loading import load_policy
+from treadle.model.names import checkpoint_parts
+from treadle.model.source import find_model
+from treadle.records import Request, Turn
+from treadle.weights.ends import Receiving
+
+POLL_SECONDS = 0.1  # The longest that a new request or an abort waits for its turn to be sent.
+
+
+class Replica(Receiving):
+    def __init__(self, config: Config, longest: int) -> None:
+        source, self.device = find_model(config.model, config.trust_remote_code), prepare_device()
+        self.policy = load_policy(source, pick_dtype(config.precision, self.device), self.device)
+        detokenize = functools.partial(verbatim, source.tokenizer)
+        # It serves nothing until the first sync, since the checkpoint need not be what the trainer holds.
+        self.engine = BuiltinEngine(self.policy, detokenize, config.rollout, longest, compute_thread, version=None)
+        self._weights = Offload(keep=False)
+        self._running: dict[asyncio.Task[Turn], str] = {}
+
+    async def exchange(
+        self, requests: Sequence[Request], aborts: Sequence[str]
+    ) -> tuple[dict[str, Turn | BaseException], int]:
+        """The requests join together. Returns what has ended, after a short wait, and the passes so far."""
+        self._running |= {asyncio.create_task(self.engine.generate(request)): request.id for request in requests}
+        await asyncio.sleep(0)  # So that the engine knows them before any is aborted.
+        for request_id in aborts:
+            await self.engine.abort(request_id)
+        await asyncio.wait(self._running, timeout=POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        ended = [task for task in self._running if task.done()]
+        return {self._running.pop(task): task.exception() or task.result() for task in ended}, self.engine.passes
+
+    async def flush(self) -> None:
+        await self.engine.flush()
+
+    async def pause(self) -> None:
+        """Let what is running finish, and refuse the rest."""
+        await self.engine.drain()
+
+    def release(self, level: int) -> None:
+        """After `pause`, which drops the cache. Level 2 drops the weights too."""
+        if level == 2:
+            self.verified = None
+            self._weights.release(self.policy.parameters())
+        release_device_memory(self.device)
+
+    def wake_weights(self) -> None:
+        self._weights.restore()
+
+    async def resume(self, version: int) -> None:
+        if self.verified != version:
+            raise RunError(f"The engine was told to serve version {version} of the weights, which it does not hold.")
+        await self.engine.serve(version)
+
+    def targets(self) -> Mapping[str, Tensor]:
+        parameters = dict(self.policy.model.named_parameters())
+        parts = checkpoint_parts(self.policy.model)
+        return {part.name: part.of(parameters[name].detach()) for name in parameters for part in parts[name]}

@@ -1,0 +1,1 @@
+"""torch process groups that can close their communicators and reopen them."""

@@ -1,0 +1,93 @@
+"""A process group that outlives its communicator.
+
+Communicators hold GPU memory that a colocated engine needs. Destroying a group would leave FSDP, and users, holding a
+dead handle, so the handle is this wrapper, and only what it forwards to is dropped and rebuilt.
+"""
+
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from treadle.devices.accelerator import make_room, memory_report
+from treadle.devices.rehearsal import on_host, rehearsing
+from treadle.groups.communicators import Identity, connect
+
+_PAIRWISE = ("send", "recv", "recv_anysource")
+_UNEVEN = ("all_to_all_single", "alltoall", "gather", "scatter", "allgather", "reduce_scatter")  # Sizes differ by rank.
+_EVEN = ("all_gather_single", "all_gather_single_coalesced", "allreduce", "allreduce_coalesced", "barrier")
+_EVEN += ("broadcast", "reduce", "reduce_scatter_single", "reduce_scatter_single_coalesced")  # type: ignore[assignment]
+
+
+class SleepingGroup(Identity):
+    def __init__(
+        self, name: str, store: dist.Store, rank: int, size: int, device: torch.device, timeout: timedelta, options: Any
+    ) -> None:
+        super().__init__(name, rank, size, device)
+        self._store = store
+        self._settings = (rank, size, device, timeout, options)
+        self._inner: dist.ProcessGroup | None = None
+        self._generation = self._calls = 0
+
+    def open(self) -> None:
+        if self._inner is None:
+            self._generation += 1
+            self._inner = connect(dist.PrefixStore(f"generation{self._generation}", self._store), *self._settings)
+
+    def shutdown(self) -> None:
+        inner, self._inner = self._inner, None
+        if inner is not None:
+            inner.shutdown()
+
+    def abort(self) -> None:
+        if self._inner is not None:
+            self._inner.abort()
+
+    def _forward(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        if self._inner is None:
+            raise RuntimeError(f"{name} was called on process group {self.getGroupName()}, which is asleep.")
+        tensors = list(_tensors(args))
+        if any(tensor.device.type != self.device.type or (rehearsing() and on_host(tensor)) for tensor in tensors):
+            raise RuntimeError(f"{name} was given a host tensor on a device group. Use the CPU group, or move it.")
+        if rehearsing() and name not in _PAIRWISE:
+            self._agree(f"{name} {[(t.dtype, t.numel()) for t in tensors]}" if name in _EVEN else name)
+        make_room(self.device)
+        try:
+            return getattr(self._inner, name)(*args, **kwargs)
+        except RuntimeError as error:
+            error.add_note(memory_report(self.device))
+            raise
+
+    def _agree(self, call: str) -> None:
+        """Wait until every rank has got to its next collective on this group, and see that it is the same one."""
+        self._calls += 1
+        keys = [f"call/{self._calls}/{rank}" for rank in range(self.size())]
+        self._store.set(keys[self.rank()], call)
+        try:
+            self._store.wait(keys, self._settings[3])
+        except dist.DistStoreError:
+            absent = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
+            raise RuntimeError(f"Ranks {absent} of group {self.getGroupName()} never came to {call}.") from None
+        if len(set(calls := self._store.multi_get(keys))) > 1:
+            listing = "; ".join(f"rank {rank}: {theirs.decode()}" for rank, theirs in enumerate(calls))
+            raise RuntimeError(f"The ranks of group {self.getGroupName()} issued different collectives: {listing}")
+        self._store.delete_key(f"call/{self._calls - 1}/{self.rank()}")  # Everyone has read it by now.
+
+
+def _tensors(values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from _tensors(value)
+        elif isinstance(value, Tensor):
+            yield value
+
+
+def _forwarding(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: self._forward(name, *args, **kwargs)
+
+
+for _name in (*_PAIRWISE, *_UNEVEN, *_EVEN):
+    setattr(SleepingGroup, _name, _forwarding(_name))

@@ -1,0 +1,15 @@
+"""What a runtime gives the loop."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from treadle.protocols import Engine, Learner, Scorer, Transport
+
+
+@dataclass(frozen=True)
+class Roles:
+    engine: Engine
+    learner: Learner
+    reference: Scorer | None
+    transport: Transport
+    facts: dict[str, Any]  # What was chosen for the run, beyond its config.

@@ -1,0 +1,38 @@
+"""A trainer on other processes, as the algorithm sees it: a batch is dealt to the ranks, and their scores joined."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.algorithms.packing import deal, in_order
+from treadle.cluster.waiting import wait
+from treadle.cluster.workers import WorkerGroup
+from treadle.protocols import Loss
+from treadle.records import Batch, Scores, Turn, Update
+
+
+@dataclass(frozen=True)
+class RemoteScorer:
+    ranks: WorkerGroup
+    reference: bool = False
+
+    def score(self, turns: Sequence[Turn]) -> Scores[NDArray[np.float32]]:
+        hands = deal(turns, self.ranks.size)
+        calls = [self.ranks.send_to(rank, "score", hand.turns, self.reference) for rank, hand in enumerate(hands)]
+        return in_order([hand.places for hand in hands], wait(calls, "scoring"))
+
+
+class RemoteLearner(RemoteScorer):
+    def update(self, batch: Batch, loss: Loss, step: int) -> Update:
+        hands = deal(batch.turns, self.ranks.size)
+        parts = [Batch(hand.turns, {name: all[hand.places] for name, all in batch.columns.items()}) for hand in hands]
+        calls = [self.ranks.send_to(rank, "update", part, loss, step) for rank, part in enumerate(parts)]
+        updates: list[Update] = wait(calls, "the update")
+        scores = in_order([hand.places for hand in hands], [update.scores for update in updates])
+        return replace(updates[0], loss=sum(update.loss for update in updates), scores=scores)
+
+    def save(self, folder: Path) -> None:
+        self.ranks.call("save", folder)
