@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: quickstart test lint bench docs
+.PHONY: quickstart test test-slow test-nodes chaos lint bench bench-sync bench-checkpoint docs
 
 quickstart: .venv/installed
 	$(BIN)/python examples/quickstart/run.py $(ARGS)
 
 test: lint
 	$(BIN)/pytest -q $(ARGS)
+
+test-slow test-nodes: test-%: .venv/installed-dev
+	$(BIN)/pytest -q -m $* $(ARGS)
+
+chaos: .venv/installed-dev
+	$(BIN)/pytest -q -m chaos $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -19,6 +25,12 @@ lint: .venv/installed-dev
 bench: .venv/installed-bench
 	$(if $(PROMPTS),,$(error Name a JSONL file of prompts, such as GSM8K's: make bench PROMPTS=train.jsonl))
 	$(BIN)/python benchmarks/step.py "$(PROMPTS)" $(ARGS)
+
+bench-sync: .venv/installed-ray
+	$(BIN)/python benchmarks/sync.py $(ARGS)
+
+bench-checkpoint: .venv/installed
+	$(BIN)/python benchmarks/checkpoint.py $(ARGS)
 
 docs: .venv/installed
 	$(BIN)/python docs/make_reference.py

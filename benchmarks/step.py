@@ -44,6 +44,7 @@ def run_treadle(options, folder):
         "rewards": [noise],
         "batch": {"prompts": PROMPTS, "samples": SAMPLES},
         "sampling": {"max_tokens": NEW_TOKENS},
+        "checkpoint": {"keep": 0},  # TRL saves nothing either.
     }
     with treadle.Run(config) as run:
         lines = run.train().metrics

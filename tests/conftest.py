@@ -1,10 +1,14 @@
 import functools
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
+import treadle
 from tests import tiny
+
+ROOT = Path(__file__).parent.parent
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -30,7 +34,26 @@ def model_of(tmp_path_factory):
 
 
 @pytest.fixture
-def config(model_of, tmp_path):
+def config(base_config):
+    return base_config
+
+
+@pytest.fixture
+def resumable(base_config):
+    """Four rows, two a step, with checkpoints."""
+    data = tiny.write_rows(Path(base_config["data"]["train"]), [{"question": f"Why {n}?"} for n in range(4)])
+    return base_config | {
+        "steps": 4,
+        "data": {"train": data, "eval": data},
+        "batch": {"prompts": 2, "samples": 4},
+        "optimizer": {"lr": 1e-2, "eps": 1e-5},
+        "checkpoint": {},
+        "log": {"samples": "all"},
+    }
+
+
+@pytest.fixture
+def base_config(model_of, tmp_path):
     """A run that takes about a second. Its reward is the share of ASCII in the completion."""
     rows = [{"question": f"What is {n} + {n * n}?", "answer": n + n * n} for n in range(10)]
     return {
@@ -42,4 +65,16 @@ def config(model_of, tmp_path):
         "batch": {"prompts": 3, "samples": 4},
         "sampling": {"max_tokens": 8},
         "optimizer": {"lr": 1e-3},
+        "checkpoint": {"keep": 0},
     }
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """A private Ray, which runs in the module share. Its workers are as strict as a GPU, and can import the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TREADLE_REHEARSE", "1")
+        patch.setenv("PYTHONPATH", str(ROOT))
+        patch.delenv("RAY_ADDRESS", raising=False)
+        with treadle.Cluster(device="cpu") as cluster:
+            yield cluster

@@ -1,5 +1,6 @@
 """Waiting for what other processes do."""
 
+import contextlib
 import time
 
 import psutil
@@ -22,3 +23,13 @@ def alive(pid):
 
 def descendants(pid=None):
     return {process.pid for process in psutil.Process(pid).children(recursive=True) if alive(process.pid)}
+
+
+def running(module):
+    """Our own descendants that are `python -m module`, without their keepers."""
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if process.cmdline()[2:5].count(module):
+                found.append(process)
+    return found

@@ -57,6 +57,10 @@ PLAIN = {
     "openai-gpt": {"n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.2},  # It has no cache at all.
 }
 FAMILIES = FAST | PLAIN
+_LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+_GROUPED = {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2, "first_k_dense_replace": 1}
+# For particular tests. DeepSeek's router has a buffer that checkpoints store.
+OTHERS = {"deepseek_v3": _SHAPE | _LATENT | _GROUPED | {"num_key_value_heads": 4, "moe_intermediate_size": 16}}
 
 
 def make_tokenizer(template=TEMPLATE, adds_bos=False):
@@ -75,9 +79,11 @@ def make_tokenizer(template=TEMPLATE, adds_bos=False):
 
 def save_model(folder, family, seed=0, **changes):
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **_COMMON | FAMILIES[family] | changes))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, **_COMMON | (FAMILIES | OTHERS)[family] | changes)
+    )
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
+        for name, parameter in model.state_dict().items():
             if name.endswith("bias"):
                 parameter.normal_(0, 0.2)
     model.save_pretrained(folder)

@@ -22,6 +22,10 @@ class WorkerLost(RunError):
         self.stuck = stuck  # Those that were left in the middle of a call.
 
 
+class Preempted(Exception):
+    """The run has been asked to save and stop."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to a misspelt word, or else lists them all."""
     choices = sorted(choices)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from treadle.checkpoint.keeper import Keeper
+from treadle.errors import Preempted
 from treadle.protocols import Algorithm, Learner, Transport
 from treadle.rollout.collector import Evaluation, Rollout
 from treadle.runs.folder import Result
@@ -16,24 +18,49 @@ class Loop:
     algorithm: Algorithm
     learner: Learner
     transport: Transport
+    checkpoints: Keeper
     record: Recorder
 
     def run(self) -> Result:
-        record = self.record
-        record.begin()
-        with record.phase("sync"):
-            self.transport.publish(version=0)
-        record.evaluation(0, self.evaluation.collect())
-        for step in range(1, self.steps + 1):
-            with record.phase("rollout"):
-                groups = self.rollout.collect(step)
-            with record.phase("train"):
-                self.transport.release()
-                outcome = self.algorithm.step(groups, self.learner, step)
-            with record.phase("sync"):
-                self.transport.publish(version=step)
-            record.step(step, groups, outcome)
-            if step == self.steps or self.evaluation.due(step):
-                record.evaluation(step, self.evaluation.collect())
+        record, draws = self.record, self.rollout.draws
         self.transport.release()
-        return record.finish(self.learner.save)
+        step, position = self.checkpoints.restore()
+        draws.seek(position)
+        evaluated = record.begin(step)
+        with self.checkpoints.awaited():
+            try:
+                with record.phase("sync"):
+                    self.transport.publish(version=step)
+                if not evaluated:
+                    self._evaluate(step)
+                while step < self.steps:
+                    self._train(step + 1)
+                    step += 1
+                    self._evaluate(step)
+            except Preempted:
+                self.transport.release()
+                self.checkpoints.stage(step, draws.position)
+                self.checkpoints.write()
+                raise
+        self.transport.release()
+        return record.finish(self.learner.export, self.checkpoints.best())
+
+    def _train(self, step: int) -> None:
+        record, draws, last = self.record, self.rollout.draws, step == self.steps
+        with record.phase("rollout"):
+            groups = self.rollout.collect()
+        with record.phase("train"):
+            self.transport.release()
+            outcome = self.algorithm.step(groups, self.learner, step)
+            draws.trained(group.draw for group in groups)
+        if last or self.checkpoints.due(step, self.evaluation.due(step)):
+            with record.phase("save" if last else "checkpoint"):
+                self.checkpoints.stage(step, draws.position)
+        with record.phase("sync"):
+            self.transport.publish(version=step)
+        record.step(step, groups, outcome)
+        self.checkpoints.write()
+
+    def _evaluate(self, step: int) -> None:
+        if step in (0, self.steps) or self.evaluation.due(step):
+            self.record.evaluation(step, self.evaluation.collect())

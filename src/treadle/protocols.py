@@ -65,8 +65,24 @@ class Learner(Scorer, Protocol):
     def update(self, batch: Batch, loss: Loss, step: int) -> Update:
         """Take one optimizer step, even for an empty batch. `step` counts from 1 and sets the learning rate."""
 
-    def save(self, folder: Path) -> None:
-        """Write the weights as a Hugging Face model."""
+    def export(self, folder: Path) -> None:
+        """Write the weights' files of a Hugging Face model."""
+
+
+class State(Protocol):
+    """A trainer's weights and optimizer, on their way to and from a checkpoint."""
+
+    def stage(self) -> None:
+        """Copy them, so that training can go on."""
+
+    def write(self, folder: Path, seconds: float, silence: float) -> None:
+        """Write that copy durably, or raise. It is called from another thread, while the trainer works or sleeps."""
+
+    def stop_writing(self) -> None:
+        """End the writers. The next write starts new ones."""
+
+    def load(self, folder: Path) -> str | None:
+        """Returns what is corrupt, if anything is. The trainer is then of no use until another load."""
 
 
 class Algorithm(Protocol):

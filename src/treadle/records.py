@@ -32,6 +32,14 @@ class Prompt:
 
 
 @dataclass(frozen=True)
+class Position:
+    """How far a run has got through its endless series of draws."""
+
+    cursor: int = 0  # The first that has never been drawn.
+    pending: tuple[int, ...] = ()  # Drawn, and not yet trained on.
+
+
+@dataclass(frozen=True)
 class Request:
     """One call to an engine. What is sampled depends on nothing but these fields and the weights."""
 

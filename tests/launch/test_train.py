@@ -142,7 +142,11 @@ def test_a_folder_is_never_shared_or_overwritten(config, tmp_path):
             treadle.train(config)
         folder = run.train().output_dir
     contents = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
-    for place, message in [(folder, "holds a run"), (tmp_path, "other files"), (folder / "run.json", "as a folder")]:
+    for place, message in [
+        (folder, "holds a run that differs"),
+        (tmp_path, "other files"),
+        (folder / "run.json", "as a folder"),
+    ]:
         with pytest.raises(treadle.InputError, match=message):
             treadle.train(config | {"output_dir": place}, ["seed=1"])
     assert contents == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}

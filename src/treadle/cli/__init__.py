@@ -5,6 +5,7 @@ import sys
 import typer
 
 from treadle.cli.evaluate import evaluate
+from treadle.cli.export import export
 from treadle.cli.train import train
 from treadle.errors import InputError, RunError, printable
 
@@ -17,6 +18,7 @@ app = typer.Typer(
 )
 app.command("train")(train)
 app.command("eval")(evaluate)
+app.command("export")(export)
 
 
 def main() -> None:

@@ -1,12 +1,19 @@
 """`treadle train`."""
 
+from typing import Annotated
+
+import typer
+
 import treadle
 from treadle.cli.arguments import ConfigFile, Overrides
 
+AllowChanges = Annotated[bool, typer.Option("--allow-changes", help="Resume although settings or data have changed.")]
 
-def train(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Train a model, and write it and its logs to output_dir."""
+
+def train(config: ConfigFile, overrides: Overrides = None, allow_changes: AllowChanges = False) -> None:
+    """Train a model, and write it and its logs to output_dir. Run again, it resumes."""
     from treadle.config import load_config
 
-    checked = load_config(config, overrides or ())  # Before torch is imported, which takes seconds.
+    flags = ["checkpoint.allow_changes=true"] if allow_changes else []
+    checked = load_config(config, [*(overrides or ()), *flags])  # Before torch is imported, which takes seconds.
     treadle.train(checked)

@@ -10,6 +10,7 @@ from typing import Literal, Self
 
 from treadle.cluster.pool import Pool, Site, reserve
 from treadle.cluster.private import MARK, private_ray
+from treadle.cluster.waiting import connected
 from treadle.errors import InputError, summary
 
 _FORWARDED = ("TREADLE_", "NCCL_", "TORCH_NCCL_")
@@ -42,7 +43,7 @@ class Cluster:
             if not ray.is_initialized():
                 if address in (None, "", "local"):
                     address = stack.enter_context(private_ray())
-                stack.callback(ray.shutdown)
+                stack.callback(connected.shutdown)
                 _connect(str(address))
             if private := MARK in ray.cluster_resources():
                 environment["HOME"] = str(Path.home())  # Ray's own processes have another.

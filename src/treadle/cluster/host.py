@@ -31,6 +31,7 @@ compute_thread = ThreadPoolExecutor(1, "treadle-compute")
 @dataclass(frozen=True)
 class Place:
     bundle: int  # Of the placement group.
+    node: str  # Ray's id.
     rank: int
     size: int
     local_rank: int

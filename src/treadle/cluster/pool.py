@@ -80,6 +80,7 @@ class Pool:
             places.append(
                 Place(
                     bundle=slot.bundle,
+                    node=slot.node,
                     rank=rank,
                     size=len(slots),
                     local_rank=rank - slots.index(neighbours[0]),

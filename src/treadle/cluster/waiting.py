@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,9 +33,48 @@ class Call:
         return f"{self.role} rank {self.rank}"
 
 
+class _Connected:
+    """Any use of Ray after its shutdown would start a new one, so the shutdown lets other threads' waits end first."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._waits = 0
+
+    def __enter__(self) -> None:
+        import ray
+
+        with self._changed:
+            if not ray.is_initialized():
+                raise RunError("The cluster is closed.")
+            self._waits += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._changed:
+            self._waits -= 1
+            self._changed.notify_all()
+
+    def shutdown(self) -> None:
+        """After the workers have been killed, which ends every wait for them."""
+        import ray
+
+        with self._changed:
+            self._changed.wait_for(lambda: not self._waits, 5 * PING_SECONDS)
+            ray.shutdown()
+
+
+connected = _Connected()
+
+
 def wait(calls: Sequence[Call], phase: str) -> list[Any]:
     """The calls' results. They may be to several groups."""
-    return _Wait(calls, phase).results() if calls else []
+    with connected:
+        return _Wait(calls, phase).results() if calls else []
+
+
+def stacks(calls: Sequence[Call]) -> list[str]:
+    """Where the workers' code is now."""
+    with connected:
+        return list(_Wait(calls, "").stacks().values())
 
 
 async def result(call: Call, phase: str) -> Any:
@@ -97,7 +137,7 @@ class _Wait:
                 return True
         return False
 
-    def _stacks(self) -> dict[Call, str]:
+    def stacks(self) -> dict[Call, str]:
         """Of the workers that are still at work, and can say so."""
         import ray
 
@@ -116,7 +156,7 @@ class _Wait:
         failures.sort(key=lambda pair: pair[1].time)
         if failures and failures[0][1].bad_input:
             return InputError(failures[0][1].text)
-        phase, stacks = self._phase, self._stacks()
+        phase, stacks = self._phase, self.stacks()
         frozen = [call for call in self._pending.values() if call not in stacks]
         lines = [f"{call} died during {phase}: {cause}" for call, cause in self._dead.items()]
         lines += [f"{call} froze during {phase}: its process does not answer." for call in frozen]

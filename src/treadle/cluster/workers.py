@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.cluster.host import Host, Place, Reply
-from treadle.cluster.waiting import Call, wait
+from treadle.cluster.waiting import Call, connected, wait
 from treadle.devices.pickling import pickled
 from treadle.errors import RunError
 
@@ -35,7 +35,9 @@ class WorkerGroup:
     def __init__(self, recipe: Recipe, placement: Any, places: Sequence[Place]) -> None:
         """The processes start, and import what they need, in the background. They load nothing until `ready`."""
         self.size = len(places)
+        self.role = recipe.role
         self.timeout = recipe.timeout
+        self.lives = [0] * self.size  # How many processes each rank has had.
         self._recipe = recipe
         self._placement = placement
         self._places = places
@@ -80,9 +82,18 @@ class WorkerGroup:
             raise
         return self
 
+    def can_replace(self, ranks: Sequence[int]) -> bool:
+        """A process group cannot take a new member, and Ray moves the devices of a node that has gone."""
+        import ray
+
+        if self._recipe.backend is not None or not self._actors:
+            return False
+        with connected:
+            alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+        return all(self._places[rank].node in alive for rank in ranks)
+
     def replace(self, ranks: Sequence[int]) -> None:
         """End some workers, and start new ones in their places. Until `ready`, those load nothing."""
-        assert self._recipe.backend is None, "A process group cannot take a new member."
         self._kill(ranks)
         self._settling = [self._spawn(rank) for rank in ranks]
 
@@ -92,7 +103,9 @@ class WorkerGroup:
 
         recipe, place = self._recipe, self._places[rank]
         strategy = PlacementGroupSchedulingStrategy(self._placement, place.bundle)
-        self._actors[rank] = ray.remote(Worker).options(num_cpus=0, scheduling_strategy=strategy).remote()
+        with connected:
+            self._actors[rank] = ray.remote(Worker).options(num_cpus=0, scheduling_strategy=strategy).remote()
+        self.lives[rank] += 1
         worker = pickled(recipe.worker)  # It may live in one of the files, so it is unpickled after they arrive.
         return self._send(rank, Host.settle, place, recipe.environment, recipe.files, recipe.timeout, worker)
 
@@ -113,10 +126,11 @@ class WorkerGroup:
         return wait([self._send(rank, function, *args, **kwargs) for rank in range(self.size)], phase)
 
     def _send(self, rank: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call:
-        if rank not in self._actors:
-            raise RunError(f"The {self._recipe.role} group is closed.")
-        actor, recipe = self._actors[rank], self._recipe
-        reply = actor.invoke.remote(pickled((function, args, kwargs)))
+        if (actor := self._actors.get(rank)) is None:
+            raise RunError(f"The {self.role} group is closed.")
+        recipe, payload = self._recipe, pickled((function, args, kwargs))
+        with connected:
+            reply = actor.invoke.remote(payload)
         return Call(recipe.role, rank, actor, reply, recipe.timeout, recipe.silence)
 
 

@@ -274,9 +274,22 @@ class SyncConfig(Section):
 
 class CheckpointConfig(Section):
     every: NonNegativeInt = 50
-    """Steps between checkpoints. None are written yet, and a run that sets this is told so."""
-    keep: PositiveInt = 2
-    """Checkpoints to keep."""
+    """Steps between checkpoints, or 0 for none between. The last step and a preemption always get one."""
+    keep: NonNegativeInt = 2
+    """How many of the newest to keep. With 0, none is ever written."""
+    best: bool = False
+    """Save at each evaluation too, and also keep the checkpoint with the highest mean reward over `data.eval`."""
+    timeout: PositiveFloat = 1800
+    """Seconds for one save."""
+    allow_changes: bool = False
+    """Resume although the settings or the data have changed. `--allow-changes` sets it."""
+
+
+class RecoveryConfig(Section):
+    restarts: NonNegativeInt = 5
+    """How many times one command may replace an engine or restart the trainer."""
+    silence: PositiveFloat = 120
+    """Seconds for which a worker or a checkpoint's writer may give no sign of life, before it counts as frozen."""
 
 
 class LogConfig(Section):
@@ -318,6 +331,7 @@ class Config(Section):
     ray: RayConfig = RayConfig()
     sync: SyncConfig = SyncConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    recovery: RecoveryConfig = RecoveryConfig()
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
 
@@ -338,6 +352,12 @@ class Config(Section):
             raise KeyProblem("batch.samples", "is 1, but GRPO learns by comparing samples. Use 2 or more.")
         if self.sampling.temperature == 0:
             raise KeyProblem("sampling.temperature", "is 0, so a prompt's samples would all be the same.")
+        return self
+
+    @model_validator(mode="after")
+    def _can_pick_the_best(self) -> Self:
+        if self.checkpoint.best and not (self.data.eval_files and self.checkpoint.keep):
+            raise KeyProblem("checkpoint.best", "needs data.eval to judge by, and checkpoint.keep above 0.")
         return self
 
     @model_validator(mode="after")

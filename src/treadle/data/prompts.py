@@ -1,6 +1,8 @@
 """A file's prompts, and the order that training draws them in."""
 
 import functools
+import hashlib
+import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -49,6 +51,14 @@ def load_prompts(file: str, data: DataConfig, codec: Codec, room: int | None) ->
     if not prompts:
         raise InputError(f"{file}: this file has no rows.")
     return prompts
+
+
+def fingerprint(prompts: Sequence[Prompt]) -> str:
+    """Of the rows and their tokens, in order. How the file was saved, and where, makes no difference."""
+    digest = hashlib.sha256()
+    for prompt in prompts:
+        digest.update(json.dumps([prompt.ids, prompt.row], sort_keys=True).encode())
+    return digest.hexdigest()
 
 
 class Shuffled:

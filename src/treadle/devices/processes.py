@@ -33,6 +33,13 @@ class Child:
             start_new_session=True,
         )
 
+    @property
+    def stopped(self) -> bool:
+        """Whether a signal has frozen the command."""
+        with contextlib.suppress(psutil.Error):
+            return any(child.status() == psutil.STATUS_STOPPED for child in psutil.Process(self._keeper.pid).children())
+        return False
+
     def kill(self) -> int:
         """Returns the command's exit status, which is 128 plus the number of a signal that ended it."""
         assert self._keeper.stdin is not None
@@ -51,6 +58,7 @@ def _keep(command: Sequence[str], fds: Sequence[int]) -> int:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     parent = os.getppid()
     process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=fds, process_group=0)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A scheduler may send it to every process, and then wait.
     for fd in fds:
         os.close(fd)
     while process.poll() is None and os.getppid() == parent and not select.select([0], [], [], 0.2)[0]:

@@ -13,6 +13,7 @@ from concurrent.futures import Executor, Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_CHECK_SECONDS = 0.1
 _CLOSE_SECONDS = 10
 
 
@@ -23,13 +24,18 @@ class Background(Executor):
         self._thread = threading.Thread(target=self._loop.run_forever, name="treadle-loop", daemon=True)
         self._thread.start()
 
-    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """Run a coroutine on the loop. Until it ends, this thread does whatever is submitted."""
+    def run(self, coroutine: Coroutine[Any, Any, T], check: Callable[[], None] = lambda: None) -> T:
+        """Run a coroutine on the loop. Until it ends or `check` raises, this thread does whatever is submitted."""
         future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         future.add_done_callback(lambda _: self._work.put(lambda: None))
         try:
             while not future.done():
-                self._work.get()()
+                check()
+                try:
+                    work = self._work.get(timeout=_CHECK_SECONDS)
+                except queue.Empty:
+                    continue
+                work()
             return future.result()
         finally:
             future.cancel()

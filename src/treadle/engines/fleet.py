@@ -2,29 +2,34 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from treadle.cluster.waiting import result
+from treadle.cluster.waiting import result, stacks
 from treadle.cluster.workers import WorkerGroup
-from treadle.errors import RunError
+from treadle.errors import WorkerLost
 from treadle.records import Request, Turn
 
 
 @dataclass
 class _Replica:
     rank: int
-    open: dict[str, asyncio.Future[Turn]] = field(default_factory=dict)
+    life: int  # Which of the processes that have had this rank has been sent the open requests.
+    open: dict[str, tuple[Request, asyncio.Future[Turn]]] = field(default_factory=dict)
     load: int = 0  # The tokens that its open requests may yet come to.
     unsent: list[Request] = field(default_factory=list)
-    aborts: list[str] = field(default_factory=list)
+    aborted: set[str] = field(default_factory=set)  # Of the open ones.
     pump: asyncio.Task[None] | None = None
 
 
 class Fleet:
-    def __init__(self, workers: WorkerGroup) -> None:
+    def __init__(self, workers: WorkerGroup, mend: Callable[[WorkerLost], None]) -> None:
+        """`mend` blocks until lost replicas have been replaced and serve again, or raises."""
         self._workers = workers
-        self._replicas = [_Replica(rank) for rank in range(workers.size)]
+        self._mend = mend
+        self._mending = asyncio.Lock()  # Meanwhile all the replicas pause, so nothing is sent to any.
+        self._beyond_mending: Exception | None = None
+        self._replicas = [_Replica(rank, life) for rank, life in enumerate(workers.lives)]
         self._homes: dict[str, tuple[_Replica, set[str]]] = {}  # For each group: where its open requests are.
 
     async def generate(self, request: Request) -> Turn:
@@ -36,7 +41,7 @@ class Fleet:
         cost = len(request.context) + request.max_tokens
         members.add(request.id)
         replica.load += cost
-        replica.open[request.id] = future
+        replica.open[request.id] = (request, future)
         replica.unsent.append(request)
         if replica.pump is None or replica.pump.done():
             replica.pump = asyncio.create_task(self._pump(replica))
@@ -54,32 +59,61 @@ class Fleet:
     async def abort(self, request_id: str) -> None:
         for replica in self._replicas:
             if request_id in replica.open:
-                replica.aborts.append(request_id)
+                replica.aborted.add(request_id)
 
     async def flush(self) -> None:
-        await asyncio.gather(*(result(call, "flush") for call in self._workers.send("flush")))
+        for replica in self._replicas:
+            life = self._workers.lives[replica.rank]
+            try:
+                await result(self._workers.send_to(replica.rank, "flush"), "flush")
+            except WorkerLost as lost:
+                await self._recover(replica.rank, life, lost)
 
     async def _pump(self, replica: _Replica) -> None:
-        """Carries messages both ways for as long as the replica has work."""
-        timeout, passes, moved = self._workers.timeout, -1, time.monotonic()
         try:
             while replica.open:
-                call = self._workers.send_to(replica.rank, "exchange", replica.unsent, replica.aborts)
-                replica.unsent, replica.aborts = [], []
-                ended, now = await result(call, "generation")
-                if now != passes:
-                    passes, moved = now, time.monotonic()
-                elif time.monotonic() - moved > timeout:
-                    raise RunError(f"{call} made no progress in generation for {timeout:g} seconds.")
-                _settle(replica, ended)
+                try:
+                    await self._exchange(replica)
+                except WorkerLost as lost:
+                    await self._recover(replica.rank, replica.life, lost)
         except Exception as error:
             replica.unsent = []
             _settle(replica, dict.fromkeys(replica.open, error))
 
+    async def _exchange(self, replica: _Replica) -> None:
+        """Carries messages both ways for as long as the replica has work."""
+        workers, passes, moved = self._workers, -1, time.monotonic()
+        while replica.open:
+            async with self._mending:
+                if replica.life != workers.lives[replica.rank]:  # A new process: the same requests, with their seeds.
+                    replica.life, replica.unsent = workers.lives[replica.rank], [r for r, _ in replica.open.values()]
+                call = workers.send_to(replica.rank, "exchange", replica.unsent, replica.aborted)
+                replica.unsent = []
+            ended, now = await result(call, "generation")
+            if now != passes or ended:
+                passes, moved = now, time.monotonic()
+            elif time.monotonic() - moved > workers.timeout:
+                message = f"{call} made no progress in generation for {workers.timeout:g} seconds."
+                raise WorkerLost(
+                    "\n".join([message, *await asyncio.to_thread(stacks, [call])]), {(call.role, call.rank)}
+                )
+            _settle(replica, ended)
+
+    async def _recover(self, rank: int, life: int, lost: WorkerLost) -> None:
+        async with self._mending:
+            if self._beyond_mending is None and self._workers.lives[rank] == life:
+                try:
+                    await asyncio.to_thread(self._mend, lost)
+                except Exception as error:
+                    self._beyond_mending = error
+            if self._beyond_mending:
+                raise self._beyond_mending
+
 
 def _settle(replica: _Replica, ended: Mapping[str, Turn | BaseException]) -> None:
     for request_id, outcome in ended.items():
-        if not (future := replica.open.pop(request_id)).done():
+        replica.aborted.discard(request_id)
+        if not (future := replica.open.pop(request_id)[1]).done():
             if isinstance(outcome, BaseException):
                 future.set_exception(outcome)
             else:

@@ -1,88 +1,84 @@
-"""Weight sync between processes, and the turns that colocated roles take on their devices."""
+"""The turns that the trainer and the engines take, and the replacing of an engine that is lost meanwhile."""
 
-from typing import Any
+import threading
+from collections.abc import Callable
 
-from treadle.cluster.waiting import Call, wait
 from treadle.cluster.workers import WorkerGroup
-from treadle.weights.buckets import cut
-from treadle.weights.channels import CHANNELS, Route
+from treadle.engines.sync import Sync
+from treadle.errors import WorkerLost
+from treadle.runs.restarts import Restarts
+from treadle.weights.channels import Route
 
 
-class Sync:
-    """Moves the weights bucket by bucket. No buffer is filled again before every engine is done with it."""
+class Handover:
+    """Roles apart never sleep. Colocated, one is awake at a time, and only a sync has both models on a device."""
 
-    def __init__(self, trainer: WorkerGroup, engines: WorkerGroup, route: Route) -> None:
+    def __init__(
+        self, trainer: WorkerGroup, engines: WorkerGroup, route: Route, sleep_level: int | None, restarts: Restarts
+    ) -> None:
+        """`sleep_level` is None for roles apart. Otherwise the trainer starts out asleep."""
         self._trainer = trainer
         self._engines = engines
-        self._channel = CHANNELS[route.channel]
-        specs = trainer.call("specs")[0]
-        route = route.fitted(specs)
-        self._buckets = len(cut(specs, route.bucket_bytes))
-        sends = [self._channel.every_rank_sends or rank == 0 for rank in range(trainer.size)]
-        tickets = self._wait([trainer.send_to(rank, "offer", specs, route, it) for rank, it in enumerate(sends)])
-        ends = engines.size + 1
-        joining = [
-            engines.send_to(n, "accept", specs, route, tickets[self._source(n)], n + 1, ends)
-            for n in range(engines.size)
-        ]
-        self._wait([*joining, *(trainer.send_to(rank, "join", tickets[rank], ends) for rank in range(trainer.size))])
-
-    def run(self, version: int) -> None:
-        lag = self._channel.lag
-        for number in range(self._buckets + lag):
-            sending = self._trainer.send("send", number) if number < self._buckets else []
-            self._wait([*sending, *(self._engines.send("receive", number - lag) if number >= lag else [])])
-        sums = self._wait(self._trainer.send("finish"))
-        self._wait(
-            [self._engines.send_to(n, "verify", sums[self._source(n)], version) for n in range(self._engines.size)]
-        )
-
-    def _source(self, engine: int) -> int:
-        return engine if self._channel.every_rank_sends else 0
-
-    def _wait(self, calls: list[Call]) -> list[Any]:
-        return wait(calls, "the weight sync")
-
-
-class Apart:
-    """Each role has its own devices, so nothing sleeps."""
-
-    def __init__(self, engines: WorkerGroup, sync: Sync) -> None:
-        self._engines = engines
-        self._sync = sync
+        self._route = route
+        self._sleep_level = sleep_level
+        self._restarts = restarts
+        self._sync: Sync | None = None
+        self._version = 0
+        self._training = False
+        self._lock = threading.Lock()  # The fleet mends from another thread.
 
     def release(self) -> None:
-        pass
+        self._despite_losses(self._release)
 
     def publish(self, version: int) -> None:
-        self._engines.call("pause")
-        self._sync.run(version)
-        self._engines.call("resume", version)
+        self._version = version
+        self._despite_losses(self._publish)
 
+    def mend(self, lost: WorkerLost) -> None:
+        """Replace engines that were lost while serving, and give them the weights that the others have."""
+        self._despite_losses(self._publish, lost)
 
-class Colocated:
-    """One role is awake at a time. Only for the sync are both models' weights on a device together."""
-
-    def __init__(self, trainer: WorkerGroup, engines: WorkerGroup, sync: Sync, sleep_level: int) -> None:
-        """The trainer starts out asleep."""
-        self._trainer = trainer
-        self._engines = engines
-        self._sync = sync
-        self._sleep_level = sleep_level
-        self._training = False
-
-    def release(self) -> None:
-        if not self._training:
+    def _release(self) -> None:
+        if self._sleep_level and not self._training:
             self._engines.call("pause")
             self._engines.call("release", self._sleep_level)
             self._trainer.call("wake")
             self._training = True
 
-    def publish(self, version: int) -> None:
-        self.release()
-        self._trainer.call("offload_optimizer")
-        self._engines.call("wake_weights")
-        self._sync.run(version)
-        self._trainer.call("sleep")
-        self._engines.call("resume", version)
-        self._training = False
+    def _publish(self) -> None:
+        if self._sleep_level:
+            self._release()
+            self._trainer.call("offload_optimizer")
+            self._engines.call("wake_weights")
+        else:
+            self._engines.call("pause")
+        self._sync = self._sync or Sync(self._trainer, self._engines, self._route)
+        self._sync.run(self._version)
+        self._put_trainer_to_sleep()
+        self._engines.call("resume", self._version)
+
+    def _put_trainer_to_sleep(self) -> None:
+        if self._training:
+            self._trainer.call("sleep")
+            self._training = False
+
+    def _despite_losses(self, action: Callable[[], None], lost: WorkerLost | None = None) -> None:
+        with self._lock:
+            while True:
+                if lost:
+                    self._replace(lost)
+                try:
+                    return action()
+                except WorkerLost as error:
+                    lost = error
+
+    def _replace(self, lost: WorkerLost) -> None:
+        workers = {*lost.lost, *lost.stuck}
+        ranks = sorted(rank for role, rank in workers if role == self._engines.role)
+        if len(ranks) < len(workers) or not self._engines.can_replace(ranks):
+            raise lost  # A trainer rank is lost or caught in a collective, or a node has gone. All must start again.
+        self._restarts.allow(lost, "the engine is replaced, and its requests are redone.")
+        self._engines.replace(ranks)
+        self._put_trainer_to_sleep()  # The new engine needs the device to load.
+        self._engines.ready()
+        self._sync = None

@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from torch import Tensor
 
@@ -33,7 +33,7 @@ class Replica(Receiving):
         self._running: dict[asyncio.Task[Turn], str] = {}
 
     async def exchange(
-        self, requests: Sequence[Request], aborts: Sequence[str]
+        self, requests: Sequence[Request], aborts: Iterable[str]
     ) -> tuple[dict[str, Turn | BaseException], int]:
         """The requests join together. Returns what has ended, after a short wait, and the passes so far."""
         self._running |= {asyncio.create_task(self.engine.generate(request)): request.id for request in requests}

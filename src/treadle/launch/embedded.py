@@ -1,5 +1,7 @@
 """The roles in this process, on one device and with one copy of the policy."""
 
+from contextlib import ExitStack, closing
+
 from treadle.config import Config
 from treadle.devices.accelerator import pick_dtype, prepare_device
 from treadle.devices.threads import Background
@@ -19,8 +21,8 @@ def start_engine(config: Config, inputs: Inputs, background: Background, policy:
     return BuiltinEngine(policy, inputs.codec.verbatim, config.rollout, inputs.longest, background)
 
 
-def start_roles(config: Config, inputs: Inputs, background: Background) -> Roles:
-    trainer = TrainerRank(config, inputs.source, inputs.steps)
+def start_roles(config: Config, inputs: Inputs, background: Background, stack: ExitStack) -> Roles:
+    trainer = stack.enter_context(closing(TrainerRank(config, inputs.source, inputs.steps)))
     engine = start_engine(config, inputs, background, trainer.policy)
     facts = {"runtime": "embedded", **trainer.facts()}
-    return Roles(engine, trainer.learner, trainer.reference, SharedWeights(engine, background), facts)
+    return Roles(engine, trainer.learner, trainer, trainer.reference, SharedWeights(engine, background), facts)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from treadle.chat.codec import Codec
 from treadle.config import Config
 from treadle.config.schema import SamplingConfig
-from treadle.data.prompts import load_prompts
+from treadle.data.prompts import fingerprint, load_prompts
 from treadle.errors import InputError
 from treadle.model.source import ModelSource, find_model
 from treadle.records import Prompt
@@ -25,6 +25,7 @@ class Inputs:
     held_out: dict[str, list[Prompt]]
     longest: int  # The most tokens in any prompt and its completion.
     steps: int
+    fingerprint: str  # Of the training data.
 
 
 def read_inputs(config: Config, stack: ExitStack, training: bool = True) -> Inputs:
@@ -45,7 +46,7 @@ def read_inputs(config: Config, stack: ExitStack, training: bool = True) -> Inpu
     steps = config.steps or DEFAULT_STEPS
     if config.epochs:
         steps = math.ceil(round(config.epochs * len(train) / config.batch.prompts, 9))
-    return Inputs(source, codec, grader, train, held_out, max(lengths), steps)
+    return Inputs(source, codec, grader, train, held_out, max(lengths), steps, fingerprint(train))
 
 
 def _room(source: ModelSource, section: str, sampling: SamplingConfig) -> int | None:

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.protocols import Engine, Learner, Scorer, Transport
+from treadle.protocols import Engine, Learner, Scorer, State, Transport
 
 
 @dataclass(frozen=True)
 class Roles:
     engine: Engine
     learner: Learner
+    state: State
     reference: Scorer | None
     transport: Transport
     facts: dict[str, Any]  # What was chosen for the run, beyond its config.

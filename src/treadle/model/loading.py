@@ -1,9 +1,13 @@
 """Weights from disk or the hub, as a `Policy`."""
 
+import contextlib
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers.dynamic_module_utils import custom_object_save
 
 from treadle.devices.matmul import use_fastest
 from treadle.errors import InputError, summary
@@ -37,6 +41,21 @@ def empty_model(source: ModelSource, dtype: torch.dtype) -> Any:
     config = AutoConfig.from_pretrained(source.name, trust_remote_code=source.trust_remote_code)
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code).eval()
+
+
+def describe(source: ModelSource) -> dict[str, bytes]:
+    """The files that make fp32 weights a Hugging Face folder: the configs, the tokenizer and any code."""
+    model = empty_model(source, torch.float32)
+    model.config.architectures = [type(model).__name__]
+    with tempfile.TemporaryDirectory() as name:
+        if model.is_remote_code():
+            custom_object_save(model, name, config=model.config)
+        model.config.save_pretrained(folder := Path(name))
+        source.tokenizer.save_pretrained(folder)
+        with contextlib.suppress(OSError):  # Not every model has generation defaults.
+            # Not `save_pretrained`, which refuses some that load.
+            GenerationConfig.from_pretrained(source.name).to_json_file(folder / "generation_config.json")
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def load_policy(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Policy:

@@ -1,5 +1,6 @@
 """Where each tensor of the checkpoint lies in the model. In memory, experts are fused and some names differ."""
 
+import math
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -23,10 +24,29 @@ class Part:
         assert parameter.is_contiguous()
         return parameter.as_strided(shape, strides, int(parameter.storage_offset()) + offset)
 
+    def among(self, rows: Tensor, first: int) -> tuple[tuple[int, ...], Tensor] | None:
+        """Given a parameter's rows from `first` on: where its share of them starts in this part, and a view."""
+        (shape, strides, offset), width = self.geometry, math.prod(rows.shape[1:])
+        row, count = offset // width, len(rows) if rows.ndim else 1
+        sizes, offsets, offset = list(shape), [0] * len(shape), offset - first * width
+        if across := _across_rows(self.geometry, width):
+            along, step = across[0], strides[across[0]] // width
+            start, stop = (min(max(-((row - end) // step), 0), shape[along]) for end in (first, first + count))
+            sizes[along], offsets[along], offset = stop - start, start, offset + start * strides[along]
+        if 0 in sizes or not (across or first <= row < first + count):
+            return None
+        return tuple(offsets), Part(self.name, (tuple(sizes), strides, offset)).of(rows)
+
+
+def stored_tensors(model: Any) -> dict[str, Tensor]:
+    """The parameters, tied ones once, and the buffers that a checkpoint holds."""
+    stored = model.state_dict(keep_vars=True)
+    return dict(model.named_parameters()) | {name: buffer for name, buffer in model.named_buffers() if name in stored}
+
 
 def checkpoint_parts(model: Any) -> dict[str, list[Part]]:
-    """For each parameter, tied ones once. One that its checkpoint tensors are no views of keeps its own name."""
-    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+    """For each stored tensor. One that its checkpoint tensors are no simple views of keeps its own name."""
+    shapes = {name: tensor.shape for name, tensor in stored_tensors(model).items()}
     geometries: dict[tuple[str, torch.Size], list[Geometry]] = {}  # Worked out for one layer, and used for all.
     parts = {}
     for name, shape in shapes.items():
@@ -68,4 +88,16 @@ def _geometries(model: Any, name: str, shape: torch.Size) -> list[Geometry]:
             return []
         found.append((tuple(part.shape), strides, first))
         covered += part.numel()
-    return found if covered == len(indices) else []
+    return found if covered == len(indices) and all(_divisible(it, shape[1:].numel()) for it in found) else []
+
+
+def _across_rows(geometry: Geometry, width: int) -> list[int]:
+    """A part's dimensions that lead from one of the parameter's rows to another."""
+    return [d for d, (size, stride) in enumerate(zip(*geometry[:2], strict=True)) if size > 1 and stride >= width]
+
+
+def _divisible(geometry: Geometry, width: int) -> bool:
+    """Whether any run of the parameter's rows holds a box of the part, so that a rank can save its own."""
+    (shape, strides, offset), across = geometry, _across_rows(geometry, width)
+    reach = offset % width + sum((shape[d] - 1) * strides[d] for d in range(len(shape)) if d not in across)
+    return reach < width and len(across) <= 1 and all(strides[d] % width == 0 for d in across)

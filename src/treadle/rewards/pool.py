@@ -1,9 +1,12 @@
 """The worker processes of one reward. A call that runs past its time is killed, with all that it started."""
 
 import asyncio
+import logging
+import pickle
 import queue
 import sys
 import threading
+import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import Pipe
@@ -15,6 +18,9 @@ from treadle.devices.processes import Child
 from treadle.errors import InputError, summary
 from treadle.rewards.functions import Signature
 
+log = logging.getLogger(__name__)
+
+_SURE_TO_FIT = 4096  # Bytes, in any pipe.
 START_SECONDS = 300  # For a worker to import the function's file, which may load a model.
 Reply = tuple[Any, str | None]
 
@@ -27,6 +33,7 @@ class _Worker:
             self._child = Child(command, [theirs.fileno()])
         self._recipe = recipe
         self.alive = True
+        self.lost = False  # It died or was frozen, which may be no fault of the function.
 
     def load(self) -> Reply:
         signature, problem = self.ask((sys.path, self._recipe), START_SECONDS)
@@ -35,11 +42,20 @@ class _Worker:
         return signature, problem
 
     def ask(self, message: Any, seconds: float) -> Reply:
+        deadline = time.monotonic() + seconds
         try:
-            self._connection.send(message)
-            if self._connection.poll(seconds):
-                return self._connection.recv()
+            # A long message to a worker that has stopped reading would block us for good.
+            if len(payload := pickle.dumps(message)) < _SURE_TO_FIT or not self._child.stopped:
+                self._connection.send_bytes(payload)
+            while (left := deadline - time.monotonic()) > 0:
+                if self._connection.poll(min(left, 1)):
+                    return self._connection.recv()
+                if self._child.stopped:
+                    self.lost = True
+                    self.kill()
+                    return None, "The worker was frozen by a signal, and was killed."
         except (EOFError, OSError):
+            self.lost = True
             return None, f"The worker died, with exit status {self.kill()}."
         self.kill()
         return None, f"It gave no answer within {seconds:g} seconds, and was killed."
@@ -90,11 +106,20 @@ class RewardPool:
     def _call(self, values: Mapping[str, Any]) -> Reply:
         worker = self._idle.get()
         try:
-            if not worker.alive:
-                worker = self._spawn(replacing=worker)
-                if problem := worker.load()[1]:
-                    return None, problem
-            return worker.ask(values, self._config.timeout)
+            first_problem = None
+            for _ in range(2):  # A call that loses two workers is itself the cause.
+                if not worker.alive:
+                    worker = self._spawn(replacing=worker)
+                    if problem := worker.load()[1]:
+                        return None, problem
+                score, problem = worker.ask(values, self._config.timeout)
+                if not worker.lost:
+                    break
+                first_problem = problem
+            if first_problem and not worker.lost:
+                message = f"The reward `{self._config.reference}`: {first_problem} A new one redid its call."
+                log.warning(message, extra={"event": "reward_worker"})
+            return score, problem
         finally:
             self._idle.put(worker)
 

@@ -10,6 +10,7 @@ from treadle.config.schema import BatchConfig, EvalConfig, SamplingConfig
 from treadle.devices.threads import Background
 from treadle.protocols import Engine, Environment
 from treadle.records import Episode, Group, Ids, Prompt, Request, Turn
+from treadle.rollout.draws import Draws
 
 
 @dataclass(frozen=True)
@@ -19,12 +20,13 @@ class Collector:
     background: Background
     seed: int
     stop_ids: frozenset[int]  # The model's own.
+    check: Callable[[], None] = lambda: None  # Raises to give up on all that is being collected.
 
     def collect(
         self, stream: str, prompts: Sequence[tuple[int, Prompt]], samples: int, sampling: SamplingConfig
     ) -> list[Group]:
         """A group for each (draw, prompt). The name of the stream keeps its randomness apart from any other's."""
-        return self.background.run(self._groups(stream, prompts, samples, sampling))
+        return self.background.run(self._groups(stream, prompts, samples, sampling), self.check)
 
     async def _groups(
         self, stream: str, prompts: Sequence[tuple[int, Prompt]], samples: int, sampling: SamplingConfig
@@ -69,13 +71,12 @@ class Rollout:
     """The groups of each training step."""
 
     collector: Collector
-    draw: Callable[[int], Prompt]
+    draws: Draws
     batch: BatchConfig
     sampling: SamplingConfig
 
-    def collect(self, step: int) -> list[Group]:
-        draws = range((step - 1) * self.batch.prompts, step * self.batch.prompts)
-        return self.collector.collect("train", [(n, self.draw(n)) for n in draws], self.batch.samples, self.sampling)
+    def collect(self) -> list[Group]:
+        return self.collector.collect("train", self.draws.take(self.batch.prompts), self.batch.samples, self.sampling)
 
 
 @dataclass(frozen=True)

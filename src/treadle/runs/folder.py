@@ -1,10 +1,7 @@
-"""The run folder: who may write in it, and how."""
+"""The run folder: who may write in it, and what it says of the run."""
 
-import fcntl
 import json
-import math
-import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,10 +9,14 @@ from typing import Any
 import yaml
 
 from treadle.config import Config
-from treadle.errors import InputError
+from treadle.config.changes import resolved
+from treadle.devices.files import replace_text, replacing, write_files
+from treadle.errors import InputError, RunError
+from treadle.runs import lock
+from treadle.runs.logs import Events, Logs
 
 FORMAT = 1
-_LOGS = ("metrics", "eval", "samples", "eval_samples")
+_HARMLESS = {".DS_Store", "lost+found", lock.NAME, ".run.json.draft"}
 
 
 @dataclass(frozen=True)
@@ -32,68 +33,73 @@ class RunFolder:
     def __init__(self, config: Config) -> None:
         """Takes the folder, or refuses. It is ours until `close`, or until this process dies."""
         self.path = Path(config.output_dir).expanduser().absolute()
-        self._config = _resolved(config)
+        self._config = config
         if "://" in config.output_dir:
             raise InputError(f"output_dir is the URL {config.output_dir}, but must be a folder that is mounted here.")
         try:
             self._created = not self.path.exists()
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(self.path, os.O_RDONLY)
-        except OSError as error:
-            raise InputError(f"output_dir: {config.output_dir} cannot be used as a folder: {error.strerror}.") from None
-        if obstacle := self._obstacle():
-            os.close(self._lock)
-            raise InputError(f"output_dir: {config.output_dir} {obstacle}. Choose another with output_dir=...")
-
-    def _obstacle(self) -> str | None:
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            names = {entry.name for entry in self.path.iterdir()} - _HARMLESS
+            if names and "run.json" not in names:
+                raise self._refusal("already holds other files")
+            self.lock = lock.Lock(self.path)
         except BlockingIOError:
-            return "is in use by a run that is still going"
-        except OSError:
-            pass  # Some network file systems cannot lock a folder.
-        if not os.access(self.path, os.W_OK):
-            return "cannot be written to"
-        names = {entry.name for entry in self.path.iterdir()} - {".DS_Store"}
-        if names and "run.json" not in names:
-            return "already holds other files"
-        # The same run may start again if it never trained, as after a mistake in a reward.
-        untrained = names <= {"run.json", "config.yaml", "eval.jsonl", "eval_samples.jsonl"} and "config.yaml" in names
-        if names and not (untrained and (self.path / "config.yaml").read_text("utf-8") == self._config):
-            return "already holds a run, which is never overwritten"
-        return None
+            raise self._refusal("is in use by a run that is still going") from None
+        except OSError as error:
+            raise self._refusal(f"cannot be used as a folder: {error.strerror}") from None
+        self.logs = Logs(self.path)
+        self.events = Events(self.logs)
+
+    def _refusal(self, obstacle: str) -> InputError:
+        return InputError(f"output_dir: {self._config.output_dir} {obstacle}. Choose another with output_dir=...")
+
+    def facts(self) -> dict[str, Any]:
+        """What run.json says, which is nothing in a new folder."""
+        if not (path := self.path / "run.json").exists():
+            return {}
+        try:
+            facts = json.loads(path.read_bytes())
+            newer = facts["format"] > FORMAT
+        except (OSError, ValueError, LookupError, TypeError, RecursionError):
+            raise self._refusal("holds a run.json that is not Treadle's") from None
+        if newer:
+            raise InputError(
+                f"{path} has format {facts['format']}, and this Treadle reads formats up to {FORMAT}. Upgrade Treadle."
+            )
+        return facts
 
     def begin(self, facts: Mapping[str, Any]) -> None:
         """`facts` are the choices that were made for the run, beyond its config."""
-        (self.path / "run.json").write_text(json.dumps({"format": FORMAT, **facts}, indent=2) + "\n")
-        (self.path / "config.yaml").write_text(self._config, "utf-8")
-        for name in _LOGS:
-            (self.path / f"{name}.jsonl").unlink(missing_ok=True)
+        try:
+            self._set_facts({"format": FORMAT, **facts, "finished": False})
+            text = yaml.safe_dump(resolved(self._config), sort_keys=False, allow_unicode=True)
+            replace_text(self.path / "config.yaml", text)
+        except OSError as error:
+            raise RunError(f"{self.path} cannot be written to: {error.strerror}.") from None
 
-    def append(self, log: str, lines: Iterable[Mapping[str, Any]]) -> None:
-        with (self.path / f"{log}.jsonl").open("a", encoding="utf-8") as file:
-            file.writelines(f"{to_json(line)}\n" for line in lines)
-
-    def read(self, log: str) -> list[dict[str, Any]]:
-        path = self.path / f"{log}.jsonl"
-        return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
-
-    def finish(self, save_model: Callable[[Path], None]) -> Result:
+    def finish(self, description: Mapping[str, bytes], write_weights: Callable[[Path], None]) -> Result:
         """`model/` appears only once it is whole."""
-        save_model(draft := self.path / "model.partial")
-        return Result(self.path, draft.rename(self.path / "model"), self.read("metrics"), self.read("eval"))
+        try:
+            with replacing(self.path / "model") as draft:
+                write_files(draft, description)
+                write_weights(draft)
+            self.logs.sync()
+            self._set_facts(self.facts() | {"finished": True})
+        except OSError as error:
+            raise RunError(
+                f"The model cannot be written to {self.path}: {error.strerror}. "
+                "Once it can, the same command carries on from the last checkpoint."
+            ) from None
+        return self.result()
+
+    def result(self) -> Result:
+        return Result(self.path, self.path / "model", self.logs.read("metrics"), self.logs.read("eval"))
 
     def close(self) -> None:
+        self.events.close()
+        self.lock.close()
         if self._created and not any(self.path.iterdir()):
             self.path.rmdir()
-        os.close(self._lock)
 
-
-def _resolved(config: Config) -> str:
-    values = config.model_copy(update={"eval": config.evaluation}).model_dump(mode="json", fallback=repr)
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
-
-
-def to_json(line: Mapping[str, Any]) -> str:
-    """Strict JSON on one line: NaN and infinity become null."""
-    return json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()})
+    def _set_facts(self, facts: Mapping[str, Any]) -> None:
+        replace_text(self.path / "run.json", json.dumps(facts, indent=2) + "\n")

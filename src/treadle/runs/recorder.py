@@ -5,7 +5,7 @@ import itertools
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +20,37 @@ from treadle.runs.metrics import describe, describe_eval, transcripts
 
 class Recorder:
     def __init__(
-        self, config: Config, steps: int, codec: Codec, folder: RunFolder, display: Display, health: Health
+        self,
+        config: Config,
+        facts: Mapping[str, Any],
+        description: Mapping[str, bytes],
+        codec: Codec,
+        folder: RunFolder,
+        display: Display,
     ) -> None:
+        """`facts` are for run.json, and `description` is the files of `model/` other than its weights."""
         self._config = config
-        self._steps = steps
+        self._facts = facts
+        self._description = description
         self._codec = codec
         self._folder = folder
         self._display = display
-        self._health = health
+        self._health = Health(config, facts["steps"], facts["precision"])
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._last_line = 0.0
 
-    def begin(self) -> None:
+    def begin(self, step: int) -> bool:
+        """Go on from the end of a step. Returns whether its evaluation has been recorded."""
+        folder, earlier = self._folder, self._folder.facts()
+        folder.begin(self._facts)
+        evaluated = folder.logs.begin(step, self._config.data.eval_files)
+        folder.events.step = step
+        if earlier:
+            message = f"Resuming after step {step}." if step else "There is no checkpoint yet, so this starts again."
+            self._display.say(message, "bold")
+            folder.events.add("resume", message)
         self._last_line = time.perf_counter()
+        return evaluated
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -46,12 +64,13 @@ class Recorder:
         line = {"step": step, **describe(groups), **outcome.metrics}
         line["flat_groups"] = statistics.fmean(group.flat for group in groups)
         now = time.perf_counter()
-        line["seconds"] = now - self._last_line - self._seconds.pop("eval", 0)
+        line["seconds"] = now - self._last_line - self._seconds.pop("eval", 0) - self._seconds.pop("save", 0)
         line |= {f"seconds/{name}": seconds for name, seconds in self._seconds.items()}
         self._seconds.clear()
         self._last_line = now
-        self._folder.append("metrics", [line])
-        self._display.step(line, self._steps)
+        self._folder.logs.append("metrics", [line])
+        self._folder.events.step = step
+        self._display.step(line, self._facts["steps"])
         self._health.check(line, groups)
 
     def evaluation(self, step: int, sets: Iterable[tuple[str, Sequence[Group]]]) -> None:
@@ -59,15 +78,19 @@ class Recorder:
             for name, groups in sets:
                 self._keep("eval_samples", {"step": step, "set": name}, transcripts(groups, self._codec))
                 line = describe_eval(step, name, groups, self._config.eval)
-                self._folder.append("eval", [line])
+                self._folder.logs.append("eval", [line])
                 self._display.evaluation(line)
 
-    def finish(self, save_model: Callable[[Path], None]) -> Result:
+    def finish(self, write_weights: Callable[[Path], None], best: int | None) -> Result:
         with self.phase("save"):
-            result = self._folder.finish(save_model)
+            result = self._folder.finish(self._description, write_weights)
+        if best:
+            self._display.say(f"The checkpoint of step {best} did best in evaluation. `treadle export` takes --step.")
         self._display.say(f"The trained model is in {Path(self._config.output_dir) / 'model'}", "bold")
         return result
 
     def _keep(self, log: str, labels: dict[str, Any], episodes: Iterable[dict[str, Any]]) -> None:
         limit = self._config.log.samples
-        self._folder.append(log, (labels | e for e in itertools.islice(episodes, None if limit == "all" else limit)))
+        self._folder.logs.append(
+            log, (labels | e for e in itertools.islice(episodes, None if limit == "all" else limit))
+        )

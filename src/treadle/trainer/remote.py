@@ -34,5 +34,24 @@ class RemoteLearner(RemoteScorer):
         scores = in_order([hand.places for hand in hands], [update.scores for update in updates])
         return replace(updates[0], loss=sum(update.loss for update in updates), scores=scores)
 
-    def save(self, folder: Path) -> None:
-        self.ranks.call("save", folder)
+    def export(self, folder: Path) -> None:
+        if error := self.ranks.call("export", folder)[0]:
+            raise error
+
+
+@dataclass(frozen=True)
+class RemoteState:
+    ranks: WorkerGroup
+
+    def stage(self) -> None:
+        wait(self.ranks.send("stage"), "the staging of a checkpoint")
+
+    def write(self, folder: Path, seconds: float, silence: float) -> None:
+        calls = self.ranks.send("write_aside", folder, seconds, silence)
+        wait([replace(call, timeout=seconds + call.timeout) for call in calls], "the writing of a checkpoint")
+
+    def stop_writing(self) -> None:
+        wait(self.ranks.send("stop_writing_aside"), "the writing of a checkpoint")
+
+    def load(self, folder: Path) -> str | None:
+        return next(filter(None, wait(self.ranks.send("load", folder), "the loading of a checkpoint")), None)

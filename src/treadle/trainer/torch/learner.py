@@ -20,6 +20,7 @@ from treadle.trainer.torch.activations import checkpoint_layers, micro_batch_tok
 from treadle.trainer.torch.optimizer import Optimizer
 from treadle.trainer.torch.scorer import TorchScorer, as_arrays
 from treadle.trainer.torch.sharding import ALONE, Ranks
+from treadle.trainer.torch.state import NamedState
 
 
 class TorchLearner:
@@ -33,7 +34,6 @@ class TorchLearner:
         steps: int,
         ranks: Ranks = ALONE,
     ) -> None:
-        self._source = source
         self._policy = policy
         self._schedule = optimizer
         self._steps = steps
@@ -43,6 +43,7 @@ class TorchLearner:
             checkpoint_layers(policy)
         parameters = dict(policy.model.named_parameters())
         self.optimizer = Optimizer(parameters, _masters(source, policy), optimizer, ranks)
+        self.state = NamedState(policy.model, self.optimizer, ranks)
 
     def score(self, turns: Sequence[Turn]) -> Scores[NDArray[np.float32]]:
         return self.scorer.score(turns)
@@ -67,22 +68,8 @@ class TorchLearner:
                 scores.append(Scores(part.logprob.detach(), part.entropy))
         return total.item(), as_arrays(forests, scores)
 
-    def save(self, folder: Path) -> None:
-        """In fp32, because the updates of a short run are smaller than bf16 can show."""
-        model = self._policy.model
-        masters = {parameter: self.optimizer.masters[name] for name, parameter in model.named_parameters()}
-        state, whole = model.state_dict(keep_vars=True), {}
-        for value in dict.fromkeys(state.values()):  # A tied tensor once, so that it stays one.
-            gathered = self._ranks.gather(masters.get(value, value), torch.float32)
-            if self._ranks.first:
-                whole[value] = gathered.cpu()
-        if not self._ranks.first:
-            return
-        weights = {name: whole[value] for name, value in state.items()}
-        model.save_pretrained(folder, state_dict=weights)
-        model.config.dtype = torch.float32  # `save_pretrained` wrote the precision of the computation.
-        model.config.save_pretrained(folder)
-        self._source.tokenizer.save_pretrained(folder)
+    def export(self, folder: Path) -> None:
+        self.state.export(folder)
 
 
 def _masters(source: ModelSource, policy: Policy) -> dict[str, Tensor]:

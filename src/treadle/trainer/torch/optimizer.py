@@ -11,6 +11,8 @@ from treadle.config.schema import OptimizerConfig
 from treadle.devices.offload import local
 from treadle.trainer.torch.sharding import ALONE, Ranks
 
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
 
 class Optimizer:
     def __init__(
@@ -32,6 +34,10 @@ class Optimizer:
             {"params": [m for m in self.masters.values() if m.ndim <= 1], "weight_decay": 0.0},
         ]
         self._adamw = torch.optim.AdamW(groups, betas=config.betas, eps=config.eps, fused=True)
+        # Made now and not at the first step, so that a checkpoint always has somewhere to load them.
+        for master in self.masters.values():
+            moments = {kind: torch.zeros_like(master) for kind in MOMENTS}
+            self._adamw.state[master] = {"step": torch.zeros((), device=master.device), **moments}
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
@@ -50,15 +56,33 @@ class Optimizer:
             for group in self._adamw.param_groups:
                 group["lr"] = lr
             self._adamw.step()
-            for parameter, master in self._copies:
-                parameter.copy_(master)
+            self._copy_out()
         self._adamw.zero_grad()
         return norm
 
+    @property
+    def updates(self) -> Tensor:
+        """How many steps AdamW has taken. It counts for each parameter, and all count alike."""
+        return next(iter(self._adamw.state.values()))["step"]
+
+    def moments(self, kind: str) -> dict[str, Tensor]:
+        return {name: self._adamw.state[master][kind] for name, master in self.masters.items()}
+
     def state(self) -> list[Tensor]:
         """All that it holds apart from the model's own parameters."""
-        moments = [state[name] for state in self._adamw.state.values() for name in ("exp_avg", "exp_avg_sq")]
-        return [*(master for _, master in self._copies), *moments]
+        return [*(master for _, master in self._copies), *(m for kind in MOMENTS for m in self.moments(kind).values())]
+
+    @torch.no_grad()
+    def loaded(self) -> None:
+        """After the masters, the moments and `updates` have been overwritten."""
+        for state in self._adamw.state.values():
+            state["step"].copy_(self.updates)
+        self._adamw.zero_grad()
+        self._copy_out()
+
+    def _copy_out(self) -> None:
+        for parameter, master in self._copies:
+            parameter.copy_(master)
 
 
 def _hand_over(master: Tensor, parameter: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""One rank of the trainer: the learner, the reference model, and their side of sleeping and of a sync."""
+"""One rank of the trainer: the learner, the reference model, and their side of sleep, sync and checkpoints."""
 
 import copy
 import os
@@ -12,13 +12,14 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from treadle.checkpoint.saver import Saving
+from treadle.checkpoint.tensors import Shard
 from treadle.config import Config
 from treadle.devices import matmul
 from treadle.devices.accelerator import pick_dtype, prepare_device
 from treadle.devices.offload import Offload
 from treadle.groups.world import World
 from treadle.model.loading import load_policy
-from treadle.model.names import checkpoint_parts
 from treadle.model.source import ModelSource, find_model
 from treadle.protocols import Loss
 from treadle.records import Batch, Scores, Turn, Update
@@ -29,12 +30,13 @@ from treadle.weights.buckets import Spec
 from treadle.weights.ends import Sending
 
 
-class TrainerRank(Sending):
+class TrainerRank(Sending, Saving):
     def __init__(self, config: Config, source: ModelSource, steps: int, world: World | None = None) -> None:
         device = self.device = prepare_device()
         dtype, temperature = pick_dtype(config.precision, device), config.sampling.temperature
         self._world = world
         if world and world.size > 1:
+            self.place = (world.rank, world.size)
             self._ranks: Ranks = (sharded := ShardedRanks(world, _shards(config, world), device))
             self.policy = sharded.load(source, torch.float32, dtype)
             frozen = sharded.load(source, dtype, dtype) if config.algorithm.kl else None
@@ -66,8 +68,19 @@ class TrainerRank(Sending):
     def score(self, turns: Sequence[Turn], reference: bool) -> Scores[NDArray[np.float32]]:
         return (self.reference if reference and self.reference else self.learner).score(turns)
 
-    def save(self, folder: Path) -> None:
-        self.learner.save(folder)
+    def export(self, folder: Path) -> OSError | None:
+        """A full disk is the driver's to explain."""
+        try:
+            self.learner.export(folder)
+        except OSError as error:
+            return error
+        return None
+
+    def shards(self) -> list[Shard]:
+        return self.learner.state.shards()
+
+    def loaded(self) -> None:
+        self.learner.optimizer.loaded()
 
     def offload_optimizer(self) -> None:
         self._optimizer.release(self.learner.optimizer.state())
@@ -87,17 +100,16 @@ class TrainerRank(Sending):
         self._optimizer.restore()
 
     def specs(self) -> list[Spec]:
-        self._parts = checkpoint_parts(self.policy.model)
         return [
             Spec(part.name, part.geometry[0], self._wire_dtype(parameter))
             for name, parameter in self.policy.model.named_parameters()
-            for part in self._parts[name]
+            for part in self.learner.state.parts[name]
         ]
 
     def stream(self) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in self.policy.model.named_parameters():
             whole = self._ranks.gather(parameter, self.policy.dtype).contiguous()
-            yield from ((part.name, part.of(whole)) for part in self._parts[name])
+            yield from ((part.name, part.of(whole)) for part in self.learner.state.parts[name])
 
     def _wire_dtype(self, parameter: Tensor) -> torch.dtype:
         """That of the computation. A sharded parameter is the fp32 master, and is cast each time it is gathered."""

@@ -37,6 +37,10 @@ class Ranks:
         """A whole parameter. Where it has to travel, it is cast to `dtype` first."""
         return tensor.detach()
 
+    def first_row(self, tensor: Tensor) -> int:
+        """Of those that this rank holds."""
+        return 0
+
 
 ALONE = Ranks()
 
@@ -63,6 +67,9 @@ class ShardedRanks(Ranks):
 
     def gather(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor.detach().to(dtype).full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+
+    def first_row(self, tensor: Tensor) -> int:
+        return self._world.rank % self.shards * -(-len(tensor) // self.shards) if isinstance(tensor, DTensor) else 0
 
     def load(self, source: ModelSource, stored: torch.dtype, compute: torch.dtype) -> Policy:
         """Rank 0 reads the checkpoint into host memory and hands it out. No device ever holds more than its shard."""
@@ -91,5 +98,3 @@ class ShardedRanks(Ranks):
             target.copy_(
                 distribute_tensor(whole, self._mesh, target.placements, src_data_rank=None) if sharded else whole
             )
-        if loaded:
-            model.generation_config = loaded.generation_config

@@ -1,0 +1,69 @@
+"""How long a checkpoint of SmolLM2-135M stalls training, against a plain copy of its state and a synchronous save.
+
+Each figure is a median, and they are measured in turn. The plain copy goes tensor by tensor into host memory that has
+already been touched. The synchronous save is torch's own distributed checkpoint, flushed to the disk.
+"""
+
+import argparse
+import shutil
+import statistics
+import tempfile
+import time
+import warnings
+from contextlib import closing
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from treadle.checkpoint.keeper import Contents, Keeper
+from treadle.checkpoint.shelf import Shelf
+from treadle.config import load_config
+from treadle.model.loading import describe
+from treadle.model.source import find_model
+from treadle.records import Position
+from treadle.runs.logs import Logs
+from treadle.trainer.torch.rank import TrainerRank
+
+
+def rounds(trainer, keeper, folder, count):
+    state = {shard.name: shard.tensor for shard in trainer.shards()}
+    copies = [torch.ones(t.shape, dtype=t.dtype, pin_memory=t.is_cuda) for t in state.values()]
+    print(f"{sum(copy.nbytes for copy in copies) / 1e6:.0f} MB in {len(copies)} tensors")
+    for step in range(1, count + 2):
+        start = time.perf_counter()
+        for copy, tensor in zip(copies, state.values(), strict=True):
+            copy.copy_(tensor)
+        copied = time.perf_counter()
+        with keeper.awaited():
+            keeper.stage(step, Position())
+            keeper.write()
+            stalled = time.perf_counter()
+        durable = time.perf_counter()
+        assert keeper.saved == step
+        dcp.save(state, storage_writer=dcp.FileSystemWriter(folder / "synchronous", sync_files=True))
+        yield copied - start, stalled - copied, time.perf_counter() - durable, durable - copied
+        shutil.rmtree(folder / "synchronous")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--folder", default=".", help="on the disk to measure")
+    options = parser.parse_args()
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+    config = load_config({"model": options.model, "data": {"train": "-"}, "rewards": ["f1"]})
+    source = find_model(config.model)
+    with tempfile.TemporaryDirectory(dir=options.folder) as name, closing(TrainerRank(config, source, 1)) as trainer:
+        folder = Path(name).absolute()
+        keeper = Keeper(config.checkpoint, 120, Shelf(folder), trainer, Contents({}, describe(source)), Logs(folder))
+        first, *later = rounds(trainer, keeper, folder, options.rounds)
+    medians = [statistics.median(column) for column in zip(*later, strict=True)]
+    labels = ["plain copy", "stall", "synchronous save", "durable, in the background", "stall of the first save"]
+    for label, seconds in zip(labels, [*medians, first[1]], strict=True):
+        print(f"{label:<28}{seconds * 1e3:>8.0f} ms{seconds / medians[0]:>8.2f}x")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""A checkpoint's tensors: chunks in safetensors files, and an index of them. Any part of any tensor can be read."""
+
+import json
+import math
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint import ChunkStorageMetadata, TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import TensorProperties
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from treadle.checkpoint.manifest import Corrupt
+from treadle.errors import InputError
+
+INDEX = "tensors.json"
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+CODES = {dtype: code for code, dtype in DTYPES.items()}
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The box of a tensor that one rank holds."""
+
+    name: str
+    shape: Shape  # Of the whole tensor.
+    offsets: Shape
+    tensor: Tensor  # A view of the rank's own memory.
+
+
+def header(tensors: Iterable[tuple[str, Shape, torch.dtype]]) -> bytes:
+    """The start of a safetensors file. The library's own writer would need all the tensors at once."""
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, shape, dtype in tensors:
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        entries[name] = {"dtype": CODES[dtype], "shape": list(shape), "data_offsets": [start, end]}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def as_bytes(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+
+
+class Stored:
+    """The tensors of a checkpoint that `open_checkpoint` has passed."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._index = json.loads((folder / INDEX).read_bytes())
+        self.specs = {name: (tuple(it["shape"]), DTYPES[it["dtype"]]) for name, it in self._index.items()}
+
+    def whole(self, name: str) -> Tensor:
+        shape, dtype = self.specs[name]
+        self.fill(shard := Shard(name, shape, (0,) * len(shape), torch.empty(shape, dtype=dtype)))
+        return shard.tensor
+
+    @torch.no_grad()
+    def fill(self, shard: Shard) -> None:
+        """From whichever chunks overlap it, however the ranks that saved them were laid out."""
+        shape, dtype = self.specs.get(shard.name, (None, torch.float32))
+        if shape != shard.shape:
+            found = "has no such tensor" if shape is None else f"has one of {shape}"
+            raise InputError(f"The model needs {shard.name} of {shard.shape}, but {self._folder} {found}.")
+        chunks = self._index[shard.name]["chunks"]
+        boxes = [ChunkStorageMetadata(torch.Size(chunk["offsets"]), torch.Size(chunk["sizes"])) for chunk in chunks]
+        saved = TensorStorageMetadata(TensorProperties(dtype), torch.Size(shard.shape), boxes)
+        wanted = ChunkStorageMetadata(torch.Size(shard.offsets), shard.tensor.shape)
+        for item in create_read_items_for_chunk_list(shard.name, saved, [wanted]):
+            values = self._read(shard.name, chunks[item.storage_index.index], dtype)
+            _box(shard.tensor, item.dest_offsets, item.lengths).copy_(_box(values, item.storage_offsets, item.lengths))
+
+    def _read(self, name: str, chunk: dict[str, Any], dtype: torch.dtype) -> Tensor:
+        data = as_bytes(values := torch.empty(chunk["sizes"], dtype=dtype))
+        with (self._folder / Path(chunk["file"]).name).open("rb") as file:
+            file.seek(chunk["start"])
+            if file.readinto(data) != len(data) or zlib.crc32(data) != chunk["crc32"]:
+                raise Corrupt(f"{name} in {chunk['file']} does not match its checksum")
+        return values
+
+
+def _box(tensor: Tensor, offsets: Iterable[int], sizes: Iterable[int]) -> Tensor:
+    return tensor[tuple(slice(start, start + size) for start, size in zip(offsets, sizes, strict=True))]

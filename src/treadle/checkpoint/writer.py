@@ -1,0 +1,141 @@
+"""The program that writes one rank's staged shards, while training goes on.
+
+The ranks' writers plan together through torch's distributed checkpoint, which writes a replicated shard once and checks
+that the shards tile each tensor. Only its storage is ours, to stream, to checksum, and to keep pickles off the disk.
+"""
+
+import contextlib
+import gc
+import json
+import os
+import signal
+import sys
+import warnings
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.storage import WriteResult
+
+from treadle.checkpoint.staging import Job
+from treadle.checkpoint.tensors import CODES, INDEX, header
+from treadle.errors import summary
+from treadle.groups.communicators import reach_store
+
+BEAT_SECONDS = 0.5
+_BLOCK = 4 << 20
+
+
+class _Planner(dcp.DefaultSavePlanner):
+    def __init__(self, job: Job) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._job = job
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        items = []
+        for name, staged in self._job.staged.items():
+            chunk = dcp.ChunkStorageMetadata(torch.Size(staged.offsets), torch.Size(staged.sizes))
+            data = TensorWriteData(chunk, TensorProperties(staged.dtype), torch.Size(staged.shape))
+            items.append(dcp.WriteItem(MetadataIndex(name, staged.offsets), WriteItemType.SHARD, tensor_data=data))
+        return dcp.SavePlan(items)
+
+
+class _Storage(dcp.StorageWriter):
+    def __init__(self, job: Job, buffer: int) -> None:
+        self._job = job
+        self._buffer = buffer
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future[list[WriteResult]]:
+        results, path = [], self._job.folder / f"rank-{self._job.rank:05}.safetensors"
+        ours = [(item.index, self._job.staged[item.index.fqn]) for item in plan.items]
+        with path.open("wb") as file:
+            file.write(header((index.fqn, staged.sizes, staged.dtype) for index, staged in ours))
+            for index, staged in ours:
+                start, crc = file.tell(), 0
+                for at in range(staged.start, staged.end, _BLOCK):
+                    file.write(block := os.pread(self._buffer, min(_BLOCK, staged.end - at), at))
+                    crc = zlib.crc32(block, crc)
+                place = {"offsets": staged.offsets, "sizes": staged.sizes, "file": path.name, "start": start}
+                results.append(WriteResult(index, staged.end - staged.start, place | {"crc32": crc}))
+            file.flush()
+            os.fsync(file.fileno())
+        (done := torch.futures.Future[list[WriteResult]]()).set_result(results)
+        return done
+
+    def finish(self, metadata: Any, results: list[list[WriteResult]]) -> None:
+        index: dict[str, Any] = {
+            name: {"shape": list(tensor.size), "dtype": CODES[tensor.properties.dtype], "chunks": []}
+            for name, tensor in sorted(metadata.state_dict_metadata.items())
+        }
+        for result in (result for of_rank in results for result in of_rank):
+            index[result.index.fqn]["chunks"].append(result.storage_data)
+        with (self._job.folder / INDEX).open("w") as file:
+            json.dump(index, file, separators=(",", ":"))
+            file.flush()
+            os.fsync(file.fileno())
+
+    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+        return plans
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        pass
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return True
+
+
+@contextlib.contextmanager
+def _group(job: Job) -> Iterator[None]:
+    """A CPU group of the writers alone, on the trainer's store. It is new for each save, since a writer may be too."""
+    timeout = timedelta(seconds=job.seconds)
+    store = reach_store(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout)
+    dist.init_process_group("gloo", None, timeout, job.size, job.rank, dist.PrefixStore(job.folder.name, store))
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def _save(job: Job, buffer: int) -> str:
+    """Returns what went wrong, or nothing."""
+    try:
+        with _group(job) if job.size > 1 else contextlib.nullcontext():
+            dcp.save({}, storage_writer=_Storage(job, buffer), planner=_Planner(job))
+    except dcp.CheckpointException as error:
+        return summary(next(iter(error.failures.values()))[0])
+    except Exception as error:
+        return summary(error)
+    return ""
+
+
+def serve(connection: Connection, buffer: int) -> None:
+    """Answers each job with text, and until then with None as a sign of life."""
+    thread = ThreadPoolExecutor(1)
+    while True:
+        saving = thread.submit(_save, connection.recv(), buffer)
+        while wait([saving], BEAT_SECONDS).not_done:
+            connection.send(None)
+        connection.send(saving.result())
+        gc.collect()
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Sent to every process of a job, it means that we are needed.
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+    with contextlib.suppress(EOFError, ConnectionError):
+        serve(Connection(int(sys.argv[1])), int(sys.argv[2]))

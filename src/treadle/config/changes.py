@@ -1,0 +1,40 @@
+"""Which differences between two configs make them different runs."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from treadle.config.schema import Config
+
+# Where a run is placed, how long it goes on, and how it is watched. The training data is compared by its content.
+_FREE = re.compile(
+    r"(output_dir|trust_remote_code|steps|epochs|colocate|runtime|ray|sync|checkpoint|recovery|eval|log"
+    r"|data\.(train|eval)|rewards\.\d+\.(label|timeout|workers)|train\.(?!lora)\w+|rollout\.(?!staleness)\w+)(\..*)?"
+)
+
+
+def resolved(config: Config) -> dict[str, Any]:
+    """As plain JSON, with every default filled in."""
+    return config.model_copy(update={"eval": config.evaluation}).model_dump(mode="json", fallback=_text)
+
+
+def changes(before: Config, now: Config) -> list[str]:
+    old, new = (dict(_leaves(resolved(config), "")) for config in (before, now))
+    return [
+        f"{key} was {old.get(key, 'not set')} and is {new.get(key, 'not set')}"
+        for key in old | new
+        if old.get(key) != new.get(key) and not _FREE.fullmatch(key)
+    ]
+
+
+def _text(value: Any) -> str:
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))  # An address differs in every process.
+
+
+def _leaves(value: Any, key: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict) or key == "rewards":
+        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(inner, f"{key}.{name}".lstrip("."))
+    else:
+        yield key, json.dumps(value)

@@ -1,0 +1,129 @@
+"""Assembles the loop from its parts, and does so again when a worker is lost that cannot be replaced alone."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from importlib.metadata import version
+
+from treadle.algorithms.grpo import Grpo
+from treadle.checkpoint.keeper import Contents, Keeper
+from treadle.checkpoint.shelf import Shelf
+from treadle.config import Config
+from treadle.config.changes import resolved
+from treadle.data.prompts import Shuffled
+from treadle.devices.threads import Background
+from treadle.errors import Preempted, WorkerLost
+from treadle.launch import embedded, on_ray
+from treadle.launch.inputs import Inputs
+from treadle.launch.resume import check_resume
+from treadle.launch.roles import Roles
+from treadle.loop import Loop
+from treadle.model.loading import describe
+from treadle.protocols import Engine
+from treadle.rollout.collector import Collector, Evaluation, Rollout
+from treadle.rollout.draws import Draws
+from treadle.rollout.environments import SingleTurn
+from treadle.runs.display import Display
+from treadle.runs.folder import Result, RunFolder
+from treadle.runs.preemption import Preemption
+from treadle.runs.recorder import Recorder
+from treadle.runs.restarts import Restarts
+
+
+class Training:
+    def __init__(self, config: Config, inputs: Inputs, folder: RunFolder, display: Display) -> None:
+        self._config = config
+        self._inputs = inputs
+        self._folder = folder
+        self._display = display
+        self._restarts = Restarts(config.recovery.restarts)
+        self._preemption = Preemption()
+        self._stack = ExitStack()
+        self._loop: Loop | None = None
+
+    def start(self) -> None:
+        """Load the model, unless the run has already finished."""
+        config, inputs = self._config, self._inputs
+        if check_resume(config, inputs, self._folder):
+            self._display.say(
+                f"The run in {config.output_dir} has already finished its {inputs.steps} steps. "
+                "To extend it, ask for more.",
+                "bold",
+            )
+            return
+        self._display.prompt(inputs.train[0], inputs.codec.verbatim(inputs.train[0].ids))
+        self._start_roles()
+
+    def run(self) -> Result:
+        while self._loop:
+            try:
+                with self._preemption.listening():
+                    return self._loop.run()
+            except WorkerLost as lost:
+                if not self._preemption.asked:
+                    self._restart(lost)
+                    continue
+            except Preempted:
+                pass
+            saved = self._loop.checkpoints.saved
+            message = f"Stopped. The same command {f'resumes after step {saved}' if saved else 'starts again'}."
+            self._display.say(message, "bold")
+            self._folder.events.add("preempted", message)
+            self._preemption.leave()
+        return self._folder.result()
+
+    def stop(self) -> None:
+        self._loop = None
+        self._stack.close()
+
+    def _restart(self, lost: WorkerLost) -> None:
+        self._restarts.allow(lost, "all the workers start again, from the last checkpoint.")
+        self.stop()
+        try:
+            self._start_roles()
+        except WorkerLost as again:
+            self._restart(again)
+
+    def _start_roles(self) -> None:
+        config, inputs, stack = self._config, self._inputs, self._stack
+        background = stack.enter_context(closing(Background()))
+        if config.on_ray:
+            roles = on_ray.start_roles(config, inputs, self._folder, self._restarts, stack)
+        else:
+            roles = embedded.start_roles(config, inputs, background, stack)
+        stack.callback(background.cancel_all)  # While what its tasks talk to is still there.
+        self._display.say(
+            f"Training {config.model} on {_layout(config, roles.facts['device'])} in {roles.facts['precision']}: "
+            f"{inputs.steps} steps of {config.batch.prompts} prompts x {config.batch.samples} samples, "
+            f"from {len(inputs.train)} prompts."
+        )
+        self._loop = self._assemble(roles, background)
+        stack.callback(self._loop.checkpoints.close)
+
+    def _assemble(self, roles: Roles, background: Background) -> Loop:
+        config, inputs, folder = self._config, self._inputs, self._folder
+        versions = {name: version(name) for name in ("treadle", "torch", "transformers")}
+        facts = {"steps": inputs.steps, "data": inputs.fingerprint, **roles.facts, "versions": versions}
+        run = {"config": resolved(config), "backend": config.train.backend, **facts}
+        contents, shelf = Contents(run, describe(inputs.source)), Shelf(folder.path)
+        sampler = collector(config, inputs, roles.engine, background, self._preemption.check)
+        return Loop(
+            steps=inputs.steps,
+            rollout=Rollout(sampler, Draws(Shuffled(inputs.train, config.seed)), config.batch, config.sampling),
+            evaluation=Evaluation(sampler, inputs.held_out, config.evaluation),
+            algorithm=Grpo(config.algorithm, config.batch.updates, roles.reference),
+            learner=roles.learner,
+            transport=roles.transport,
+            checkpoints=Keeper(config.checkpoint, config.recovery.silence, shelf, roles.state, contents, folder.logs),
+            record=Recorder(config, facts, contents.description, inputs.codec, folder, self._display),
+        )
+
+
+def collector(
+    config: Config, inputs: Inputs, engine: Engine, background: Background, check: Callable[[], None] = lambda: None
+) -> Collector:
+    return Collector(engine, SingleTurn(inputs.grader), background, config.seed, inputs.source.stop_ids, check)
+
+
+def _layout(config: Config, device: str) -> str:
+    pools = [f"{config.roles[pool[0]].devices} for {' and '.join(pool)}" for pool in config.pools]
+    return f"Ray ({device}: {', '.join(pools)})" if config.on_ray else device

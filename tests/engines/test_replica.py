@@ -1,0 +1,77 @@
+"""An engine with its own copy of the weights, through sleep, wake and sync. Both ends are in this process."""
+
+import asyncio
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests import tiny
+from treadle.config import load_config
+from treadle.engines.replica import Replica
+from treadle.errors import RunError
+from treadle.model.source import find_model
+from treadle.records import Batch, Request
+from treadle.trainer.torch.rank import TrainerRank
+from treadle.weights.buckets import cut
+from treadle.weights.channels import Route
+
+REQUEST = Request("r", tuple(range(5, 25)), seed=0, max_tokens=6)
+
+
+@pytest.fixture(autouse=True)
+def rehearse(monkeypatch):
+    monkeypatch.setenv("TREADLE_REHEARSE", "1")
+
+
+@pytest.mark.parametrize("level", [1, 2])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_oss", "gpt2", "qwen3_5_text"])
+def test_after_sleep_and_a_sync_it_serves_the_trainers_weights_and_no_old_prefix(
+    config, model_of, family, level, tmp_path
+):
+    config = load_config(config | {"model": model_of(family)}, ["optimizer.lr=0.05"])
+    trainer, replica = TrainerRank(config, find_model(config.model), 9), Replica(config, 64)
+    specs, route = trainer.specs(), Route("disk", 16384, tmp_path, 60)
+    replica.accept(specs, route, trainer.offer(specs, route, True), 1, 2)
+
+    async def cycle(version):
+        await replica.pause()
+        replica.release(level)
+        trainer.wake()
+        turns = tuple(tiny.tangled_turns())
+        weight = np.ones(sum(len(turn.ids) for turn in turns), np.float32)
+        trainer.update(Batch(turns, {"weight": weight}), lambda scores, _: scores.logprob, version)
+        trainer.offload_optimizer()
+        replica.wake_weights()
+        assert all(parameter.isnan().all() for parameter in replica.policy.parameters()) == (level == 2)
+        with pytest.raises(RunError, match="asleep"):
+            await replica.engine.generate(REQUEST)
+        with pytest.raises(RunError, match="which it does not hold"):
+            await replica.resume(version)
+        for number in range(len(cut(specs, route.bucket_bytes))):
+            trainer.send(number)
+            replica.receive(number)
+        replica.verify(trainer.finish(), version)
+        trainer.sleep()
+        held = [*trainer.policy.parameters(), *trainer.learner.optimizer.state()]
+        assert not any(tensor.untyped_storage().nbytes() for tensor in held)
+        await replica.resume(version)
+        turn = await replica.engine.generate(REQUEST)
+        trainer.wake()
+        assert set(turn.versions) == {version}
+        np.testing.assert_allclose(turn.logprobs, trainer.score([turn], False).logprob, atol=1e-4)
+        return turn.logprobs
+
+    async def twice():
+        return await cycle(1), await cycle(2)
+
+    first, second = asyncio.run(twice())
+    assert first != second
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_oss", "gpt2"])
+def test_tensors_travel_under_the_checkpoints_names(config, model_of, family):
+    config = load_config(config | {"model": model_of(family)})
+    trainer = TrainerRank(config, find_model(config.model), 1)
+    torch.testing.assert_close(dict(trainer.stream()), load_file(f"{config.model}/model.safetensors"), atol=0, rtol=0)
