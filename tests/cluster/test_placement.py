@@ -4,7 +4,6 @@ import contextlib
 import os
 import sys
 import threading
-from pathlib import Path
 
 import pytest
 import ray
@@ -14,16 +13,24 @@ from tests.processes import eventually
 from treadle.cluster import pool
 from treadle.devices.processes import Child
 
+# `ray start` refuses to add a node to a cluster that is held to loopback.
+NODE = """
+import sys, time
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+options = {"num_cpus": 0, "object_store_memory": 10**8, "min_worker_port": 0, "max_worker_port": 0}
+node = Node(RayParams(gcs_address=sys.argv[1], num_gpus=int(sys.argv[2]), dashboard_agent_listen_port=0, **options))
+time.sleep(3600)
+"""
+
 
 @pytest.fixture(scope="module")
 def nodes(cluster, tmp_path_factory):
     (home := tmp_path_factory.mktemp("home")).joinpath("ray_bootstrap_config.yaml").write_text("{}")
     with contextlib.ExitStack() as stack:
         for count, visible in enumerate(("8,1", "0,1,2,3"), 2):
-            command = ["env", f"HOME={home}", f"CUDA_VISIBLE_DEVICES={visible}", Path(sys.executable).with_name("ray")]
-            command += ["start", "--block", f"--address={ray.get_runtime_context().gcs_address}", "--num-cpus=0"]
-            command += ["--object-store-memory=100000000", "--min-worker-port=0", "--max-worker-port=0"]
-            stack.callback(Child([*map(str, command), f"--num-gpus={visible.count(',') + 1}"]).kill)
+            command = ["env", f"HOME={home}", f"CUDA_VISIBLE_DEVICES={visible}", sys.executable, "-c", NODE]
+            stack.callback(Child([*command, ray.get_runtime_context().gcs_address, str(visible.count(",") + 1)]).kill)
             eventually(lambda count=count: len(ray.nodes()) == count, seconds=90)
         yield
 

@@ -45,8 +45,8 @@ def test_the_layout_changes_neither_samples_nor_gradients(cluster, config, model
 def test_it_learns_in_bf16(cluster, config, device):
     devices = min(2, torch.cuda.device_count()) if device == "gpu" else 2
     layout = [f"train.devices={devices}", f"rollout.devices={devices}", "runtime=ray", f"ray.device={device}"]
-    result = treadle.train(config, [*layout, "precision=bf16", "steps=15", "optimizer.lr=1e-2"])
-    assert result.metrics[0]["reward"] < 0.6 and result.metrics[-1]["reward"] > 0.85
+    result = treadle.train(config, [*layout, "precision=bf16", "steps=25", "optimizer.lr=1e-2"])
+    assert result.metrics[0]["reward"] < 0.7 and result.metrics[-1]["reward"] > 0.9
     assert all(line["logprob_gap"] < 0.1 for line in result.metrics)
     assert json.loads((result.output_dir / "run.json").read_text())["precision"] == "bf16"
 

@@ -58,7 +58,7 @@ def contents(folder):
     ids=["fp32", "bf16"],
 )
 def test_stopping_after_each_step_in_turn_changes_no_bit(config, options, monkeypatch):
-    expected = unbroken(config, *options)
+    handler, expected = signal.getsignal(signal.SIGINT), unbroken(config, *options)
     after_steps(monkeypatch, lambda step: os.kill(os.getpid(), signal.SIGTERM if step % 2 else signal.SIGINT))
     for step in (1, 2, 3, 4):
         with pytest.raises(SystemExit if step % 2 else KeyboardInterrupt):
@@ -68,7 +68,7 @@ def test_stopping_after_each_step_in_turn_changes_no_bit(config, options, monkey
     assert [(e["step"], e["event"]) for e in rows(result, "events")] == [
         (step, event) for step in (1, 2, 3, 4) for event in ("preempted", "resume")
     ]
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_a_crash_loses_only_the_steps_since_the_last_checkpoint_and_logs_each_once(config, monkeypatch):

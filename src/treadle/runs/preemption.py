@@ -1,13 +1,15 @@
-"""SIGTERM and Ctrl-C. The first asks the run to save and stop. A second does what it would have done without us."""
+"""SIGTERM and Ctrl-C. The first asks the run to save and stop. A second stops it at once."""
 
 import contextlib
 import os
 import signal
 import threading
-from collections.abc import Iterator
-from typing import NoReturn
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
 
 from treadle.errors import Preempted
+
+_AT_ONCE: dict[int, Any] = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
 
 
 class Preemption:
@@ -17,25 +19,20 @@ class Preemption:
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         """Only the main thread can."""
-        wanted = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        wanted = _AT_ONCE if threading.current_thread() is threading.main_thread() else {}
         before = {number: signal.getsignal(number) or signal.SIG_DFL for number in wanted}
-
-        def restore() -> None:
-            for number, handler in before.items():
-                signal.signal(number, handler)
 
         def receive(number: int, _: object) -> None:
             self._received = number
-            restore()
+            _install(_AT_ONCE)
             with contextlib.suppress(OSError):  # Not through the display, which this may have interrupted.
                 os.write(2, b"\nSaving, then stopping. A second signal stops at once.\n")
 
-        for number in wanted:
-            signal.signal(number, receive)
+        _install(dict.fromkeys(wanted, receive))
         try:
             yield
         finally:
-            restore()
+            _install(before)
 
     @property
     def asked(self) -> bool:
@@ -48,3 +45,8 @@ class Preemption:
     def leave(self) -> NoReturn:
         """As the signal would have."""
         raise KeyboardInterrupt if self._received == signal.SIGINT else SystemExit(128 + signal.SIGTERM)
+
+
+def _install(handlers: Mapping[int, Any]) -> None:
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
