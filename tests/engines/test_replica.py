@@ -50,9 +50,9 @@ def test_after_sleep_and_a_sync_it_serves_the_trainers_weights_and_no_old_prefix
         with pytest.raises(RunError, match="which it does not hold"):
             await replica.resume(version)
         for number in range(len(cut(specs, route.bucket_bytes))):
-            trainer.send(number)
+            sums = trainer.send(number)
             replica.receive(number)
-        replica.verify(trainer.finish(), version)
+        replica.verify(sums, version)
         trainer.sleep()
         held = [*trainer.policy.parameters(), *trainer.learner.optimizer.state()]
         assert not any(tensor.untyped_storage().nbytes() for tensor in held)

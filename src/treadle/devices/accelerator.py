@@ -79,6 +79,16 @@ def repeatable(device: torch.device) -> Iterator[None]:
         settings.fill_uninitialized_memory = fills
 
 
+@contextlib.contextmanager
+def half_the_cores() -> Iterator[None]:
+    """For two processes that work at once on one device. With more threads than cores, each waits for the other's."""
+    torch.set_num_threads(max((threads := torch.get_num_threads()) // 2, 1))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

@@ -31,8 +31,9 @@ class Sync:
         lag = self._channel.lag
         for number in range(self._buckets + lag):
             sending = self._trainer.send("send", number) if number < self._buckets else []
-            self._wait([*sending, *(self._engines.send("receive", number - lag) if number >= lag else [])])
-        sums = self._wait(self._trainer.send("finish"))
+            replies = self._wait([*sending, *(self._engines.send("receive", number - lag) if number >= lag else [])])
+            if sending:
+                sums = replies
         self._wait(
             [self._engines.send_to(n, "verify", sums[self._source(n)], version) for n in range(self._engines.size)]
         )

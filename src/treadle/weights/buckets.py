@@ -34,6 +34,8 @@ class Piece:
         return self.offset + (self.stop - self.start) * _row_bytes(self.spec)
 
     def of(self, tensor: Tensor) -> Tensor:
+        if tensor.ndim and self.stop - self.start == len(tensor):
+            return tensor
         return torch.atleast_1d(tensor)[self.start : self.stop]
 
     def inside(self, bucket: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.devices.accelerator import synchronize
+from treadle.devices.accelerator import half_the_cores, synchronize
 from treadle.errors import RunError
-from treadle.weights.buckets import Piece, Spec, checksum, cut
+from treadle.weights.buckets import Spec, checksum, cut
 from treadle.weights.channels import CHANNELS, Route
 
 
@@ -29,6 +29,7 @@ class Sending(ABC):
         """A rank that does not send still helps to gather each tensor."""
         self._buckets = cut(specs, route.bucket_bytes)
         self._channel = CHANNELS[route.channel](route, self.device) if sends else None
+        self._places: dict[int, list[Tensor]] = {}  # Of each bucket's pieces, in its buffer.
         return self._channel.offer() if self._channel else None
 
     def join(self, ticket: Any, ends: int) -> None:
@@ -36,20 +37,24 @@ class Sending(ABC):
             self._channel.join(ticket, 0, ends)
 
     @torch.no_grad()
-    def send(self, number: int) -> None:
+    @half_the_cores()
+    def send(self, number: int) -> list[int]:
+        """With the last bucket, returns the checksum of every piece."""
         if number == 0:
             self._tensors, self._sums = self.stream(), list[Tensor]()
-        for piece in (pieces := self._buckets[number]):
+        pieces, channel = self._buckets[number], self._channel
+        if channel and number not in self._places:
+            self._places[number] = [piece.inside(channel.buffer(number)) for piece in pieces]
+        for index, piece in enumerate(pieces):
             if piece.start == 0:
                 name, self._tensor = next(self._tensors)
                 assert name == piece.spec.name
-            if self._channel:
-                self._sums.append(checksum(piece.inside(self._channel.buffer(number)).copy_(piece.of(self._tensor))))
-        if self._channel:
-            self._channel.send(number, pieces[-1].end)
-
-    def finish(self) -> list[int]:
-        """The checksum of each piece."""
+            if channel:
+                self._sums.append(checksum(self._places[number][index].copy_(piece.of(self._tensor))))
+        if channel:
+            channel.send(number, pieces[-1].end)
+        if number + 1 < len(self._buckets):
+            return []
         del self._tensors, self._tensor
         return torch.stack(self._sums).tolist() if self._sums else []
 
@@ -65,7 +70,7 @@ class Receiving(ABC):
         """The model's own tensors, or views of them. The sender must offer exactly these."""
 
     def accept(self, specs: Sequence[Spec], route: Route, ticket: Any, rank: int, ends: int) -> None:
-        targets = self._targets = self.targets()
+        targets = self.targets()
         offered = {spec.name: spec.shape for spec in specs}
         for name in sorted(offered.keys() | targets.keys()):
             if name not in targets:
@@ -74,25 +79,27 @@ class Receiving(ABC):
                 raise RunError(f"The engine needs the tensor {name}, which the trainer does not offer.")
             if offered[name] != (shape := tuple(targets[name].shape)):
                 raise RunError(f"The tensor {name} is {offered[name]} in the trainer and {shape} in the engine.")
-        self._buckets = cut(specs, route.bucket_bytes)
+        buckets = cut(specs, route.bucket_bytes)
         self._channel = CHANNELS[route.channel](route, self.device)
         self._channel.join(ticket, rank, ends)
+        self._copies = [
+            [(piece, piece.of(targets[piece.spec.name]), piece.inside(self._channel.buffer(n))) for piece in pieces]
+            for n, pieces in enumerate(buckets)
+        ]
 
     @torch.no_grad()
+    @half_the_cores()
     def receive(self, number: int) -> None:
-        pieces, self.verified = self._buckets[number], None
-        self._channel.receive(number, pieces[-1].end)
-        for piece in pieces:
-            self._target(piece).copy_(piece.inside(self._channel.buffer(number)))
+        copies, self.verified = self._copies[number], None
+        self._channel.receive(number, copies[-1][0].end)
+        for _, target, place in copies:
+            target.copy_(place)
         synchronize(self.device)  # Once this returns, the sender may fill the buffer again.
 
     def verify(self, expected: Sequence[int], version: int) -> None:
-        pieces = [piece for bucket in self._buckets for piece in bucket]
-        found = torch.stack([checksum(self._target(piece).to(piece.spec.dtype)) for piece in pieces]).tolist()
-        for piece, ours, theirs in zip(pieces, found, expected, strict=True):
+        copies = [copy for bucket in self._copies for copy in bucket]
+        found = torch.stack([checksum(target.to(piece.spec.dtype)) for piece, target, _ in copies]).tolist()
+        for (piece, _, _), ours, theirs in zip(copies, found, expected, strict=True):
             if ours != theirs:
                 raise RunError(f"After the sync, the engine's {piece.spec.name} does not match the trainer's checksum.")
         self.verified = version
-
-    def _target(self, piece: Piece) -> Tensor:
-        return piece.of(self._targets[piece.spec.name])

@@ -48,6 +48,7 @@ class TrainerRank(Sending, Saving):
             source, self.policy, config.train, config.optimizer, temperature, steps, self._ranks
         )
         self.reference = TorchScorer(frozen, temperature, self.learner.scorer.budget, self._ranks) if frozen else None
+        self._parameters = dict(self.policy.model.named_parameters())
         self._model, self._optimizer = Offload(keep=True), Offload(keep=True)
 
     def facts(self) -> dict[str, Any]:
@@ -102,12 +103,12 @@ class TrainerRank(Sending, Saving):
     def specs(self) -> list[Spec]:
         return [
             Spec(part.name, part.geometry[0], self._wire_dtype(parameter))
-            for name, parameter in self.policy.model.named_parameters()
+            for name, parameter in self._parameters.items()
             for part in self.learner.state.parts[name]
         ]
 
     def stream(self) -> Iterator[tuple[str, Tensor]]:
-        for name, parameter in self.policy.model.named_parameters():
+        for name, parameter in self._parameters.items():
             whole = self._ranks.gather(parameter, self.policy.dtype).contiguous()
             yield from ((part.name, part.of(whole)) for part in self.learner.state.parts[name])
 
