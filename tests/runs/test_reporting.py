@@ -9,8 +9,8 @@ from treadle import Config, RunError
 from treadle.config.schema import EvalConfig
 from treadle.records import Episode, Group
 from treadle.runs.display import Display
-from treadle.runs.folder import to_json
 from treadle.runs.health import Health
+from treadle.runs.logs import to_json
 from treadle.runs.metrics import describe_eval, pass_at
 
 CONFIG = Config(model="m", data={"train": "t"}, rewards=["f1"])
