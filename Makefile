@@ -2,16 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: quickstart test test-slow test-nodes chaos lint bench bench-sync bench-checkpoint docs
+.PHONY: quickstart distil test test-trl test-slow test-nodes chaos lint bench bench-sync bench-checkpoint docs
 
 quickstart: .venv/installed
 	$(BIN)/python examples/quickstart/run.py $(ARGS)
+
+distil: .venv/installed
+	$(BIN)/python examples/quickstart/make_data.py runs/quickstart-data
+	$(BIN)/treadle train examples/distil/config.yaml $(ARGS)
 
 test: lint
 	$(BIN)/pytest -q $(ARGS)
 
 test-slow test-nodes: test-%: .venv/installed-dev
 	$(BIN)/pytest -q -m $* $(ARGS)
+
+test-trl: .venv/installed-dev .venv/installed-bench
+	$(BIN)/pytest -q -m trl $(ARGS)
 
 chaos: .venv/installed-dev
 	$(BIN)/pytest -q -m chaos $(ARGS)

@@ -20,8 +20,10 @@ def section_in(annotation):
 
 def rows(section, prefix=""):
     for name, field in section.model_fields.items():
+        if prefix == "teacher." and name not in section.__annotations__:  # The rest are as in `rollout`.
+            continue
         if inner := section_in(field.annotation):
-            yield from rows(inner, f"{prefix}{name}{'.' if inner is field.annotation else '.N.'}")
+            yield from rows(inner, f"{prefix}{name}{'.N.' if typing.get_origin(field.annotation) is tuple else '.'}")
             continue
         default = "required" if field.is_required() else f"`{json.dumps(field.default, default=str)}`".replace('"', "")
         choices = typing.get_args(field.annotation) if typing.get_origin(field.annotation) is typing.Literal else ()

@@ -27,6 +27,7 @@ def main(hidden, *command):
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         os.environ.update(QUIET, HOME=home, RAY_TMPDIR=home, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1")
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(32).hex())
+        os.environ.pop("GLOO_SOCKET_IFNAME", None)  # It would name an interface outside these namespaces.
         node = subprocess.Popen(["unshare", "--net", "--mount", "sleep", "infinity"]).pid
         eventually(lambda: Path(f"/proc/{node}/comm").read_text() == "sleep\n")
         inside = ["nsenter", f"--target={node}", "--net", "--mount", "--preserve-credentials"]

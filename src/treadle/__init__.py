@@ -8,22 +8,42 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from treadle.algorithms.grpo import Algorithm
+    from treadle.algorithms.registry import register_algorithm
     from treadle.cluster.connection import Cluster
     from treadle.config import Config
     from treadle.errors import InputError, RunError
     from treadle.launch import Run, evaluate, train
+    from treadle.records import Batch, Outcome
     from treadle.runs.folder import Result
 
-__all__ = ["Cluster", "Config", "InputError", "Result", "Run", "RunError", "evaluate", "train"]
+__all__ = [
+    "Algorithm",
+    "Batch",
+    "Cluster",
+    "Config",
+    "InputError",
+    "Outcome",
+    "Result",
+    "Run",
+    "RunError",
+    "evaluate",
+    "register_algorithm",
+    "train",
+]
 
 _HOMES = {
+    "Algorithm": "algorithms.grpo",
+    "Batch": "records",
     "Cluster": "cluster.connection",
     "Config": "config",
     "InputError": "errors",
+    "Outcome": "records",
     "Result": "runs.folder",
     "Run": "launch",
     "RunError": "errors",
     "evaluate": "launch",
+    "register_algorithm": "algorithms.registry",
     "train": "launch",
 }
 

@@ -29,8 +29,9 @@ class Preempted(Exception):
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to a misspelt word, or else lists them all."""
     choices = sorted(choices)
-    if nearest := get_close_matches(word.lower(), choices, n=1):
-        return f"Did you mean `{nearest[0]}`?"
+    lowered = {choice.lower(): choice for choice in choices}
+    if nearest := get_close_matches(word.lower(), lowered, n=1):
+        return f"Did you mean `{lowered[nearest[0]]}`?"
     return f"The choices are: {', '.join(choices)}."
 
 

@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 
+from treadle.algorithms.grpo import Algorithm
+from treadle.algorithms.measures import held_out_divergence
+from treadle.algorithms.models import Models
 from treadle.checkpoint.keeper import Keeper
 from treadle.errors import Preempted
-from treadle.protocols import Algorithm, Learner, Transport
-from treadle.rollout.collector import Evaluation, Rollout
+from treadle.protocols import Transport
+from treadle.rollout.collector import Evaluation
+from treadle.rollout.steps import Rollout
 from treadle.runs.folder import Result
 from treadle.runs.recorder import Recorder
 
@@ -16,7 +20,7 @@ class Loop:
     rollout: Rollout
     evaluation: Evaluation
     algorithm: Algorithm
-    learner: Learner
+    models: Models
     transport: Transport
     checkpoints: Keeper
     record: Recorder
@@ -43,24 +47,32 @@ class Loop:
                 self.checkpoints.write()
                 raise
         self.transport.release()
-        return record.finish(self.learner.export, self.checkpoints.best())
+        return record.finish(self.models.learner.export, self.checkpoints.best())
 
     def _train(self, step: int) -> None:
         record, draws, last = self.record, self.rollout.draws, step == self.steps
         with record.phase("rollout"):
-            groups = self.rollout.collect()
+            sampled = self.rollout.collect(step)
         with record.phase("train"):
             self.transport.release()
-            outcome = self.algorithm.step(groups, self.learner, step)
-            draws.trained(group.draw for group in groups)
+            outcome = self.algorithm.step(sampled.groups, self.models, step)
+            draws.trained(group.draw for group in sampled.groups)
         if last or self.checkpoints.due(step, self.evaluation.due(step)):
             with record.phase("save" if last else "checkpoint"):
                 self.checkpoints.stage(step, draws.position)
         with record.phase("sync"):
             self.transport.publish(version=step)
-        record.step(step, groups, outcome)
+        record.step(step, sampled, outcome)
         self.checkpoints.write()
 
     def _evaluate(self, step: int) -> None:
-        if step in (0, self.steps) or self.evaluation.due(step):
-            self.record.evaluation(step, self.evaluation.collect())
+        if not self.evaluation.sets or not (step in (0, self.steps) or self.evaluation.due(step)):
+            return
+        with self.record.phase("eval"):
+            sets, divergences = dict(self.evaluation.collect()), {}
+            if teacher := self.models.teacher:
+                self.transport.release()
+                divergences = held_out_divergence(self.algorithm.divergence, sets, self.models.learner, teacher)
+                self.transport.publish(version=step)
+            for name, groups in sets.items():
+                self.record.evaluation(step, name, groups, divergences.get(name))

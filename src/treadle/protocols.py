@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from treadle.records import Batch, Episode, Group, Outcome, Prompt, Request, Scores, Turn, Update
+from treadle.records import NOTHING_MORE, Ask, Batch, Episode, Prompt, Request, Scores, Turn, Update
 
 if TYPE_CHECKING:
-    from numpy import float32
     from numpy.typing import NDArray
     from torch import Tensor
 
@@ -50,7 +49,7 @@ class Environment(Protocol):
 class Scorer(Protocol):
     """A model that says how likely it finds the sampled tokens."""
 
-    def score(self, turns: Sequence[Turn]) -> Scores[NDArray[float32]]:
+    def score(self, turns: Sequence[Turn], ask: Ask = NOTHING_MORE) -> Scores[NDArray[Any]]:
         """A value for each sampled token, turn after turn."""
 
 
@@ -65,8 +64,8 @@ class Learner(Scorer, Protocol):
     def update(self, batch: Batch, loss: Loss, step: int) -> Update:
         """Take one optimizer step, even for an empty batch. `step` counts from 1 and sets the learning rate."""
 
-    def export(self, folder: Path) -> None:
-        """Write the weights' files of a Hugging Face model."""
+    def export(self, folder: Path, adapter: bool = False) -> None:
+        """Write the weights' files of a Hugging Face model, with any adapter merged in, or the adapter alone."""
 
 
 class State(Protocol):
@@ -83,8 +82,3 @@ class State(Protocol):
 
     def load(self, folder: Path) -> str | None:
         """Returns what is corrupt, if anything is. The trainer is then of no use until another load."""
-
-
-class Algorithm(Protocol):
-    def step(self, groups: Sequence[Group], learner: Learner, step: int) -> Outcome:
-        """Learn from one step's scored groups."""

@@ -1,17 +1,19 @@
 """The data that moves between the parts, in the order that it flows. Tokens travel, never text.
 
 Shapes: N counts the sampled tokens of a batch, T the tokens of a forest, and P its (source, target) pairs.
+K counts the ids that are looked at for each token.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 if TYPE_CHECKING:
-    from numpy import float32, int64
+    from numpy import int16, int64
     from numpy.typing import NDArray
+    from torch import Tensor
 
 Ids = tuple[int, ...]
 Message = dict[str, Any]
@@ -29,6 +31,8 @@ class Prompt:
     row: Mapping[str, Any]  # Every column, as the file has it.
     file: str
     line: int
+    response: Ids = ()  # The row's own, with the token that ends it. It is read only if the run trains on them.
+    teacher_ids: Ids | None = None  # What a teacher reads in place of `ids`.
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,13 @@ class Turn:
     logprobs: tuple[float, ...]  # For each id: at the request's temperature (1 if greedy), before top-p and top-k.
     versions: tuple[int, ...]  # For each id: how many steps the weights had been trained.
     finish_reason: FinishReason
+    # [context + ids - 1, layers, experts a token]: whom each token that was read went to, if that is to be replayed.
+    experts: NDArray[int16] | None = field(default=None, compare=False)
+
+    @property
+    def sampled(self) -> bool:
+        """False for a response that came with the data, which has no log-probabilities or versions."""
+        return len(self.logprobs) == len(self.ids)
 
 
 @dataclass(frozen=True)
@@ -96,6 +107,29 @@ class Group:
 
 
 @dataclass(frozen=True)
+class Sampled:
+    """One step's groups, and what can be said of those that were dropped on the way."""
+
+    groups: list[Group]
+    metrics: Mapping[str, float | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Ask:
+    """What a model is to say of each sampled token, beyond its log-probability and the entropy there."""
+
+    top_k: int = 0  # Its own likeliest ids, and their log-probabilities.
+    ids: NDArray[int64] | None = None  # [N, K] Its log-probabilities of these.
+    # The sum over the vocabulary of divergence(teacher's log-probabilities, its own), from a teacher in the trainer.
+    divergence: Callable[[Tensor, Tensor], Tensor] | None = None
+    teacher_turns: tuple[Turn, ...] = ()  # For that: the same turns, as the teacher reads them.
+    experts: bool = False  # Whom its routers choose.
+
+
+NOTHING_MORE = Ask()
+
+
+@dataclass(frozen=True)
 class Batch:
     """The turns of one optimizer step, with a value in each column for each sampled token, turn after turn.
 
@@ -104,7 +138,8 @@ class Batch:
     """
 
     turns: tuple[Turn, ...]
-    columns: Mapping[str, NDArray[float32]] = field(default_factory=dict)  # Each is [N].
+    columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # Each is [N] or [N, K].
+    ask: Ask = NOTHING_MORE
 
 
 @dataclass(frozen=True)
@@ -125,6 +160,9 @@ class Forest:
     sources: NDArray[int64]  # [P] The token whose output predicts the target.
     targets: NDArray[int64]  # [P] The id that was sampled there.
     places: NDArray[int64]  # [P] Which of the batch's N tokens that is.
+    members: tuple[int, ...] = ()  # Which of the batch's turns it holds.
+    paths: tuple[NDArray[int64], ...] = ()  # For each of those, where all the tokens that it reads are.
+    experts: NDArray[int16] | None = None  # [T, layers, experts a token]
 
 
 @dataclass(frozen=True)
@@ -132,7 +170,16 @@ class Scores(Generic[Values]):
     """What the head says of each sampled token: tensors inside a loss, arrays outside the trainer."""
 
     logprob: Values
-    entropy: Values  # Without gradient.
+    entropy: Values
+    ids: Values | None = None  # [N, K] The ids of `Ask.top_k`.
+    at_ids: Values | None = None  # [N, K] The log-probabilities of those, or of `Ask.ids`.
+    divergence: Values | None = None
+    rerouted: Values | None = None  # Under replay: the share of layers whose router would have chosen otherwise.
+    experts: tuple[NDArray[int16], ...] = ()  # For each turn, as in `Turn`.
+
+    def columns(self) -> dict[str, Values]:
+        """Those that have a value for each token."""
+        return {name: value for name, value in vars(self).items() if value is not None and name != "experts"}
 
 
 @dataclass(frozen=True)
@@ -142,12 +189,12 @@ class Update:
     loss: float
     grad_norm: float  # Before clipping. When it is not finite, the weights were left alone.
     lr: float
-    scores: Scores[NDArray[float32]]  # [N], under the weights before the step.
+    scores: Scores[NDArray[Any]]  # [N], under the weights before the step.
 
 
 @dataclass(frozen=True)
 class Outcome:
     """What an algorithm made of one step's groups."""
 
-    advantages: list[list[float | None]]  # By group, then by episode.
-    metrics: Mapping[str, float]
+    advantages: Sequence[Sequence[float | None]]  # By group, then by episode.
+    metrics: Mapping[str, float | None]

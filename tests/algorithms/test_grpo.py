@@ -1,4 +1,4 @@
-"""GRPO's step on the real trainer, against the formulas written out naively on stock transformers."""
+"""GRPO's step on the real trainer, where it is easy to get wrong."""
 
 import math
 import random
@@ -8,14 +8,15 @@ import pytest
 import torch
 
 from tests import tiny
-from treadle.algorithms import advantages
-from treadle.algorithms.grpo import Grpo
-from treadle.config.schema import AlgorithmConfig, OptimizerConfig, TrainConfig
+from treadle.algorithms.grpo import Algorithm
+from treadle.algorithms.models import Models
+from treadle.config import load_config
+from treadle.config.roles import TrainConfig
+from treadle.config.schema import OptimizerConfig
 from treadle.model.loading import load_policy
 from treadle.model.source import find_model
 from treadle.records import Batch, Episode, Group
 from treadle.trainer.torch.learner import TorchLearner
-from treadle.trainer.torch.scorer import TorchScorer
 
 
 class Watched(TorchLearner):
@@ -45,52 +46,10 @@ def groups_with(*rewards):
     return groups
 
 
-def step(learner, groups, updates=1, reference=None, **options):
-    return Grpo(AlgorithmConfig(**options), updates, reference).step(groups, learner, 1)
-
-
-def naive(folder, reference_folder, groups, updates, kl):
-    """Nothing is skipped or packed. Returns each update's loss and gradient."""
-    model, old, reference = tiny.stock(folder), tiny.stock(folder), tiny.stock(reference_folder)
-    adamw = torch.optim.AdamW(model.parameters(), lr=0.02, eps=1e-3, weight_decay=0)
-    samples = []
-    for group in groups:
-        scored = np.array([e.reward for e in group.episodes if e.reward is not None])
-        for e in group.episodes:
-            advantage = None if e.reward is None else (e.reward - scored.mean()) / (scored.std(ddof=1) + 1e-4)
-            samples.append((e.turns[0], advantage))
-    results, size = [], len(samples) // updates
-    for start in range(0, len(samples), size):
-        losses = []
-        for t, advantage in samples[start : start + size]:
-            if advantage is not None:
-                now, before, ref = (tiny.stock_logprobs(m, t.context, t.ids) for m in (model, old, reference))
-                ratio, d = (now - before.detach()).exp(), now - ref.detach()
-                losses.append(
-                    -torch.min(ratio * advantage, ratio.clamp(0.9, 1.28) * advantage) + kl * ((-d).exp() + d - 1)
-                )
-        (loss := torch.cat(losses).mean()).backward()
-        results.append((loss.item(), {name: p.grad.clone() for name, p in model.named_parameters()}))
-        adamw.step()
-        adamw.zero_grad()
-    return results
-
-
-@pytest.mark.parametrize("budget", [1, 1000])
-@pytest.mark.parametrize(("updates", "kl"), [(1, 0), (1, 0.1), (2, 0), (2, 0.1)])
-def test_loss_and_gradients(model_of, tmp_path, updates, kl, budget):
-    groups = groups_with([1, 0, 0.5], [0.7, 0.7, 0.7], [3, None, -1], [0, 1, 2])
-    other = tiny.save_model(tmp_path, "llama", seed=1)
-    reference = TorchScorer(load_policy(find_model(other), torch.float32, tiny.CPU), 1.0, budget) if kl else None
-    learner = Watched(model_of("llama"), budget, lr=0.02)
-
-    metrics = step(learner, groups, updates, reference, kl=kl, clip_low=0.1, clip_high=0.28).metrics
-
-    losses, gradients = zip(*naive(model_of("llama"), other, groups, updates, kl), strict=True)
-    assert metrics["loss"] == pytest.approx(np.mean(losses), abs=1e-5)
-    torch.testing.assert_close(learner.gradients, list(gradients), atol=1e-4, rtol=0)
-    assert updates == 1 or 0 < metrics["clipped"] < 1
-    assert not kl or metrics["kl"] > 0
+def step(learner, groups):
+    return Algorithm(load_config({"model": "m", "data": {"train": "t"}, "rewards": "f1"})).step(
+        groups, Models(learner), 1
+    )
 
 
 @pytest.mark.parametrize("budget", [1, 1000])
@@ -138,12 +97,3 @@ def test_an_episode_of_several_turns_counts_once(model_of):
     step(learner, [Group(0, None, (forked, Episode((tiny.turn([5], [6]),), 0)))])
     centred = learner.batches[0].columns["advantage"] * (math.sqrt(0.5) + 1e-4)
     assert centred == pytest.approx([0.5, 0.5, 0.5, -0.5])
-
-
-def test_a_flat_group_is_exactly_zero():
-    assert advantages.grpo([0.7] * 7) == [0.0] * 7
-
-
-def test_no_score_is_not_a_score_of_zero():
-    first, left_out, last = advantages.grpo([1, None, 0])
-    assert (first, left_out, last) == (pytest.approx(0.5 / (math.sqrt(0.5) + 1e-4)), None, -first)

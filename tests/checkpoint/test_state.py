@@ -66,7 +66,7 @@ def test_any_split_of_rows_gives_boxes_that_tile_the_tensors_on_disk(model_of, f
 def test_an_export_in_several_files_loads_as_the_same_model(config, model_of, family, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "FILE_BYTES", 30_000)
     write_files(tmp_path, describe(find_model(folder := model_of(family))))
-    rank_of(config, f"model={folder}").export(tmp_path)
+    rank_of(config, f"model={folder}").export(tmp_path, False)
     model, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values()) and (tmp_path / "model.safetensors.index.json").exists()
     torch.testing.assert_close(model.state_dict(), tiny.stock(folder).state_dict(), atol=0, rtol=0)

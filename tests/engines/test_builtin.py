@@ -8,7 +8,7 @@ import torch
 
 from tests import tiny
 from treadle import InputError
-from treadle.config.schema import RolloutConfig
+from treadle.config.roles import RolloutConfig
 from treadle.engines.builtin import cache_plan, fast
 from treadle.engines.builtin.engine import BuiltinEngine
 from treadle.model.loading import load_policy

@@ -60,7 +60,7 @@ def test_after_sleep_and_a_sync_it_serves_the_trainers_weights_and_no_old_prefix
         turn = await replica.engine.generate(REQUEST)
         trainer.wake()
         assert set(turn.versions) == {version}
-        np.testing.assert_allclose(turn.logprobs, trainer.score([turn], False).logprob, atol=1e-4)
+        np.testing.assert_allclose(turn.logprobs, trainer.learner.score([turn]).logprob, atol=1e-4)
         return turn.logprobs
 
     async def twice():

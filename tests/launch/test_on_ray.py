@@ -1,23 +1,30 @@
 """Whole runs on Ray, against the same config in one process."""
 
 import json
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 import treadle
+from tests import tiny
+from tests.algorithms.test_registry import EXAMPLE
 from tests.launch.test_train import again, rows, weights
+from treadle.launch.export import export
 
 TWO = ["train.devices=2", "rollout.devices=2"]
 
 
 def assert_same_run(ours, theirs):
-    for log in ("samples", "eval_samples"):
+    for log in ("samples", "eval_samples") if theirs.evals else ("samples",):
         assert [s["completion_ids"] for s in rows(ours, log)] == [s["completion_ids"] for s in rows(theirs, log)]
-    assert [m["grad_norm"] for m in ours.metrics] == pytest.approx([m["grad_norm"] for m in theirs.metrics], rel=1e-4)
-    assert all(line["logprob_gap"] < 1e-4 for line in ours.metrics)
+    for key in ("grad_norm", "loss"):
+        assert [m[key] for m in ours.metrics] == pytest.approx([m[key] for m in theirs.metrics], rel=1e-4, abs=1e-6)
+    for line, other in zip(ours.metrics, theirs.metrics, strict=True):
+        assert line["logprob_gap"] is other["logprob_gap"] is None or line["logprob_gap"] < 1e-4
     torch.testing.assert_close(weights(ours.model_dir), weights(theirs.model_dir), atol=1e-4, rtol=0)
 
 
@@ -56,3 +63,39 @@ def test_without_ray_one_device_works_and_two_say_what_to_install(config, monkey
     assert len(again(config, "one").metrics) == 3
     with pytest.raises(treadle.InputError, match="`ray` extra"):
         again(config, "two", *TWO)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        ["teacher.devices=2", "algorithm.on_policy=0"],
+        pytest.param([*TWO, "teacher.devices=2", "colocate=[[train, rollout, teacher]]"], marks=pytest.mark.slow),
+        pytest.param([*TWO], marks=pytest.mark.slow),
+    ],
+    ids=["replicas", "colocated", "inside"],
+)
+def test_where_the_teacher_is_changes_nothing(cluster, config, model_of, layout):
+    tiny.write_rows(Path(config["data"]["train"]), [{"question": f"Why {n}?", "output": "So" * n} for n in (1, 2, 3)])
+    options = ["algorithm.name=gkd", f"teacher.model={model_of('qwen3')}", "teacher.top_k=8", "ray.device=cpu"]
+    options += [f"data.eval={config['data']['train']}", "optimizer.eps=1e-5", *(o for o in layout if "algorithm" in o)]
+    theirs, ours = again(config, "embedded", *options), again(config, "ray", *options, *layout)
+    assert_same_run(ours, theirs)
+    assert [e["divergence"] for e in ours.evals] == pytest.approx([e["divergence"] for e in theirs.evals], rel=1e-4)
+
+
+def test_the_base_as_teacher_gives_the_loss_of_a_frozen_copy_and_of_a_replica(cluster, config):
+    tiny.write_rows(Path(config["data"]["train"]), [{"question": "Why?", "teacher_prompt": "Hint: zebras. Why?"}])
+    options = ["algorithm.name=gkd", "teacher.top_k=8", "train.lora={}", "ray.device=cpu", "optimizer.eps=1e-5"]
+    copy = shutil.copytree(config["model"], f"{config['output_dir']}-base")
+    own = again(config, "own", *options, f"teacher.model={config['model']}")
+    assert_same_run(again(config, "copy", *options, f"teacher.model={copy}"), own)
+    assert_same_run(again(config, "replica", *options, f"teacher.model={copy}", "teacher.devices=1"), own)
+
+
+def test_a_users_algorithm_lora_and_replay_on_two_ranks(cluster, config, model_of, tmp_path):
+    options = [f"model={model_of('qwen3_moe')}", f"algorithm.name={EXAMPLE}:BestOfN", "algorithm.router_replay=r3"]
+    options += ["train.lora={}", "algorithm.kl=0.1", "optimizer.lr=1e-2", "optimizer.eps=1e-5", "checkpoint.keep=1"]
+    result = again(config, "ray", *options, *TWO, "ray.device=cpu")
+    assert_same_run(result, again(config, "embedded", *options))
+    export(result.output_dir, None, tmp_path / "merged")
+    torch.testing.assert_close(weights(tmp_path / "merged"), weights(result.model_dir))

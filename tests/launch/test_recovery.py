@@ -10,7 +10,7 @@ from tests.launch.test_on_ray import TWO, assert_same_run
 from tests.launch.test_resume import after_steps, assert_identical, unbroken
 from tests.launch.test_train import rows
 from tests.processes import alive, eventually, running
-from treadle.algorithms.grpo import Grpo
+from treadle.algorithms.grpo import Algorithm
 
 KILL, FREEZE = signal.SIGKILL, signal.SIGSTOP
 LAYOUTS = {"colocated": TWO, "apart": [*TWO, "colocate=[]"]}
@@ -56,7 +56,7 @@ VICTIMS = {
 
 def train_with(faults, config, layout, monkeypatch):
     """`faults` has a victim and a signal for some steps. An idle engine goes before the update, and the rest after."""
-    faults, update = dict(faults), Grpo.step
+    faults, update = dict(faults), Algorithm.step
 
     def strike(step, idle):
         if step in faults and (faults[step][0] == "idle engine") == idle:
@@ -65,7 +65,7 @@ def train_with(faults, config, layout, monkeypatch):
 
     with monkeypatch.context() as patch:
         after_steps(patch, lambda step: strike(step, False))
-        patch.setattr(Grpo, "step", lambda self, *given: (strike(given[-1], True), update(self, *given))[1])
+        patch.setattr(Algorithm, "step", lambda self, *given: (strike(given[-1], True), update(self, *given))[1])
         options = ["ray.device=cpu", "checkpoint.every=2", "recovery.silence=6", *layout]
         with treadle.Run(config, options) as run:
             training = run._training

@@ -15,9 +15,9 @@ import treadle
 from tests import tiny
 from tests.conftest import ROOT
 from tests.launch.test_train import rows, untimed, weights
-from treadle.checkpoint.export import export
 from treadle.checkpoint.shelf import Shelf
 from treadle.launch import embedded
+from treadle.launch.export import export
 from treadle.runs.logs import Logs
 from treadle.runs.recorder import Recorder
 

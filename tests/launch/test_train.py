@@ -14,7 +14,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 import treadle
 from tests import tiny
 from tests.processes import descendants
-from treadle.algorithms.losses import PolicyLoss
 from treadle.launch import embedded
 
 
@@ -201,7 +200,7 @@ def test_a_run_that_never_scores_stops_and_says_so(config):
 
 def test_a_non_finite_gradient_is_skipped_and_counted(config, monkeypatch):
     factors = iter([torch.nan])
-    monkeypatch.setattr(PolicyLoss, "__call__", lambda _, scores, columns: scores.logprob * next(factors, 0))
+    monkeypatch.setattr(treadle.Algorithm, "loss", lambda _, scores, columns: scores.logprob * next(factors, 0))
     result = treadle.train(config)
     assert [(line["skipped_updates"], line["grad_norm"]) for line in result.metrics] == [(1, None), (0, 0), (0, 0)]
     torch.testing.assert_close(weights(result.model_dir), weights(config["model"]), atol=0, rtol=0)

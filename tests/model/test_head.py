@@ -1,13 +1,16 @@
+import functools
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from treadle.algorithms.divergence import jsd_terms
 from treadle.model import head
-from treadle.model.head import Head
+from treadle.model.head import Head, Target
 
 
 def test_the_temperature_divides_the_logits():
-    scores = Head(torch.eye(2)).score(torch.tensor([[1.0, 0.0]]), torch.tensor([0]), temperature=0.5)
+    scores = Head(torch.eye(2), temperature=0.5).score(torch.tensor([[1.0, 0.0]]), torch.tensor([0]))
     assert scores.logprob.item() == pytest.approx(-0.126928, abs=1e-6)
 
 
@@ -20,7 +23,7 @@ def test_slices_give_what_whole_logits_do(scale, softcap, monkeypatch):
     logits = scale * (hidden @ weight.T + bias)
     whole = torch.distributions.Categorical(logits=(softcap * (logits / softcap).tanh() if softcap else logits) / 0.7)
 
-    scores = Head(weight, bias, scale, softcap).score(hidden, targets, 0.7)
+    scores = Head(weight, bias, scale, softcap, 0.7).score(hidden, targets)
 
     torch.testing.assert_close((scores.logprob, scores.entropy), (whole.log_prob(targets), whole.entropy()))
     torch.testing.assert_close(
@@ -39,5 +42,15 @@ def test_no_tensor_is_as_large_as_tokens_times_vocabulary():
 
     hidden, weight = torch.randn(1000, 4, requires_grad=True), torch.randn(30_000, 4, requires_grad=True)
     with Watch():
-        Head(weight).score(hidden, torch.arange(1000), 1.0).logprob.sum().backward()
+        teacher = Target(Head(torch.randn(30_000, 6)), torch.randn(1000, 6), functools.partial(jsd_terms, beta=0.5))
+        scores = Head(weight).score(hidden, torch.arange(1000), Head(weight).likeliest(hidden, 9), teacher)
+        sum(values.sum() for values in scores.columns().values()).backward()
     assert 0 < max(sizes) <= 1000 * 30_000 / 25
+
+
+def test_the_likeliest_ids_across_slices(monkeypatch):
+    monkeypatch.setattr(head, "tile_elements", lambda _: 1)
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(6, 8), torch.randn(700, 8)
+    for count in (3, 300):
+        assert Head(weight).likeliest(hidden, count).equal((hidden @ weight.T).topk(count).indices)

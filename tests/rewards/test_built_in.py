@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from treadle.rewards import text
-from treadle.rewards.maths import math
+from treadle.rewards.maths import cosine, math
+from treadle.rewards.text import repetition
 
 
 @pytest.mark.parametrize(
@@ -87,3 +88,17 @@ def test_only_what_follows_the_thinking_is_graded(prompt, completion, reply, wel
 @pytest.mark.parametrize(("reply", "score"), [("<answer>1</answer>", 1), ("1", 0), ("<answer>1</answer>" * 2, 0)])
 def test_format_with_answer_tags(reply, score):
     assert text.format("q", f"<think>a</think>{reply}", reply, answer_tags=True) == score
+
+
+@pytest.mark.parametrize(
+    ("reply", "length", "score"), [("4", 0, 1), ("4", 5, 0.75), ("4", 10, 0.5), ("5", 0, -0.5), ("5", 10, 0)]
+)
+def test_cosine(reply, length, score):
+    assert cosine(reply, "4", [0] * length, 10) == pytest.approx(score)
+
+
+@pytest.mark.parametrize(
+    ("text", "score"), [("a b", 0), ("a b c d", 0), ("a b c A B C", -0.25), ("a a a a a a", -0.75)]
+)
+def test_repetition(text, score):
+    assert repetition(text) == score

@@ -28,7 +28,7 @@ PROMPT = Prompt((5,), [{"role": "user", "content": "q"}], "42", {"level": 3, "ex
 def grader_of(*rewards):
     configs = [RewardConfig.model_validate(reward) for reward in rewards]
     before = descendants()
-    with closing(RewardGrader(configs, Codec(TOKENIZER, DataConfig(train="t")))) as grader:
+    with closing(RewardGrader(configs, Codec(TOKENIZER, DataConfig(train="t")), 8)) as grader:
         grader.start()
         yield grader
     assert descendants() <= before

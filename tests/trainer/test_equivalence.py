@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from tests import tiny
-from treadle.config.schema import OptimizerConfig, TrainConfig
+from treadle.config.roles import TrainConfig
+from treadle.config.schema import OptimizerConfig
 from treadle.devices import kernels, matmul
 from treadle.model import attention, probe
 from treadle.model.loading import load_policy

@@ -9,11 +9,13 @@ import pytest
 import torch
 
 from tests import tiny
+from tests.algorithms import naive
+from tests.algorithms.test_recipes import step
 from tests.trainer.test_equivalence import TEMPERATURE, TURNS, WEIGHTS, relative_error, stock_gradients
 from treadle.cluster.waiting import wait
 from treadle.config import load_config
 from treadle.records import Batch
-from treadle.trainer.remote import RemoteLearner
+from treadle.trainer.remote import RemoteLearner, RemoteScorer
 from treadle.trainer.torch.rank import start_rank
 
 BATCH = Batch(TURNS, {"weight": WEIGHTS})
@@ -120,3 +122,23 @@ def test_sleeping_after_each_of_twenty_steps_changes_no_bit_and_leaks_nothing(ra
     assert {links_between(asleep) for asleep in naps} == {6}  # Those of the CPU group, which stays up for control.
     for early, late in zip(naps[4], naps[-1], strict=True):
         assert late[1] <= early[1] and late[2] - early[2] < 8 << 20
+
+
+@pytest.mark.parametrize("recipe", naive.RECIPES)
+def test_each_recipe_gives_its_naive_loss_and_gradients(ranks, model_of, recipe):
+    config = naive.configure(model_of("llama"), model_of("qwen3"), recipe, "train.devices=4", "train.shards=2")
+    ranks.call("build", config)
+    ranks.run(lambda holder: naive.watch(holder.rank) and None)
+    frozen = (RemoteScorer(ranks, name) for name in ("reference", "teacher"))
+    metrics = naive.real_step(config, RemoteLearner(ranks), *frozen)
+    naive.assert_equals_naive(config, metrics, ranks.run(lambda holder: holder.seen)[0])
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.1)])
+def test_adapters_and_their_base_as_teacher_give_what_one_rank_does(ranks, model_of, precision, tolerance):
+    folder = model_of("llama")
+    config = naive.configure(folder, folder, "jsd", "train.lora={}", f"precision={precision}")
+    ranks.call("build", config)
+    ranks.run(lambda holder: naive.watch(holder.rank) and None)
+    naive.real_step(config, RemoteLearner(ranks), None, RemoteScorer(ranks, "teacher"))
+    assert relative_error(ranks.run(lambda holder: holder.seen)[0][-1], step(config)[1][-1]) < tolerance

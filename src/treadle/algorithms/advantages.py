@@ -1,14 +1,41 @@
-"""How much better than its group each episode did."""
+"""How much better than its group each episode did. An episode without a reward stays out, and has no advantage."""
 
 import statistics
 from collections.abc import Sequence
 
+Rewards = Sequence[float | None]
 
-def grpo(rewards: Sequence[float | None]) -> list[float | None]:
-    """One group's rewards, standardised. An episode without a reward stays out, and has no advantage."""
-    scored = [reward for reward in rewards if reward is not None]
-    # A flat group is exactly 0, which is what lets the trainer skip it.
-    if len(set(scored)) < 2:
+
+def estimate(name: str, groups: Sequence[Rewards]) -> list[list[float | None]]:
+    centred = [_centred(rewards) for rewards in groups]
+    if name == "reinforce_pp":
+        divisors = [_spread([value for values in centred for value in values]) or 1.0] * len(groups)
+    else:
+        divisors = [_DIVISORS[name](_present(values)) for values in centred]
+    return [
+        [None if value is None else value / divisor for value in values]
+        for values, divisor in zip(centred, divisors, strict=True)
+    ]
+
+
+def _centred(rewards: Rewards) -> list[float | None]:
+    # Seven rewards of 0.7 need not average to 0.7. A flat group is exactly 0, which is what lets the trainer skip it.
+    if len(set(scored := _present(rewards))) < 2:
         return [None if reward is None else 0.0 for reward in rewards]
-    mean, spread = statistics.fmean(scored), statistics.stdev(scored) + 1e-4
-    return [None if reward is None else (reward - mean) / spread for reward in rewards]
+    mean = statistics.fmean(scored)
+    return [None if reward is None else reward - mean for reward in rewards]
+
+
+def _present(values: Rewards) -> list[float]:
+    return [value for value in values if value is not None]
+
+
+def _spread(values: Rewards) -> float:
+    return statistics.stdev(present) if len(present := _present(values)) > 1 else 0.0
+
+
+_DIVISORS = {
+    "grpo": lambda values: _spread(values) + 1e-4,
+    "dr_grpo": lambda values: 1.0,
+    "rloo": lambda values: 1 - 1 / max(len(values), 2),
+}

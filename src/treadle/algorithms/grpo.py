@@ -1,95 +1,111 @@
-"""GRPO's step: advantages within each group, then one or more clipped updates."""
+"""The step of GRPO and its family. Every other algorithm is a subclass that replaces some of it."""
 
-import itertools
-import math
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
+from torch import Tensor
 
-from treadle.algorithms import advantages
-from treadle.algorithms.losses import PolicyLoss, k3
-from treadle.config.schema import AlgorithmConfig
-from treadle.protocols import Learner, Scorer
-from treadle.records import Batch, Episode, Group, Outcome, Scores, Turn, Update
+from treadle.algorithms import advantages, losses, measures
+from treadle.algorithms.batches import Judged, adding, batch_of, split
+from treadle.algorithms.divergence import Divergence
+from treadle.algorithms.models import Models
+from treadle.config import Config
+from treadle.protocols import Loss
+from treadle.records import Ask, Batch, Group, Outcome, Scores
 
 
-class Grpo:
-    def __init__(self, config: AlgorithmConfig, updates: int, reference: Scorer | None) -> None:
-        self._config = config
-        self._updates = updates
-        self._reference = reference
+class Algorithm:
+    """GRPO, as `config.algorithm` sets it. Override `advantages`, `loss` or the whole `step` to make your own."""
 
-    def step(self, groups: Sequence[Group], learner: Learner, step: int) -> Outcome:
-        by_group = [advantages.grpo([episode.reward for episode in group.episodes]) for group in groups]
-        judged = [
-            pair
-            for group, values in zip(groups, by_group, strict=True)
-            for pair in zip(group.episodes, values, strict=True)
-        ]
-        ends = [len(judged) * part // self._updates for part in range(self._updates + 1)]
-        batches = [self._batch(judged[start:end]) for start, end in itertools.pairwise(ends)]
+    remembers_old = True  # Whether `loss` reads the column `old`.
 
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    def advantages(self, groups: Sequence[Group]) -> Sequence[Sequence[float | None]]:
+        """A value for each episode of each group. None leaves the episode out."""
+        if not self.config.rewards:
+            return [[0.0] * len(group.episodes) for group in groups]
+        rewards = [[episode.reward for episode in group.episodes] for group in groups]
+        return advantages.estimate(self.config.algorithm.advantage, rewards)
+
+    def loss(self, scores: Scores[Tensor], columns: Mapping[str, Tensor]) -> Tensor:
+        """The loss of each token of a micro-batch. It runs on the trainer, on a copy of this object."""
+        options, old, turn = self.config.algorithm, columns["old"], columns["turn"]
+        advantage = columns["advantage"]
+        if "teacher" in columns:
+            advantage = advantage + options.teacher_weight * (columns["teacher"] - old)
+        loss = losses.surrogate(losses.ratio(scores.logprob, old, turn, options), scores.logprob, advantage, options)
+        if self.config.correction != "none" and "sampled" in columns:
+            loss = loss * losses.correction(old, columns["sampled"], turn, self.config.correction, options)
+        if options.kl:
+            loss = loss + options.kl * losses.kl(scores.logprob, columns["reference"], options.kl_estimator)
+        return loss - options.entropy_bonus * scores.entropy if options.entropy_bonus else loss
+
+    def step(self, groups: Sequence[Group], models: Models, step: int) -> Outcome:
+        """Learn from one step's scored groups."""
+        by_group = self.advantages(groups)
+        first, *later = [self._batch(part, models) for part in split(groups, by_group, self.config.batch.updates)]
         # The first update meets the old policy anyway. Only the later ones need a pass to remember it.
-        before = [learner.score(batch.turns) for batch in batches[1:]]
-        batches[1:] = [_with(batch, old=old.logprob) for batch, old in zip(batches[1:], before, strict=True)]
-        turns = [turn for batch in batches for turn in batch.turns]
-        if not turns:  # Nothing trains, but every step measures the gap.
-            turns = [turn for episode in groups[0].episodes for turn in episode.turns]
-            before = [learner.score(turns)]
-        updates = [learner.update(batch, PolicyLoss(self._config), step) for batch in batches]
-        metrics = _progress(updates) | _agreement(turns, [updates[0].scores, *before]) | self._drift(batches, updates)
-        return Outcome(by_group, metrics)
+        batches = [first, *(self._with_old(batch, models) for batch in later)]
+        stand_in = None if first.turns else measures.stand_in(groups, models.learner)
+        updates = [models.learner.update(batch, functools.partial(_with_old, self.loss), step) for batch in batches]
+        metrics = measures.progress(updates) | measures.agreement(batches, updates, stand_in)
+        return Outcome(by_group, metrics | measures.means(self._measure, batches, updates))
 
-    def _batch(self, judged: Sequence[tuple[Episode, float | None]]) -> Batch:
-        scored = [(episode, advantage) for episode, advantage in judged if advantage is not None]
-        # An episode that cannot change the gradient is not computed, but it still counts in the denominator.
-        denominator = sum(episode.length for episode, _ in scored)
-        live = [(episode, advantage) for episode, advantage in scored if advantage or self._reference]
-        turns = tuple(turn for episode, _ in live for turn in episode.turns)
-        advantage = np.repeat(np.array([a for _, a in live], np.float32), [episode.length for episode, _ in live])
-        batch = Batch(turns, {"advantage": advantage, "weight": np.full_like(advantage, 1 / max(denominator, 1))})
-        return _with(batch, reference=self._reference.score(turns).logprob) if self._reference else batch
+    @property
+    def divergence(self) -> Divergence:
+        """What evaluation measures against a teacher."""
+        return Divergence(beta=1)
 
-    def _drift(self, batches: Sequence[Batch], updates: Sequence[Update]) -> dict[str, float]:
-        """How far the policy has moved from the reference, and from the step's first update."""
-        metrics = {}
-        now = [update.scores.logprob for update in updates]
-        if self._reference:
-            reference = np.concatenate([batch.columns["reference"] for batch in batches])
-            metrics["kl"] = _mean(k3(torch.from_numpy(np.concatenate(now)), torch.from_numpy(reference)).numpy())
-        if self._updates > 1:
-            old = np.concatenate([now[0], *(batch.columns["old"] for batch in batches[1:])])
-            ratio = np.exp(np.concatenate(now).astype(np.float64) - old)
-            advantage = np.concatenate([batch.columns["advantage"] for batch in batches])
-            low, high = ratio < 1 - self._config.clip_low, ratio > 1 + self._config.clip_high
-            metrics["clipped"] = _mean((low & (advantage < 0)) | (high & (advantage > 0)))
-        return metrics
+    def _batch(self, episodes: Sequence[Judged], models: Models) -> Batch:
+        options = self.config.algorithm
+        if options.overlong_filter:
+            episodes = [judged for judged in episodes if judged.episode.turns[-1].finish_reason != "length"]
+        # With no term but the advantage's, an episode that has none cannot change the gradient.
+        skips = type(self).loss is Algorithm.loss and not (options.kl or options.entropy_bonus or models.teacher)
+        live = [judged for judged in episodes if judged.advantage or not skips]
+        batch = batch_of(live, episodes, options.average, self.config.sampling.max_tokens)
+        if models.reference:
+            plain = [replace(turn, experts=None) for turn in batch.turns]  # It routes as it did from the start.
+            batch = adding(batch, reference=models.reference.score(plain).logprob)
+        return self._taught(batch, live, models) if models.teacher else batch
+
+    def _taught(self, batch: Batch, episodes: Sequence[Judged], models: Models) -> Batch:
+        assert models.teacher is not None
+        return adding(batch, teacher=models.teacher.logprobs(models.teacher.reading(j[:2] for j in episodes)))
+
+    def _with_old(self, batch: Batch, models: Models) -> Batch:
+        records = self.config.algorithm.router_replay == "r2"
+        if not (self.remembers_old or records):
+            return batch
+        old = models.learner.score(batch.turns, Ask(experts=records))
+        if records:
+            turns = (replace(turn, experts=chosen) for turn, chosen in zip(batch.turns, old.experts, strict=True))
+            batch = replace(batch, turns=tuple(turns))
+        return adding(batch, old=old.logprob)
+
+    def _measure(self, scores: Scores[Tensor], columns: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Values for each token, whose means are metrics."""
+        options, values = self.config.algorithm, {}
+        if "reference" in columns:
+            values["kl"] = losses.kl(scores.logprob, columns["reference"], options.kl_estimator)
+        if "teacher" in columns:
+            values["teacher_kl"] = columns["old"] - columns["teacher"]
+        if self.config.batch.updates > 1 and options.loss != "sapo":
+            ratio, advantage = (
+                losses.ratio(scores.logprob, columns["old"], columns["turn"], options),
+                columns["advantage"],
+            )
+            if "teacher" in columns:
+                advantage = advantage - options.teacher_weight * values["teacher_kl"]
+            held = (
+                ratio.clamp(max=options.cap) if options.loss == "cispo" else losses.clipped(ratio, advantage, options)
+            )
+            values["clipped"] = (held != ratio) & (advantage != 0)
+        return values
 
 
-def _with(batch: Batch, **columns: NDArray[np.float32]) -> Batch:
-    return replace(batch, columns={**batch.columns, **columns})
-
-
-def _progress(updates: Sequence[Update]) -> dict[str, float]:
-    return {
-        "loss": _mean(np.array([update.loss for update in updates])),
-        "grad_norm": _mean(np.array([update.grad_norm for update in updates])),
-        "lr": updates[0].lr,
-        "skipped_updates": sum(not math.isfinite(update.grad_norm) for update in updates),
-    }
-
-
-def _agreement(turns: Sequence[Turn], old: Sequence[Scores[NDArray[np.float32]]]) -> dict[str, float]:
-    """The trainer's view of the tokens under the weights that sampled them, against the engine's."""
-    sampled = np.array([logprob for turn in turns for logprob in turn.logprobs])
-    return {
-        "entropy": _mean(np.concatenate([scores.entropy for scores in old])),
-        "logprob_gap": _mean(np.abs(np.concatenate([scores.logprob for scores in old]) - sampled)),
-    }
-
-
-def _mean(values: NDArray[np.generic]) -> float:
-    return float(values.astype(np.float64).mean()) if len(values) else 0.0
+def _with_old(loss: Loss, scores: Scores[Tensor], columns: Mapping[str, Tensor]) -> Tensor:
+    return loss(scores, {"old": scores.logprob.detach(), **columns})

@@ -1,35 +1,52 @@
-"""The loss of each token. Averaging is not done here: see `Batch`."""
-
-from collections.abc import Mapping
-from dataclasses import dataclass
+"""The terms of a policy's loss, each for one token. Averaging is not done here: see `Batch`."""
 
 import torch
 from torch import Tensor
 
-from treadle.config.schema import AlgorithmConfig
-from treadle.records import Scores
+from treadle.config.algorithm import AlgorithmConfig
 
 MAX_LOG_RATIO = 20
 
 
-def clip(ratio: Tensor, advantage: Tensor, low: float, high: float) -> Tensor:
-    return -torch.minimum(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
+def over_turn(values: Tensor, turn: Tensor, mean: bool) -> Tensor:
+    """For each token, the sum or the mean of the values of its turn."""
+    _, index, lengths = turn.unique(return_inverse=True, return_counts=True)
+    sums = values.new_zeros(len(lengths)).index_add(0, index, values)
+    return (sums / lengths if mean else sums)[index]
 
 
-def k3(logprob: Tensor, reference: Tensor) -> Tensor:
-    """An estimate of KL(policy || reference) that is never negative."""
+def ratio(logprob: Tensor, old: Tensor, turn: Tensor, options: AlgorithmConfig) -> Tensor:
+    log_ratio = over_turn(logprob - old, turn, mean=True) if options.loss == "gspo" else logprob - old
+    return log_ratio.clamp(max=MAX_LOG_RATIO).exp()
+
+
+def surrogate(ratio: Tensor, logprob: Tensor, advantage: Tensor, options: AlgorithmConfig) -> Tensor:
+    if options.loss == "cispo":
+        return -ratio.detach().clamp(max=options.cap) * advantage * logprob
+    if options.loss == "sapo":
+        tau = torch.where(advantage > 0, options.tau_positive, options.tau_negative)
+        return -advantage * 4 / tau * torch.sigmoid(tau * (ratio - 1))
+    return -advantage * clipped(ratio, advantage, options)
+
+
+def clipped(ratio: Tensor, advantage: Tensor, options: AlgorithmConfig) -> Tensor:
+    """PPO's minimum, by cases: a ratio is held only on the side that the advantage pushes it towards."""
+    gaining, losing = ratio.clamp(max=1 + options.clip_high), ratio.clamp(1 - options.clip_low, options.dual_clip)
+    return torch.where(advantage > 0, gaining, losing)
+
+
+def correction(old: Tensor, sampled: Tensor, turn: Tensor, kind: str, options: AlgorithmConfig) -> Tensor:
+    """Makes tokens that the engine's policy sampled count as if the trainer's had."""
+    log_ratio = old - sampled
+    if options.correction_level != "token":
+        log_ratio = over_turn(log_ratio, turn, mean=options.correction_level == "geometric")
+    weight, cap = log_ratio.exp(), options.correction_cap
+    return weight.clamp(max=cap) if kind == "truncate" else torch.where(weight <= cap, weight, 0)
+
+
+def kl(logprob: Tensor, reference: Tensor, estimator: str) -> Tensor:
+    """An estimate of KL(policy || reference)."""
     difference = (logprob - reference).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
-    return torch.expm1(-difference) + difference
-
-
-@dataclass(frozen=True)
-class PolicyLoss:
-    """Reads the columns `advantage`, `old` after a step's first update, and `reference` when there is a KL term."""
-
-    config: AlgorithmConfig
-
-    def __call__(self, scores: Scores[Tensor], columns: Mapping[str, Tensor]) -> Tensor:
-        old = columns.get("old", scores.logprob.detach())
-        ratio = (scores.logprob - old).clamp(max=MAX_LOG_RATIO).exp()
-        loss = clip(ratio, columns["advantage"], self.config.clip_low, self.config.clip_high)
-        return loss + self.config.kl * k3(scores.logprob, columns["reference"]) if self.config.kl else loss
+    if estimator == "k1":
+        return difference
+    return difference.square() / 2 if estimator == "k2" else torch.expm1(-difference) + difference

@@ -6,17 +6,19 @@ the tokens that its predecessor lacks, as one branch, and takes the rest of its 
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.records import Branch, Forest, Scores, Turn
+from treadle.records import Batch, Branch, Forest, Scores, Turn
 
 
 @dataclass(frozen=True)
 class _Row:
     turn: Turn
+    index: int  # Among the batch's turns.
     inputs: NDArray[np.int64]  # The context and the sampled ids, less the last, which predicts nothing.
     places: NDArray[np.int64]  # Of its sampled ids among the batch's.
 
@@ -25,8 +27,17 @@ class _Row:
 class Hand:
     """One rank's part of a batch."""
 
-    turns: tuple[Turn, ...]
+    members: tuple[int, ...]  # Which of the batch's turns it holds.
     places: NDArray[np.int64]  # Of their sampled ids among the batch's.
+
+    def of(self, batch: Batch) -> Batch:
+        ask = batch.ask
+        ids = None if ask.ids is None else ask.ids[self.places]
+        return Batch(
+            tuple(batch.turns[member] for member in self.members),
+            {name: column[self.places] for name, column in batch.columns.items()},
+            replace(ask, ids=ids, teacher_turns=tuple(ask.teacher_turns[m] for m in self.members if ask.teacher_turns)),
+        )
 
 
 _NONE, _ZERO = np.zeros(0, np.int64), np.zeros(1, np.int64)
@@ -44,7 +55,7 @@ def pack(turns: Sequence[Turn], budget: int, share: bool = True) -> list[Forest]
     parts: list[list[tuple[_Row, int]]] = []
     used = 0
     for row in rows:
-        shared = _common_prefix(parts[-1][-1][0].inputs, row.inputs) if share and parts else 0
+        shared = _common_prefix(parts[-1][-1][0], row) if share and parts else 0
         cost = len(row.inputs) - shared if share or not parts else len(parts[-1][0][0].inputs)
         if parts and (used + cost <= budget or cost == 0):
             parts[-1].append((row, shared))
@@ -58,54 +69,68 @@ def pack(turns: Sequence[Turn], budget: int, share: bool = True) -> list[Forest]
 def deal(turns: Sequence[Turn], ranks: int) -> list[Hand]:
     """Parts with about equal numbers of tokens to compute. Only where two parts meet can a group be divided."""
     rows = _rows(turns)
-    shared = [0, *(_common_prefix(first.inputs, second.inputs) for first, second in itertools.pairwise(rows))]
+    shared = [0, *(_common_prefix(first, second) for first, second in itertools.pairwise(rows))]
     costs = [len(row.inputs) - common for row, common in zip(rows, shared, strict=False)]
     hands: list[list[_Row]] = [[] for _ in range(ranks)]
     total = sum(costs)
     for row, cost, end in zip(rows, costs, itertools.accumulate(costs), strict=True):
         hands[min((2 * end - cost) * ranks // (2 * total), ranks - 1)].append(row)
-    return [Hand(tuple(r.turn for r in hand), np.concatenate([_NONE, *(r.places for r in hand)])) for hand in hands]
+    return [Hand(tuple(r.index for r in hand), np.concatenate([_NONE, *(r.places for r in hand)])) for hand in hands]
 
 
-def in_order(
-    places: Sequence[NDArray[np.int64]], parts: Sequence[Scores[NDArray[np.float32]]]
-) -> Scores[NDArray[np.float32]]:
+def in_order(parts: Sequence[Forest | Hand], scores: Sequence[Scores[NDArray[Any]]]) -> Scores[NDArray[Any]]:
     """The scores of all of a batch's forests, or of all its hands, put back in the batch's order."""
-    logprob, entropy = np.empty((2, sum(map(len, places))), np.float32)
-    for where, part in zip(places, parts, strict=True):
-        logprob[where], entropy[where] = part.logprob, part.entropy
-    return Scores(logprob, entropy)
+    filled = [(part, its) for part, its in zip(parts, scores, strict=True) if part.members]
+    if not filled:
+        return Scores(np.zeros(0, np.float32), np.zeros(0, np.float32))
+    order = np.argsort(np.concatenate([part.places for part, _ in filled]))
+    columns = [its.columns() for _, its in filled]
+    joined = {name: np.concatenate([part[name] for part in columns])[order] for name in columns[0]}
+    experts = {m: chosen for part, its in filled for m, chosen in zip(part.members, its.experts, strict=False)}
+    return Scores(**joined, experts=tuple(experts[member] for member in sorted(experts)))
 
 
 def _rows(turns: Sequence[Turn]) -> list[_Row]:
-    starts = itertools.accumulate((len(turn.ids) for turn in turns), initial=0)
-    placed = sorted(zip(turns, starts, strict=False), key=lambda pair: pair[0].context + pair[0].ids[:-1])
+    starts = list(itertools.accumulate((len(turn.ids) for turn in turns), initial=0))
+    placed = sorted(enumerate(turns), key=lambda pair: pair[1].context + pair[1].ids[:-1])
     return [
-        _Row(turn, np.array(turn.context + turn.ids[:-1], np.int64), start + np.arange(len(turn.ids)))
-        for turn, start in placed
+        _Row(turn, index, np.array(turn.context + turn.ids[:-1], np.int64), starts[index] + np.arange(len(turn.ids)))
+        for index, turn in placed
         if turn.ids
     ]
 
 
-def _common_prefix(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
+def _common_prefix(first: _Row, second: _Row) -> int:
+    """Equal tokens that went to different experts are different computations."""
+    length = min(len(first.inputs), len(second.inputs))
+    differs = first.inputs[:length] != second.inputs[:length]
+    ours, theirs = first.turn.experts, second.turn.experts
+    if ours is not None and theirs is not None:
+        differs |= (np.sort(ours[:length]) != np.sort(theirs[:length])).any(axis=(1, 2))
+    return int(differs.argmax()) if differs.any() else length
 
 
 def _forest(rows: Sequence[tuple[_Row, int]]) -> Forest:
     """Each row comes with the number of tokens that it shares with the one before."""
-    tokens, positions, branches, sources = [], [], [], []
+    positions, branches, paths = [], [], []
     path, size = _NONE, 0
     for row, shared in rows:
         added = len(row.inputs) - shared
-        path = np.concatenate([path[:shared], np.arange(size, size + added)])
+        paths.append(path := np.concatenate([path[:shared], np.arange(size, size + added)]))
         size += added
+        positions.append(np.arange(shared, len(row.inputs)))
         if added:
-            tokens.append(row.inputs[shared:])
-            positions.append(np.arange(shared, len(row.inputs)))
             branches.append(Branch(added, path))
-        sources.append(path[-len(row.places) :])
-    targets, places = [row.turn.ids for row, _ in rows], [row.places for row, _ in rows]
-    join = np.concatenate
-    return Forest(join(tokens), join(positions), tuple(branches), join(sources), join(targets), join(places))
+    experts = [row.turn.experts[shared:] for row, shared in rows if row.turn.experts is not None]
+    assert len(experts) in (0, len(rows)), "Either all of a batch's turns have their experts, or none."
+    return Forest(
+        tokens=np.concatenate([row.inputs[shared:] for row, shared in rows]),
+        positions=np.concatenate(positions),
+        branches=tuple(branches),
+        sources=np.concatenate([path[-len(row.places) :] for path, (row, _) in zip(paths, rows, strict=True)]),
+        targets=np.concatenate([row.turn.ids for row, _ in rows]),
+        places=np.concatenate([row.places for row, _ in rows]),
+        members=tuple(row.index for row, _ in rows),
+        paths=tuple(paths),
+        experts=np.concatenate(experts) if experts else None,
+    )

@@ -40,6 +40,7 @@ class Codec:
             for index in special | set(tokenizer.all_special_ids)
             if tokenizer.convert_ids_to_tokens(index) not in _VISIBLE
         }
+        self._endings: dict[frozenset[int], list[int]] = {}
         bos = tokenizer.bos_token_id
         self._bos = bos if tokenizer("a")["input_ids"][:1] == [bos] else None
 
@@ -69,6 +70,17 @@ class Codec:
                 ids = ids[1:]
             ids = [self._bos, *ids]
         return tuple(ids)
+
+    def response(self, text: str, stop_ids: frozenset[int]) -> Ids:
+        """The ids of a whole reply, ended as the template ends one."""
+        if stop_ids not in self._endings:
+            talk = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "\u2603"}]
+            rendered = self._template and self.tokenizer.apply_chat_template(
+                talk, chat_template=self._template, tokenize=False, **self._arguments
+            )
+            after = self.tokenizer(rendered.rpartition("\u2603")[2], add_special_tokens=False)["input_ids"]
+            self._endings[stop_ids] = [i for i in (*after, self.tokenizer.eos_token_id, *stop_ids) if i in stop_ids][:1]
+        return (*self.tokenizer(text, add_special_tokens=False)["input_ids"], *self._endings[stop_ids])
 
     def verbatim(self, ids: Sequence[int]) -> str:
         """Exactly what the model reads, special tokens included."""

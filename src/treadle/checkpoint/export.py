@@ -11,14 +11,16 @@ from torch import Tensor
 from treadle.checkpoint.manifest import NAME, Checkpoint, Corrupt, open_checkpoint
 from treadle.checkpoint.shelf import Shelf
 from treadle.checkpoint.tensors import Shape, Stored, as_bytes, header
-from treadle.devices.files import replacing, write_files
+from treadle.devices.files import replacing
 from treadle.errors import InputError, RunError
 
 WEIGHTS = "weights/"  # How the names of the model's own tensors start, in a checkpoint.
 FILE_BYTES = 5 * 10**9
+Specs = Mapping[str, tuple[Shape, torch.dtype]]
+Write = Callable[[Checkpoint, Path], None]
 
 
-def write_weights(folder: Path, specs: Mapping[str, tuple[Shape, torch.dtype]], get: Callable[[str], Tensor]) -> None:
+def write_weights(folder: Path, specs: Specs, get: Callable[[str], Tensor]) -> None:
     """`get` is asked for each name once, in order."""
     sizes = {name: math.prod(shape) * dtype.itemsize for name, (shape, dtype) in specs.items()}
     files: list[list[str]] = [[]]
@@ -33,16 +35,29 @@ def write_weights(folder: Path, specs: Mapping[str, tuple[Shape, torch.dtype]], 
     for number, names in enumerate(files, 1):
         path = folder / (f"model-{number:05}-of-{len(files):05}.safetensors" if files[1:] else "model.safetensors")
         places |= dict.fromkeys(names, path.name)
-        with path.open("wb") as file:
-            file.write(header((name, *specs[name]) for name in names))
-            for name in names:
-                file.write(as_bytes(get(name).to(specs[name][1])))
+        _write_file(path, {name: specs[name] for name in names}, get)
     if files[1:]:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def export(run: Path, step: int | None, to: Path) -> int:
+def write_adapter(folder: Path, specs: Specs, get: Callable[[str], Tensor]) -> None:
+    _write_file(folder / "adapter_model.safetensors", specs, get)
+
+
+def _write_file(path: Path, specs: Specs, get: Callable[[str], Tensor]) -> None:
+    with path.open("wb") as file:
+        file.write(header((name, *spec) for name, spec in specs.items()))
+        for name, (_, dtype) in specs.items():
+            file.write(as_bytes(get(name).to(dtype)))
+
+
+def weights_of(stored: Stored) -> tuple[Specs, Callable[[str], Tensor]]:
+    specs = {name.removeprefix(WEIGHTS): spec for name, spec in stored.specs.items() if name.startswith(WEIGHTS)}
+    return specs, lambda name: stored.whole(WEIGHTS + name)
+
+
+def export(run: Path, step: int | None, to: Path, write: Write) -> int:
     """From a run's folder or one checkpoint's. Returns the step."""
     if to.exists() and (not to.is_dir() or any(to.iterdir())):
         raise InputError(f"{to} already exists, and is never overwritten. Choose another with --to.")
@@ -50,25 +65,22 @@ def export(run: Path, step: int | None, to: Path) -> int:
     if not one and not shelf.steps():
         raise InputError(f"{run} holds no checkpoints." if run.is_dir() else f"There is no folder {run}.")
     if not one and step is None:
-        return shelf.newest(lambda checkpoint: _export(checkpoint, to)) or 0
+        return shelf.newest(lambda checkpoint: _export(checkpoint, to, write)) or 0
     if not one and step not in shelf.steps():
         raise InputError(f"{run} has no checkpoint of step {step}. It has: {', '.join(map(str, shelf.steps()))}.")
     path = one or shelf.path(step or 0)
     try:
         if (checkpoint := open_checkpoint(path)).step != step and step is not None:
             raise InputError(f"{path} is the checkpoint of step {checkpoint.step}, not {step}.")
-        return _export(checkpoint, to)
+        return _export(checkpoint, to, write)
     except Corrupt as problem:
         raise InputError(f"The checkpoint {path} is corrupt: {problem}.") from None
 
 
-def _export(checkpoint: Checkpoint, to: Path) -> int:
-    stored = Stored(checkpoint.path)
-    specs = {name.removeprefix(WEIGHTS): spec for name, spec in stored.specs.items() if name.startswith(WEIGHTS)}
+def _export(checkpoint: Checkpoint, to: Path, write: Write) -> int:
     try:
         with replacing(to.resolve()) as draft:
-            write_files(draft, checkpoint.description())
-            write_weights(draft, specs, lambda name: stored.whole(WEIGHTS + name))
+            write(checkpoint, draft)
     except OSError as error:
         raise RunError(f"The export to {to} failed: {error}.") from None
     return checkpoint.step

@@ -11,11 +11,13 @@ def export(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or one of its checkpoints.")],
     to: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write. It must be new or empty.")],
     step: Annotated[int | None, typer.Option(metavar="N", help="Which checkpoint. The default is the newest.")] = None,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Of a LoRA run: the adapter alone, for peft.")] = False,
 ) -> None:
     """Write a Hugging Face folder from a checkpoint."""
-    from treadle.checkpoint import export
+    from treadle.launch import export
     from treadle.runs.display import Display
 
     with closing(Display()) as display:
         display.phase("export")
-        display.say(f"The model of step {export.export(run.expanduser(), step, to.expanduser())} is in {to}", "bold")
+        step = export.export(run.expanduser(), step, to.expanduser(), adapter)
+        display.say(f"The {'adapter' if adapter else 'model'} of step {step} is in {to}", "bold")

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
 def check_layout(config: "Config") -> None:
     named = [role for pool in config.colocate or () for role in pool]
     for role in named:
-        if role not in config.roles:
+        if role == "teacher" and config.teacher and role not in config.roles:
+            raise KeyProblem("colocate", "names `teacher`, which is inside the trainer unless teacher.devices is set.")
+        if role not in {*config.roles, "rollout"}:
             raise KeyProblem("colocate", f"names `{role}`, which is no role of this run. {suggest(role, config.roles)}")
         if named.count(role) > 1:
             raise KeyProblem("colocate", f"names `{role}` twice, but a role has one set of devices.")

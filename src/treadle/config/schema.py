@@ -1,13 +1,11 @@
-"""Every key of the config, with its default and its meaning. Each part of a run is given its own section."""
+"""The config's keys, with their defaults and meanings. Those of `algorithm` and the `roles` have their own files."""
 
 import datetime
-import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BeforeValidator,
-    Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -17,14 +15,10 @@ from pydantic import (
     model_validator,
 )
 
+from treadle.config.algorithm import AlgorithmConfig, check_recipe
 from treadle.config.layout import check_layout
-from treadle.config.section import KeyProblem, Section
-
-Share = Annotated[float, Field(gt=0, le=1)]
-Beta = Annotated[float, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1)]
-File = Annotated[Text, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
-OneOrMany = BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given])
+from treadle.config.roles import RayConfig, RoleConfig, RolloutConfig, SyncConfig, TeacherConfig, TrainConfig
+from treadle.config.section import Beta, File, KeyProblem, OneOrMany, Section, Share, Text
 
 
 class Columns(Section):
@@ -32,6 +26,8 @@ class Columns(Section):
     """The column that holds the prompt, as text or messages. A dotted name reaches into an object."""
     answer: Text | None = None
     """The column that holds the gold answer."""
+    response: Text | None = None
+    """The column that holds a whole response, for distillation's off-policy steps."""
 
 
 class DataConfig(Section):
@@ -137,23 +133,6 @@ class EvalConfig(SamplingConfig):
         return self
 
 
-class AlgorithmConfig(Section):
-    name: Literal["grpo"] = "grpo"
-    """The algorithm."""
-    advantage: Literal["grpo"] = "grpo"
-    """How rewards become advantages."""
-    loss: Literal["clip"] = "clip"
-    """The loss of one token."""
-    average: Literal["token"] = "token"
-    """How token losses are averaged."""
-    clip_low: Share = 0.2
-    """The ratio to the old policy is clipped from below at 1 minus this."""
-    clip_high: PositiveFloat = 0.2
-    """The ratio is clipped from above at 1 plus this."""
-    kl: NonNegativeFloat = 0.0
-    """The weight of the KL divergence from the starting model. Above 0, a frozen copy is loaded."""
-
-
 class OptimizerConfig(Section):
     lr: NonNegativeFloat = 1e-6
     """AdamW's peak learning rate."""
@@ -179,97 +158,6 @@ class OptimizerConfig(Section):
         if self.min_lr and self.schedule == "constant":
             raise KeyProblem("min_lr", "has no effect on a constant schedule. Use a linear or cosine one.")
         return self
-
-
-class RoleConfig(Section):
-    devices: PositiveInt = 1
-    """Devices for this role. A device is a GPU or, where there is none, a process with its share of the cores."""
-    nodes: PositiveInt | Literal["auto"] = "auto"
-    """Nodes to spread them over evenly. `auto` packs them on as few as it can."""
-    tensor: Literal[1] = 1
-    """Degree of tensor parallelism."""
-    expert: Literal[1] = 1
-    """Degree of expert parallelism."""
-
-    @model_validator(mode="after")
-    def _spreads(self) -> Self:
-        _require_divisor("nodes", self.nodes, self.devices)
-        return self
-
-
-def _require_divisor(key: str, value: int | str, devices: int) -> None:
-    if isinstance(value, int) and devices % value:
-        divisors = ", ".join(str(n) for n in range(1, min(devices, 4096) + 1) if devices % n == 0)
-        raise KeyProblem(
-            key, f"is {value}, which does not divide the role's {devices} devices. Use one of: {divisors}."
-        )
-
-
-class TrainConfig(RoleConfig):
-    backend: Literal["torch"] = "torch"
-    """What computes the gradients."""
-    pipeline: Literal[1] = 1
-    """Degree of pipeline parallelism."""
-    context: Literal[1] = 1
-    """Degree of context parallelism."""
-    micro_batch_tokens: PositiveInt | Literal["auto"] = "auto"
-    """Tokens in one forward pass. It changes memory and speed, never the gradient. One sample is never split."""
-    activation_checkpointing: bool = False
-    """Recompute each layer in the backward pass, to save memory."""
-    shards: PositiveInt | Literal["auto"] = "auto"
-    """How many devices share one copy of the model. `auto` is a node's, if nodes have several each, or all."""
-    lora: None = None
-    """Adapters are not supported: all weights train."""
-
-    @model_validator(mode="after")
-    def _shards_fit(self) -> Self:
-        _require_divisor("shards", self.shards, self.devices)
-        return self
-
-
-class RolloutConfig(RoleConfig):
-    engine: Literal["builtin"] = "builtin"
-    """What generates."""
-    data: Literal[1] = 1
-    """Degree of data parallelism inside one engine."""
-    memory: Share | Literal["auto"] = "auto"
-    """The share of the device's memory that the KV cache may take. `auto` is a quarter."""
-    cache_tokens: PositiveInt | None = None
-    """The KV cache's size in tokens, instead of `memory`."""
-    max_running: PositiveInt = 256
-    """The most samples that one engine decodes at once."""
-    sleep_level: Literal[1, 2] = 1
-    """What a colocated engine gives up while the trainer works: its cache, or its weights too."""
-    staleness: Literal[0] = 0
-    """How many steps the engines may lag behind the trainer."""
-    args: dict[str, Any] = {}
-    """Extra arguments for the engine. The built-in one takes none."""
-
-    @model_validator(mode="after")
-    def _nothing_ignored(self) -> Self:
-        if self.args:
-            raise KeyProblem("args", "is set, but the built-in engine takes no extra arguments.")
-        if self.cache_tokens and self.memory != "auto":
-            raise KeyProblem("cache_tokens", "and rollout.memory both set the cache's size. Keep one.")
-        return self
-
-
-class RayConfig(Section):
-    address: Text | None = None
-    """A cluster to join, as `host:port` or `auto`. Without it or `RAY_ADDRESS`, a private Ray is started."""
-    device: Literal["auto", "gpu", "cpu"] = "auto"
-    """What to reserve. `auto` is GPUs if the cluster has any now, so say `gpu` to one that scales up from none."""
-    wait: NonNegativeFloat = 0
-    """Seconds to wait for devices, on a cluster that scales up."""
-    timeout: PositiveFloat = 1800
-    """Seconds for any one collective or call on a worker, such as a whole update."""
-
-
-class SyncConfig(Section):
-    transport: Literal["auto", "shared", "broadcast", "disk"] = "auto"
-    """How weights reach the engines. `auto` is shared memory or CUDA IPC when colocated, and a broadcast when apart."""
-    bucket_mb: PositiveFloat | Literal["auto"] = "auto"
-    """MiB of weights that travel at a time. `auto` is 512 on a GPU and 64 on a CPU."""
 
 
 class CheckpointConfig(Section):
@@ -315,15 +203,14 @@ class Config(Section):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """Of the computation: `auto` is bf16 on a GPU that has it, else fp32. Master weights are always fp32."""
     data: DataConfig
-    rewards: Annotated[tuple[RewardConfig, ...], OneOrMany]
+    rewards: Annotated[tuple[RewardConfig, ...], OneOrMany] = ()
     batch: BatchConfig = BatchConfig()
     sampling: SamplingConfig = SamplingConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     train: TrainConfig = TrainConfig()
     rollout: RolloutConfig = RolloutConfig()
-    teacher: None = None
-    """Distillation is not supported."""
+    teacher: TeacherConfig | None = None
     colocate: tuple[tuple[str, ...], ...] | None = None
     """Lists of roles that share their devices. `null` is `[[train, rollout]]` if their devices are equal, else `[]`."""
     runtime: Literal["auto", "embedded", "ray"] = "auto"
@@ -344,12 +231,9 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _can_learn(self) -> Self:
-        if not self.rewards:
-            raise KeyProblem("rewards", "is empty. Name at least one, such as `rewards: [math]`.")
+        check_recipe(self)
         if self.steps and self.epochs:
             raise KeyProblem("epochs", "and steps are both set. Keep one, or set the other to null.")
-        if self.batch.samples < 2:
-            raise KeyProblem("batch.samples", "is 1, but GRPO learns by comparing samples. Use 2 or more.")
         if self.sampling.temperature == 0:
             raise KeyProblem("sampling.temperature", "is 0, so a prompt's samples would all be the same.")
         return self
@@ -367,15 +251,28 @@ class Config(Section):
 
     @property
     def roles(self) -> dict[str, RoleConfig]:
-        return {"train": self.train, "rollout": self.rollout}
+        """Those that have workers of their own."""
+        roles: dict[str, RoleConfig] = {"train": self.train}
+        if self.algorithm.on_policy:
+            roles["rollout"] = self.rollout
+        if self.teacher and self.teacher.devices:
+            roles["teacher"] = self.teacher
+        return roles
 
     @property
     def pools(self) -> list[tuple[str, ...]]:
         """The roles that share each set of devices."""
-        shared = self.colocate
-        if shared is None:
-            shared = (("train", "rollout"),) if self.train.devices == self.rollout.devices else ()
+        asked = self.colocate
+        if asked is None:
+            asked = (("train", "rollout"),) if self.train.devices == self.rollout.devices else ()
+        shared = [tuple(role for role in pool if role in self.roles) for pool in asked]
         return [*filter(None, shared), *((role,) for role in self.roles if not any(role in pool for pool in shared))]
+
+    @property
+    def correction(self) -> str:
+        """`algorithm.correction`, with `auto` decided."""
+        asked = self.algorithm.correction
+        return asked if asked != "auto" else "truncate" if self.rollout.staleness else "none"
 
     @property
     def devices(self) -> int:
@@ -386,7 +283,21 @@ class Config(Section):
         return self.runtime == "ray" or self.devices > 1 or self.ray.address is not None
 
     @property
+    def portable(self) -> "Config":
+        """For another process, which may lack the code of the rewards and has another working directory."""
+        changes: dict[str, Any] = {
+            "model": _absolute(self.model),
+            "rewards": tuple(RewardConfig(name=reward.reference) for reward in self.rewards),
+            "teacher": self.teacher and self.teacher.model_copy(update={"model": _absolute(self.teacher.model)}),
+        }
+        return self.model_copy(update=changes)
+
+    @property
     def evaluation(self) -> EvalConfig:
         """`eval`, completed from `sampling`."""
         inherited = set(SamplingConfig.model_fields) - self.eval.model_fields_set - {"temperature"}
         return self.eval.model_copy(update={key: getattr(self.sampling, key) for key in inherited})
+
+
+def _absolute(model: str) -> str:
+    return str(folder.resolve()) if (folder := Path(model).expanduser()).is_dir() else model

@@ -1,11 +1,17 @@
 """What every section of the config has in common: frozen, typed, and with no unknown keys."""
 
 import os
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from treadle.errors import suggest
+
+Share = Annotated[float, Field(gt=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+File = Annotated[Text, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
+OneOrMany = BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given])
 
 
 class KeyProblem(ValueError):
@@ -39,6 +45,10 @@ class Section(BaseModel):
         if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
             raise ValueError("cannot be true or false")
         return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    def changed(self) -> list[str]:
+        """The keys that are not at their defaults."""
+        return [key for key, field in type(self).model_fields.items() if getattr(self, key) != field.default]
 
     @classmethod
     def _advice(cls, key: str) -> str:

@@ -12,6 +12,7 @@ from treadle.records import Message
 # The first that a row has wins.
 PROMPT_COLUMNS = ("messages", "prompt", "question", "problem", "query")
 ANSWER_COLUMNS = ("reward_model.ground_truth", "answer", "ground_truth", "solution", "label")
+RESPONSE_COLUMNS = ("response", "output", "completion")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
 
@@ -38,6 +39,33 @@ def understand(row: Mapping[str, Any], columns: Columns, system: str | None) -> 
     if system is not None and messages[0]["role"] not in ("system", "developer"):
         messages.insert(0, {"role": "system", "content": system})
     return messages, _gold(answer)
+
+
+def response_of(row: Mapping[str, Any], columns: Columns) -> str:
+    """What a model should write for this row. A bare gold answer is not that, but a worked solution is."""
+    response = _pick(row, columns.response, RESPONSE_COLUMNS, "response")
+    last = _messages(_pick(row, columns.prompt, PROMPT_COLUMNS, "prompt"))[-1]
+    if last["role"] == "assistant" and not columns.response:
+        response = last["content"]
+    if response is None and not columns.response:
+        texts = (str(_column(row, name)) for name in ("solution", "answer"))
+        response = next((text for text in texts if "####" in text or "\\boxed" in text), None)
+    if response is None or not (text := _messages(response)[-1]["content"]).strip():
+        raise InputError(
+            "algorithm.on_policy is below 1, so some steps train on the data's own responses, but this row has none. "
+            f"End its messages with one, call a column {', '.join(RESPONSE_COLUMNS)}, or set data.columns.response."
+        )
+    return text
+
+
+def teacher_messages(row: Mapping[str, Any], messages: list[Message]) -> list[Message] | None:
+    """A row's `teacher_prompt` is all that the teacher reads or, as text, replaces the last user message."""
+    if not (prompt := _column(row, "teacher_prompt")) or prompt != prompt:
+        return None
+    if isinstance(prompt, list):
+        return _messages(prompt)
+    last = max(at for at, message in enumerate(messages) if message["role"] == "user")
+    return [*messages[:last], {**messages[last], "content": _text(prompt)}, *messages[last + 1 :]]
 
 
 def _pick(row: Mapping[str, Any], named: str | None, usual: Sequence[str], what: str) -> Any:

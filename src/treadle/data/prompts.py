@@ -5,7 +5,9 @@ import hashlib
 import json
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,15 +15,27 @@ from numpy.typing import NDArray
 from treadle.chat.codec import Codec
 from treadle.config.schema import DataConfig
 from treadle.data.jsonl import read_rows
-from treadle.data.layouts import understand
+from treadle.data.layouts import response_of, teacher_messages, understand
 from treadle.errors import InputError
 from treadle.records import Prompt
 
 log = logging.getLogger(__name__)
 
 
-def load_prompts(file: str, data: DataConfig, codec: Codec, room: int | None) -> list[Prompt]:
+@dataclass(frozen=True)
+class Extras:
+    """What else a run reads from each row."""
+
+    teacher_prompt: bool = False
+    response_ends: frozenset[int] | None = None  # To read responses: the ids that can end one.
+    max_tokens: int = 0  # A response may be longer than this only by what its prompt leaves of the room.
+
+
+def load_prompts(
+    file: str, data: DataConfig, codec: Codec, room: int | None, extras: Extras | None = None
+) -> list[Prompt]:
     """`room` is what the model's context leaves for a prompt. Longer prompts are reported and left out, never cut."""
+    extras = extras or Extras()
     limits = {
         "data.max_prompt_tokens": data.max_prompt_tokens,
         "the model's context less max_tokens": room,
@@ -30,16 +44,16 @@ def load_prompts(file: str, data: DataConfig, codec: Codec, room: int | None) ->
     prompts, too_long = [], {}
     for line, row in read_rows(Path(file)):
         try:
-            messages, answer = understand(row, data.columns, data.system)
-            ids = codec.encode(messages)
-            if not ids:
-                raise InputError("this row renders to no tokens at all. Check the chat template.")
+            prompt = _prompt(file, line, row, data, codec, extras)
         except InputError as error:
             raise InputError(f"{file}:{line}: {error}") from None
-        if limit and len(ids) > limit:
-            too_long[line] = len(ids)
+        needed = max(len(prompt.ids), len(prompt.teacher_ids or ())) + max(len(prompt.response) - extras.max_tokens, 0)
+        if limit and len(prompt.ids) > limit:
+            too_long[line] = len(prompt.ids)
+        elif room and needed > room:
+            too_long[line] = needed
         else:
-            prompts.append(Prompt(ids, messages, answer, row, file, line))
+            prompts.append(prompt)
     if too_long:
         report = (
             f"{file}: {len(too_long)} of {len(too_long) + len(prompts)} prompts are over the limit of {limit} tokens "
@@ -51,6 +65,16 @@ def load_prompts(file: str, data: DataConfig, codec: Codec, room: int | None) ->
     if not prompts:
         raise InputError(f"{file}: this file has no rows.")
     return prompts
+
+
+def _prompt(file: str, line: int, row: dict[str, Any], data: DataConfig, codec: Codec, extras: Extras) -> Prompt:
+    messages, answer = understand(row, data.columns, data.system)
+    if not (ids := codec.encode(messages)):
+        raise InputError("this row renders to no tokens at all. Check the chat template.")
+    ends = extras.response_ends
+    response = () if ends is None else codec.response(response_of(row, data.columns), ends)
+    privileged = teacher_messages(row, messages) if extras.teacher_prompt else None
+    return Prompt(ids, messages, answer, row, file, line, response, codec.encode(privileged) if privileged else None)
 
 
 def fingerprint(prompts: Sequence[Prompt]) -> str:

@@ -28,7 +28,8 @@ class Replica(Receiving):
         self.policy = load_policy(source, pick_dtype(config.precision, self.device), self.device)
         detokenize = functools.partial(verbatim, source.tokenizer)
         # It serves nothing until the first sync, since the checkpoint need not be what the trainer holds.
-        self.engine = BuiltinEngine(self.policy, detokenize, config.rollout, longest, compute_thread, version=None)
+        experts = config.algorithm.router_replay == "r3"
+        self.engine = BuiltinEngine(self.policy, detokenize, config.rollout, longest, compute_thread, None, experts)
         self._weights = Offload(keep=False)
         self._running: dict[asyncio.Task[Turn], str] = {}
 

@@ -14,3 +14,13 @@ class SharedWeights:
 
     def publish(self, version: int) -> None:
         self._background.run(self._engine.serve(version))
+
+
+class NoEngine:
+    """For a run that never samples."""
+
+    def release(self) -> None:
+        pass
+
+    def publish(self, version: int) -> None:
+        pass

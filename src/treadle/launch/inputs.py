@@ -1,17 +1,23 @@
 """Reads and checks all that the user supplied, short of the model's weights."""
 
+import logging
 import math
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
+from treadle.algorithms.grpo import Algorithm
+from treadle.algorithms.registry import make_algorithm
 from treadle.chat.codec import Codec
 from treadle.config import Config
 from treadle.config.schema import SamplingConfig
-from treadle.data.prompts import fingerprint, load_prompts
+from treadle.data.prompts import Extras, fingerprint, load_prompts
 from treadle.errors import InputError
+from treadle.launch.models import check_model, find_teacher
 from treadle.model.source import ModelSource, find_model
 from treadle.records import Prompt
 from treadle.rewards.grader import RewardGrader
+
+log = logging.getLogger(__name__)
 
 DEFAULT_STEPS = 100
 
@@ -19,6 +25,9 @@ DEFAULT_STEPS = 100
 @dataclass(frozen=True)
 class Inputs:
     source: ModelSource
+    teacher: ModelSource | None
+    adapter: dict[str, bytes] | None  # The files of a LoRA run's `adapter/`, less the weights.
+    algorithm: Algorithm
     codec: Codec
     grader: RewardGrader
     train: list[Prompt]
@@ -29,14 +38,21 @@ class Inputs:
 
 
 def read_inputs(config: Config, stack: ExitStack, training: bool = True) -> Inputs:
+    algorithm = make_algorithm(config)
     source = find_model(config.model, config.trust_remote_code)
+    teacher, adapter = find_teacher(config, source), check_model(config, source)
     codec = Codec(source.tokenizer, config.data)
-    grader = stack.enter_context(closing(RewardGrader(config.rewards, codec)))
+    grader = stack.enter_context(closing(RewardGrader(config.rewards, codec, config.sampling.max_tokens)))
     grader.start()
+    if config.rewards and not config.algorithm.on_policy:
+        log.warning("The rewards are never called: with algorithm.on_policy 0, nothing is sampled.")
     lengths = []
 
     def load(file: str, section: str, sampling: SamplingConfig) -> list[Prompt]:
-        prompts = load_prompts(file, config.data, codec, _room(source, section, sampling))
+        responds = config.algorithm.on_policy < 1 if section == "sampling" else config.algorithm.on_policy == 0
+        extras = Extras(teacher is not None, source.stop_ids if responds else None, sampling.max_tokens)
+        rooms = [_room(model, section, sampling) for model in (source, teacher) if model]
+        prompts = load_prompts(file, config.data, codec, min(filter(None, rooms), default=None), extras)
         grader.check(prompts)
         lengths.append(max(len(prompt.ids) for prompt in prompts) + sampling.max_tokens)
         return prompts
@@ -46,7 +62,9 @@ def read_inputs(config: Config, stack: ExitStack, training: bool = True) -> Inpu
     steps = config.steps or DEFAULT_STEPS
     if config.epochs:
         steps = math.ceil(round(config.epochs * len(train) / config.batch.prompts, 9))
-    return Inputs(source, codec, grader, train, held_out, max(lengths), steps, fingerprint(train))
+    return Inputs(
+        source, teacher, adapter, algorithm, codec, grader, train, held_out, max(lengths), steps, fingerprint(train)
+    )
 
 
 def _room(source: ModelSource, section: str, sampling: SamplingConfig) -> int | None:

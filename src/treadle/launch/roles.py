@@ -8,9 +8,10 @@ from treadle.protocols import Engine, Learner, Scorer, State, Transport
 
 @dataclass(frozen=True)
 class Roles:
-    engine: Engine
+    engine: Engine | None
     learner: Learner
     state: State
     reference: Scorer | None
+    teacher: Scorer | None
     transport: Transport
     facts: dict[str, Any]  # What was chosen for the run, beyond its config.

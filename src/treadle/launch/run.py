@@ -4,18 +4,22 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from typing import Any, Self
 
+from treadle.algorithms.measures import held_out_divergence
 from treadle.config import Config, ConfigSource, load_config
-from treadle.devices.accelerator import release_memory
+from treadle.devices.accelerator import pick_dtype, prepare_device, release_memory
 from treadle.devices.threads import Background
 from treadle.errors import InputError, RunError
 from treadle.launch import embedded
 from treadle.launch.inputs import read_inputs
+from treadle.launch.models import as_teacher
 from treadle.launch.training import Training, collector
 from treadle.rollout.collector import Evaluation
 from treadle.runs.display import Display
 from treadle.runs.folder import Result, RunFolder
 from treadle.runs.health import always_fails
 from treadle.runs.metrics import describe_eval
+from treadle.trainer.torch.frozen import load_frozen
+from treadle.trainer.torch.sharding import ALONE
 
 
 class Run:
@@ -75,16 +79,22 @@ def evaluate(config: ConfigSource, overrides: Sequence[str] = ()) -> list[dict[s
         inputs = read_inputs(config, stack, training=False)
         first = next(iter(inputs.held_out.values()))[0]
         display.prompt(first, inputs.codec.verbatim(first.ids))
-        engine = embedded.start_engine(config, inputs, background)
-        display.phase("eval")
-        sets = dict(
-            Evaluation(collector(config, inputs, engine, background), inputs.held_out, config.evaluation).collect()
+        dtype = pick_dtype(config.precision, device := prepare_device())
+        student = load_frozen(config, config.model, dtype, device, ALONE, offload=False)
+        if config.teacher:
+            student.teacher = load_frozen(config, config.teacher.model, dtype, device, ALONE)
+        sampler = collector(
+            config, inputs, embedded.start_engine(config, inputs, background, student.policy), background
         )
+        display.phase("eval")
+        sets = dict(Evaluation(sampler, inputs.held_out, config.evaluation).collect())
+        teacher = as_teacher(student.teacher, config, inputs.source, inputs.teacher)
+        divergences = held_out_divergence(inputs.algorithm.divergence, sets, student, teacher) if teacher else {}
     groups = [group for held_out in sets.values() for group in held_out]
     for label in groups[0].episodes[0].failures:
         if all(label in episode.failures for group in groups for episode in group.episodes):
             raise RunError(always_fails(label, groups))
-    return [describe_eval(0, name, held_out, config.eval) for name, held_out in sets.items()]
+    return [describe_eval(0, name, held_out, config.eval, divergences.get(name)) for name, held_out in sets.items()]
 
 
 def _display(stack: ExitStack) -> Display:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from importlib.metadata import version
 
-from treadle.algorithms.grpo import Grpo
+from treadle.algorithms.models import Models
 from treadle.checkpoint.keeper import Contents, Keeper
 from treadle.checkpoint.shelf import Shelf
 from treadle.config import Config
@@ -14,14 +14,16 @@ from treadle.devices.threads import Background
 from treadle.errors import Preempted, WorkerLost
 from treadle.launch import embedded, on_ray
 from treadle.launch.inputs import Inputs
+from treadle.launch.models import as_teacher
 from treadle.launch.resume import check_resume
 from treadle.launch.roles import Roles
 from treadle.loop import Loop
 from treadle.model.loading import describe
 from treadle.protocols import Engine
-from treadle.rollout.collector import Collector, Evaluation, Rollout
+from treadle.rollout.collector import Collector, Evaluation
 from treadle.rollout.draws import Draws
 from treadle.rollout.environments import SingleTurn
+from treadle.rollout.steps import Rollout
 from treadle.runs.display import Display
 from treadle.runs.folder import Result, RunFolder
 from treadle.runs.preemption import Preemption
@@ -103,24 +105,35 @@ class Training:
         config, inputs, folder = self._config, self._inputs, self._folder
         versions = {name: version(name) for name in ("treadle", "torch", "transformers")}
         facts = {"steps": inputs.steps, "data": inputs.fingerprint, **roles.facts, "versions": versions}
-        run = {"config": resolved(config), "backend": config.train.backend, **facts}
+        run = {"config": resolved(config), "backend": config.train.backend, "base": config.portable.model, **facts}
         contents, shelf = Contents(run, describe(inputs.source)), Shelf(folder.path)
         sampler = collector(config, inputs, roles.engine, background, self._preemption.check)
+        draws, teacher = (
+            Draws(Shuffled(inputs.train, config.seed)),
+            as_teacher(roles.teacher, config, inputs.source, inputs.teacher),
+        )
+        descriptions = ({"adapter": inputs.adapter} if inputs.adapter else {}) | {"model": contents.description}
         return Loop(
             steps=inputs.steps,
-            rollout=Rollout(sampler, Draws(Shuffled(inputs.train, config.seed)), config.batch, config.sampling),
+            rollout=Rollout(sampler, draws, config.batch, config.sampling, config.algorithm),
             evaluation=Evaluation(sampler, inputs.held_out, config.evaluation),
-            algorithm=Grpo(config.algorithm, config.batch.updates, roles.reference),
-            learner=roles.learner,
+            algorithm=inputs.algorithm,
+            models=Models(roles.learner, roles.reference, teacher),
             transport=roles.transport,
             checkpoints=Keeper(config.checkpoint, config.recovery.silence, shelf, roles.state, contents, folder.logs),
-            record=Recorder(config, facts, contents.description, inputs.codec, folder, self._display),
+            record=Recorder(config, facts, descriptions, inputs.codec, folder, self._display),
         )
 
 
 def collector(
-    config: Config, inputs: Inputs, engine: Engine, background: Background, check: Callable[[], None] = lambda: None
-) -> Collector:
+    config: Config,
+    inputs: Inputs,
+    engine: Engine | None,
+    background: Background,
+    check: Callable[[], None] = lambda: None,
+) -> Collector | None:
+    if engine is None:
+        return None
     return Collector(engine, SingleTurn(inputs.grader), background, config.seed, inputs.source.stop_ids, check)
 
 

@@ -1,13 +1,14 @@
 """From hidden states to log-probabilities, one slice of the vocabulary at a time, in both directions.
 
-Shapes: P tokens, W the hidden width, V the vocabulary, C the ids in one slice.
+Shapes: P tokens, W the hidden width, V the vocabulary, C the ids in one slice, K the ids asked about for each token.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.devices.accelerator import tile_elements
@@ -15,62 +16,98 @@ from treadle.devices.matmul import product
 from treadle.records import Scores
 
 MIN_SLICE = 256
+ABSENT = -30.0  # A teacher's log-probability of an id that only the student's head has.
 
 
 @dataclass(frozen=True)
 class Head:
-    """logits = softcap(scale x (hidden @ weight.T + bias))."""
+    """logits = softcap(scale x (hidden @ weight.T + bias)) / temperature."""
 
-    weight: Tensor  # [V, W]
+    weight: Tensor | None  # [V, W]. None for a head of no known form, whose "hidden states" are its whole logits.
     bias: Tensor | None = None
     scale: float = 1.0
     softcap: float | None = None
+    temperature: float = 1.0
 
     def logits(self, hidden: Tensor, ids: slice = slice(None)) -> Tensor:
         """[P, C] in fp32, outside autograd."""
+        if self.weight is None:
+            return hidden[:, ids].float() / self.temperature
         logits = product(hidden.to(self.weight.dtype), self.weight[ids]).float()
         if self.bias is not None:
             logits += self.bias[ids]
         if self.scale != 1:
             logits *= self.scale
-        return logits if self.softcap is None else logits.div_(self.softcap).tanh_().mul_(self.softcap)
+        if self.softcap is not None:
+            logits.div_(self.softcap).tanh_().mul_(self.softcap)
+        return logits if self.temperature == 1 else logits.div_(self.temperature)
 
-    def score(self, hidden: Tensor, targets: Tensor, temperature: float) -> Scores[Tensor]:
-        return Scores(*_Score.apply(hidden.to(self.weight.dtype), self.weight, self.bias, targets, self, temperature))
+    def score(
+        self, hidden: Tensor, targets: Tensor, ids: Tensor | None = None, teacher: "Target | None" = None
+    ) -> Scores[Tensor]:
+        """`ids` is [P, K]."""
+        hidden = hidden if self.weight is None else hidden.to(self.weight.dtype)
+        asked = targets[:, None] if ids is None else torch.cat([targets[:, None], ids], dim=1)
+        logprobs, entropy, divergence = _Score.apply(hidden, self.weight, self.bias, asked, self, teacher)
+        at_ids = None if ids is None else logprobs[:, 1:]
+        return Scores(logprobs[:, 0], entropy, at_ids=at_ids, divergence=divergence if teacher else None)
 
-    def slices(self, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Each slice of ids, whether each target is in it as [P, 1], and if so where."""
-        size = max(MIN_SLICE, tile_elements(targets.device) // max(len(targets), 1) // MIN_SLICE * MIN_SLICE)
-        for start in range(0, len(self.weight), size):
-            end = min(start + size, len(self.weight))
-            column = (targets[:, None] - start).clamp(0, end - start - 1)
-            yield slice(start, end), column + start == targets[:, None], column
+    @torch.no_grad()
+    def likeliest(self, hidden: Tensor, count: int) -> Tensor:
+        """[P, count] ids."""
+        best, ids = hidden.new_zeros(len(hidden), 0, dtype=torch.float32), hidden.new_zeros(len(hidden), 0).long()
+        for part in self.slices(hidden):
+            logits, found = self.logits(hidden, part).topk(min(count, part.stop - part.start), sorted=False)
+            best, kept = (both := torch.cat([best, logits], dim=1)).topk(min(count, both.shape[1]))
+            ids = torch.cat([ids, found + part.start], dim=1).gather(1, kept)
+        return ids
+
+    @torch.no_grad()
+    def normaliser(self, hidden: Tensor) -> Tensor:
+        """[P, 1]"""
+        by_slice = [self.logits(hidden, part).logsumexp(1) for part in self.slices(hidden)]
+        return torch.stack(by_slice, dim=1).logsumexp(1, keepdim=True)
+
+    def slices(self, hidden: Tensor) -> Iterator[slice]:
+        width = hidden.shape[1] if self.weight is None else len(self.weight)
+        size = max(MIN_SLICE, tile_elements(hidden.device) // max(len(hidden), 1) // MIN_SLICE * MIN_SLICE)
+        return (slice(start, min(start + size, width)) for start in range(0, width, size))
 
 
-class LogitsHead:
-    """Stands in where a model's head is not of the form above, and its "hidden states" are its whole logits."""
+class Target:
+    """A teacher's distribution at each of P tokens, and how a student's is compared with it."""
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return hidden.float()
+    def __init__(self, head: Head, hidden: Tensor, terms: Callable[[Tensor, Tensor], Tensor]) -> None:
+        self._head, self._hidden, self._terms = head, hidden, terms
+        self._normaliser = head.normaliser(hidden)
 
-    def score(self, hidden: Tensor, targets: Tensor, temperature: float) -> Scores[Tensor]:
-        logprobs = (hidden.float() / temperature).log_softmax(-1)
-        return Scores(logprobs.gather(1, targets[:, None])[:, 0], torch.special.entr(logprobs.detach().exp()).sum(-1))
+    def compare(self, student: Tensor, ids: slice) -> tuple[Tensor, Tensor]:
+        """[P, C] log-probabilities give each token's sum of terms, and its derivative by each of them."""
+        teacher = self._head.logits(self._hidden, ids).sub_(self._normaliser)
+        if missing := student.shape[1] - teacher.shape[1]:
+            teacher = F.pad(teacher, (0, missing), value=ABSENT)
+        with torch.enable_grad():
+            sums = self._terms(teacher, student := student.detach().requires_grad_()).sum(1)
+            return sums.detach(), torch.autograd.grad(sums.sum(), student)[0]
+
+
+def _within(ids: Tensor, part: slice) -> tuple[Tensor, Tensor]:
+    """Whether each id is in the slice, and if so where."""
+    column = (ids - part.start).clamp(0, part.stop - part.start - 1)
+    return column + part.start == ids, column
 
 
 class _Score(torch.autograd.Function):
-    """Keeps only each token's normaliser for the backward pass, which computes the logits again."""
+    """Keeps a few numbers a token for the backward pass, which computes the logits again."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head, temperature: float
-    ) -> tuple[Tensor, Tensor]:
-        chosen = torch.zeros(len(targets), 1, device=hidden.device)
+        ctx: Any, hidden: Tensor, weight: Any, bias: Any, ids: Tensor, head: Head, teacher: Target | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        chosen = torch.zeros(ids.shape, device=hidden.device)
         normalisers, means = [], []  # For each slice: its log-sum-exp, and its mean logit under its own softmax.
-        for ids, inside, column in head.slices(targets):
-            logits = head.logits(hidden, ids)
-            if temperature != 1:
-                logits /= temperature
+        for part in head.slices(hidden):
+            logits, (inside, column) = head.logits(hidden, part), _within(ids, part)
             chosen = torch.where(inside, logits.gather(1, column), chosen)
             peak = logits.amax(1, keepdim=True)
             masses = logits.sub_(peak).exp()
@@ -80,31 +117,55 @@ class _Score(torch.autograd.Function):
         by_slice = torch.cat(normalisers, dim=1)
         normaliser = by_slice.logsumexp(1, keepdim=True)
         entropy = (by_slice.softmax(1) * (normaliser - torch.cat(means, dim=1))).sum(1)
-        ctx.save_for_backward(hidden, weight, bias, targets, normaliser)
-        ctx.form = (head.scale, head.softcap, temperature)
-        ctx.mark_non_differentiable(entropy)
-        return (chosen - normaliser)[:, 0], entropy
+        divergence, pull = torch.zeros_like(entropy), torch.zeros_like(entropy)
+        if teacher:
+            for part in head.slices(hidden):
+                sums, slopes = teacher.compare(head.logits(hidden, part).sub_(normaliser), part)
+                divergence += sums
+                pull += slopes.sum(1)
+        ctx.save_for_backward(hidden, weight, bias, ids, normaliser, entropy, pull)
+        ctx.head, ctx.teacher = replace(head, weight=None, bias=None), teacher
+        ctx.set_materialize_grads(False)
+        return chosen - normaliser, entropy, divergence
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, normaliser = ctx.saved_tensors
-        scale, softcap, temperature = ctx.form
-        head = Head(weight, bias, scale, softcap)
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, *saved = ctx.saved_tensors
+        head = replace(ctx.head, weight=weight, bias=bias)
         for_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         for_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        factor = grad[:, None] * (-scale / temperature)
-        for ids, inside, column in head.slices(targets):
-            logits = head.logits(hidden, ids)
-            slope = factor if softcap is None else factor * (1 - (logits / softcap).square())
-            if temperature != 1:
-                logits /= temperature
-            # The derivative of a log-softmax is the target's one-hot less the probabilities.
-            for_logits = logits.sub_(normaliser).exp_().scatter_add_(1, column, -inside.float()).mul_(slope)
+        grads = tuple(None if grad is None else grad * (head.scale / head.temperature) for grad in grads)
+        for part in head.slices(hidden):
+            logits = head.logits(hidden, part)
+            slope = None if head.softcap is None else 1 - (logits * (head.temperature / head.softcap)).square()
+            for_logits = _for_logits(logits, part, ctx.teacher, saved, grads)
+            for_logits = for_logits if slope is None else for_logits.mul_(slope)
+            if weight is None:
+                for_hidden[:, part] = for_logits
+                continue
             for_logits = for_logits.to(weight.dtype)
-            for_hidden += product(for_logits, weight[ids].T)
+            for_hidden += product(for_logits, weight[part].T)
             if for_weight is not None:
-                for_weight[ids] = product(for_logits.T, hidden.T)
+                for_weight[part] = product(for_logits.T, hidden.T)
             if for_bias is not None:
-                for_bias[ids] = for_logits.sum(0)
+                for_bias[part] = for_logits.sum(0)
         return for_hidden.to(hidden.dtype), for_weight, for_bias, None, None, None
+
+
+def _for_logits(logits: Tensor, part: slice, teacher: Any, saved: list[Tensor], grads: tuple[Any, ...]) -> Tensor:
+    """Through a log-softmax: each id's own derivative, less its probability times the sum of them all."""
+    (ids, normaliser, entropy, pull), (by_logprobs, by_entropy, by_divergence) = saved, grads
+    logprobs, total, own = logits.sub_(normaliser), torch.zeros_like(normaliser), None
+    if by_logprobs is not None:
+        total = total + by_logprobs.sum(1, keepdim=True)
+    if by_entropy is not None:
+        total = total + by_entropy[:, None] * (logprobs + entropy[:, None])
+    if by_divergence is not None:
+        total = total + (by_divergence * pull)[:, None]
+        own = teacher.compare(logprobs, part)[1] * by_divergence[:, None]
+    result = logprobs.exp_().mul_(-total)
+    if by_logprobs is not None:
+        inside, column = _within(ids, part)
+        result.scatter_add_(1, column, by_logprobs * inside)
+    return result if own is None else result.add_(own)

@@ -2,6 +2,7 @@
 
 import contextlib
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,14 @@ from treadle.model.policy import Policy
 from treadle.model.probe import probe
 from treadle.model.source import ModelSource
 
+Adapt = Callable[[Any], None]  # Adds adapters to a model that has just been made.
 
-def load_model(source: ModelSource, dtype: torch.dtype) -> Any:
-    """The stock model on the CPU. It stays in evaluation mode for good, which is what turns dropout off."""
+
+def load_model(source: ModelSource, dtype: torch.dtype | str, mapped: bool = False) -> Any:
+    """The stock model on the CPU. It stays in evaluation mode for good, which is what turns dropout off.
+
+    With `mapped`, parameters may stay windows on the files, which take no memory and cannot be offloaded.
+    """
     if getattr(source.config, "quantization_config", None):
         raise InputError(f"model: {source.name} is quantised, and cannot be trained. Use its unquantised release.")
     try:
@@ -31,7 +37,7 @@ def load_model(source: ModelSource, dtype: torch.dtype) -> Any:
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"model: {source.name} lacks {len(missing)} of its weights, such as {missing[0]}.")
     for parameter in model.parameters():
-        if not parameter.untyped_storage().resizable():  # A window on the file, which could not be offloaded.
+        if not mapped and not parameter.untyped_storage().resizable():
             parameter.data = parameter.data.clone()
     return model.eval()
 
@@ -58,7 +64,9 @@ def describe(source: ModelSource) -> dict[str, bytes]:
         return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def load_policy(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Policy:
-    model = load_model(source, dtype).to(device)
-    use_fastest(model)
+def load_policy(source: ModelSource, dtype: torch.dtype, device: torch.device, adapt: Adapt | None = None) -> Policy:
+    model = load_model(source, dtype)
+    if adapt:
+        adapt(model)
+    use_fastest(model.to(device))
     return Policy(model, probe(model, dtype), dtype)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from treadle.model.lora import is_adapter, stored_name
+
 Geometry = tuple[tuple[int, ...], tuple[int, ...], int]  # Shape, strides and offset.
 
 
@@ -17,6 +19,10 @@ Geometry = tuple[tuple[int, ...], tuple[int, ...], int]  # Shape, strides and of
 class Part:
     name: str  # In the checkpoint.
     geometry: Geometry
+
+    @classmethod
+    def whole(cls, name: str, tensor: Tensor) -> "Part":
+        return cls(name, _whole(tensor.shape))
 
     def of(self, parameter: Tensor) -> Tensor:
         """A view, so writing to it writes to the parameter."""
@@ -38,10 +44,15 @@ class Part:
         return tuple(offsets), Part(self.name, (tuple(sizes), strides, offset)).of(rows)
 
 
+def own_parameters(model: Any) -> dict[str, Tensor]:
+    """Tied ones once, and as the model names them without its adapters."""
+    return {stored_name(name): parameter for name, parameter in model.named_parameters() if not is_adapter(name)}
+
+
 def stored_tensors(model: Any) -> dict[str, Tensor]:
-    """The parameters, tied ones once, and the buffers that a checkpoint holds."""
+    """Those, and the buffers that a checkpoint holds."""
     stored = model.state_dict(keep_vars=True)
-    return dict(model.named_parameters()) | {name: buffer for name, buffer in model.named_buffers() if name in stored}
+    return own_parameters(model) | {name: buffer for name, buffer in model.named_buffers() if name in stored}
 
 
 def checkpoint_parts(model: Any) -> dict[str, list[Part]]:

@@ -1,15 +1,20 @@
 """A causal language model as the engine and the trainer both use it: hidden states first, and the head apart."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from treadle.model.attention import Plan, TreePlan
-from treadle.model.head import Head, LogitsHead
-from treadle.records import Forest, Scores
+from treadle.model.head import Head
+from treadle.model.routing import Routes, Routing
+from treadle.records import Forest
 
 
 @dataclass(frozen=True)
@@ -32,32 +37,50 @@ class Policy(nn.Module):
         self.model = model
         self.abilities = abilities
         self.dtype = dtype  # Of the computation. A sharded model stores its parameters in another.
+        self.routing: Routing | None = None  # Only for router replay.
 
     @property
     def device(self) -> torch.device:
         return self.model.device
 
     @property
-    def head(self) -> Head | LogitsHead:
+    def head(self) -> Head:
         if self.abilities.head is None:
-            return LogitsHead()
+            return Head(None)
         linear = self.model.get_output_embeddings()
         return Head(linear.weight, linear.bias, *self.abilities.head)
 
-    def forward(self, forest: Forest, temperature: float) -> Scores[Tensor]:
-        """Score a forest's targets. Off the fast path, no branch of it may have ancestors."""
-        tokens, positions, sources, targets = (
-            torch.from_numpy(array).to(self.device)
-            for array in (forest.tokens, forest.positions, forest.sources, forest.targets)
-        )
+    def forward(self, forest: Forest) -> Tensor:
+        """The hidden state that predicts each target. Off the fast path, no branch of the forest may have ancestors."""
+        tokens, positions = (torch.from_numpy(array).to(self.device) for array in (forest.tokens, forest.positions))
         if self.abilities.packs:
             hidden = self.packed(tokens, positions, TreePlan(forest.branches, self.device))
         else:
-            # A row each. Padding on the right needs no mask, since no token looks ahead.
+            hidden = self.run(self._rows(tokens, forest), use_cache=False)[0].flatten(0, 1)
+        return hidden.index_select(0, self._places(forest, forest.sources))
+
+    @contextlib.contextmanager
+    def routed(self, forest: Forest) -> Iterator[Routes | None]:
+        """Inside it, the forest's tokens go to its experts, if it has any."""
+        if self.routing is None:
+            yield None
+            return
+        given = None if forest.experts is None else torch.from_numpy(forest.experts).to(self.device, torch.long)
+        if given is not None and not self.abilities.packs:
+            given = self._rows(given, forest).flatten(0, 1)
+        with self.routing.watching(given) as choices:
+            yield Routes(choices, forest, self._places(forest, np.arange(len(forest.tokens))))
+
+    def _rows(self, values: Tensor, forest: Forest) -> Tensor:
+        """A row for each branch. Padding on the right needs no mask, since no token looks ahead."""
+        return pad_sequence(list(values.split([branch.length for branch in forest.branches])), batch_first=True)
+
+    def _places(self, forest: Forest, tokens: NDArray[np.int64]) -> Tensor:
+        """Where some of the forest's tokens are among all that the model is given."""
+        if not self.abilities.packs:
             lengths = [branch.length for branch in forest.branches]
-            rows, _ = self.run(pad_sequence(list(tokens.split(lengths)), batch_first=True), use_cache=False)
-            hidden = torch.cat([row[:length] for row, length in zip(rows, lengths, strict=True)])
-        return self.head.score(hidden.index_select(0, sources), targets, temperature)
+            tokens = (np.repeat(np.arange(len(lengths)) * max(lengths), lengths) + forest.positions)[tokens]
+        return torch.from_numpy(tokens).to(self.device)
 
     def packed(self, tokens: Tensor, positions: Tensor, plan: Plan) -> Tensor:
         """The hidden states of a flat pack of tokens."""

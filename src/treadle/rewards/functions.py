@@ -1,27 +1,24 @@
 """Finds a reward function by its name, and calls it by the names of its parameters. This runs in the workers."""
 
 import asyncio
-import functools
-import importlib
-import importlib.util
 import inspect
 import math
 import re
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
+from treadle.devices.imports import find
 from treadle.errors import InputError, suggest
 
 BUILT_IN = {
+    "cosine": "treadle.rewards.maths:cosine",
     "exact": "treadle.rewards.text:exact",
     "f1": "treadle.rewards.text:f1",
     "format": "treadle.rewards.text:format",
     "math": "treadle.rewards.maths:math",
     "regex": "treadle.rewards.text:regex",
+    "repetition": "treadle.rewards.text:repetition",
 }
 
 
@@ -69,32 +66,9 @@ class RewardFunction:
 
 
 def _find(name: str) -> Callable[..., Any]:
-    place, colon, attribute = BUILT_IN.get(name, name).rpartition(":")
-    if not colon or not place:
+    place, _, attribute = (reference := BUILT_IN.get(name, name)).rpartition(":")
+    if not place:
         raise InputError(f"there is no such built-in. {suggest(name, BUILT_IN)} Name your own as file.py:function.")
-    module = _import_file(Path(place).expanduser()) if place.endswith(".py") else _import_module(place)
-    try:
-        function = functools.reduce(getattr, attribute.split("."), module)
-    except AttributeError:
-        defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise InputError(f"{place} has no `{attribute}`. {suggest(attribute, defined) if defined else ''}") from None
-    if not callable(function) or inspect.isclass(function):
+    if not callable(function := find(reference)) or inspect.isclass(function):
         raise InputError(f"`{attribute}` in {place} is not a function.")
     return function
-
-
-def _import_module(name: str) -> ModuleType:
-    sys.path.append(str(Path.cwd()))
-    return importlib.import_module(name)
-
-
-def _import_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise InputError(f"there is no file {path}.")
-    # Its neighbours can be imported, but come last: a user's `math.py` must not replace the standard one.
-    sys.path.append(str(path.resolve().parent))
-    spec = importlib.util.spec_from_file_location(f"treadle_reward_{path.stem}", path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module

@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class RewardGrader:
-    def __init__(self, rewards: Sequence[RewardConfig], codec: Codec) -> None:
+    def __init__(self, rewards: Sequence[RewardConfig], codec: Codec, max_tokens: int) -> None:
+        self._max_tokens = max_tokens
         self._codec = codec
         self._rewards = dict(zip(_labels(rewards), rewards, strict=True))
         self._pools: dict[str, RewardPool] = {}
@@ -96,6 +97,7 @@ class RewardGrader:
             "completion": completion,
             "completion_ids": list(last.ids),
             "reply": reply_of(rendered, completion),
+            "max_tokens": self._max_tokens,
             "finish_reason": last.finish_reason,
             "answer": prompt.answer,
             "solution_str": completion,

@@ -1,6 +1,8 @@
-"""The built-in `math` reward. This file finds the final answer, and math-verify judges it."""
+"""The built-in `math` and `cosine` rewards. This file finds the final answer, and math-verify judges it."""
 
 import re
+from collections.abc import Sequence
+from math import cos, pi
 from typing import Any
 
 from math_verify import LatexExtractionConfig, parse, verify
@@ -21,6 +23,21 @@ def math(reply: str, answer: Any) -> float | None:
     accepted = [_read_gold(gold) for gold in golds(answer)]
     given = _read_reply(untagged(reply)) if accepted else []
     return max((float(verify(gold, given)) for gold in accepted), default=None)
+
+
+def cosine(
+    reply: str,
+    answer: Any,
+    completion_ids: Sequence[int],
+    max_tokens: int,
+    correct: tuple[float, float] = (1.0, 0.5),
+    wrong: tuple[float, float] = (-0.5, 0.0),
+) -> float | None:
+    """Favours short right answers and long wrong ones. Each pair is the score with no tokens and with `max_tokens`."""
+    if (right := math(reply, answer)) is None:
+        return None
+    shortest, longest = correct if right else wrong
+    return shortest + (longest - shortest) * (1 - cos(pi * min(len(completion_ids) / max_tokens, 1))) / 2
 
 
 def _read_gold(gold: str) -> list[Any]:

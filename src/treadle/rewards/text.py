@@ -64,3 +64,10 @@ def format(prompt: str, completion: str, reply: str, answer_tags: bool = False) 
 def regex(reply: str, pattern: str) -> float:
     """1 if the pattern is found in the reply."""
     return float(re.search(pattern, reply) is not None)
+
+
+def repetition(completion: str, n: int = 3) -> float:
+    """From 0 down to -1: minus the share of its runs of `n` words that have come before."""
+    words = completion.lower().split()
+    runs = [tuple(words[start : start + n]) for start in range(len(words) - n + 1)]
+    return len(set(runs)) / len(runs) - 1 if runs else 0.0

@@ -8,9 +8,10 @@ import pickle
 import sys
 import traceback
 from multiprocessing.connection import Connection
-from pathlib import Path
 
+from treadle.devices import imports
 from treadle.errors import InputError, summary
+from treadle.rewards import functions
 from treadle.rewards.functions import RewardFunction
 
 
@@ -36,7 +37,7 @@ def serve(connection: Connection) -> None:
 
 
 def _user_frames(error: BaseException) -> list[traceback.FrameSummary]:
-    ours = (__file__, str(Path(__file__).with_name("functions.py")))
+    ours = (__file__, functions.__file__, imports.__file__)
     frames = traceback.extract_tb(error.__traceback__)
     return [frame for frame in frames if frame.filename not in ours and "importlib" not in frame.filename]
 

@@ -3,14 +3,13 @@
 import asyncio
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from treadle.config.schema import BatchConfig, EvalConfig, SamplingConfig
+from treadle.config.schema import EvalConfig, SamplingConfig
 from treadle.devices.threads import Background
 from treadle.protocols import Engine, Environment
 from treadle.records import Episode, Group, Ids, Prompt, Request, Turn
-from treadle.rollout.draws import Draws
 
 
 @dataclass(frozen=True)
@@ -66,24 +65,16 @@ class Collector:
         return await self.environment(prompt, sample)
 
 
-@dataclass(frozen=True)
-class Rollout:
-    """The groups of each training step."""
-
-    collector: Collector
-    draws: Draws
-    batch: BatchConfig
-    sampling: SamplingConfig
-
-    def collect(self) -> list[Group]:
-        return self.collector.collect("train", self.draws.take(self.batch.prompts), self.batch.samples, self.sampling)
+def responses(prompts: Iterable[tuple[int, Prompt]]) -> list[Group]:
+    """For each (draw, prompt), a group of the one response that the data has."""
+    return [Group(draw, it, (Episode((Turn(it.ids, it.response, (), (), "stop"),)),)) for draw, it in prompts]
 
 
 @dataclass(frozen=True)
 class Evaluation:
     """The groups of each held-out set. They have the same seeds every time, so that only the weights differ."""
 
-    collector: Collector
+    collector: Collector | None  # None if there is no engine, and the data's own responses stand in.
     sets: Mapping[str, Sequence[Prompt]]
     config: EvalConfig
 
@@ -93,6 +84,9 @@ class Evaluation:
     def collect(self) -> Iterator[tuple[str, list[Group]]]:
         collector = self.collector
         for name, prompts in self.sets.items():
+            if collector is None:
+                yield name, responses(enumerate(prompts))
+                continue
             groups = collector.collect(f"eval/{name}", list(enumerate(prompts)), self.config.samples, self.config)
             # Prefixes left in the cache would change the rounding of what is sampled next.
             collector.background.run(collector.engine.flush())

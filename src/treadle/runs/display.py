@@ -13,6 +13,8 @@ from treadle.records import Prompt
 
 _STEP_FIELDS = {
     "reward": "reward {:.3f}",
+    "divergence": "divergence {:.4f}",
+    "teacher_kl": "teacher {:.3f}",
     "loss": "loss {:.3g}",
     "grad_norm": "grad {:.3g}",
     "entropy": "entropy {:.3g}",
@@ -73,7 +75,7 @@ class Display(logging.Handler):
         self._bar.update(self._task, description=name)
 
     def step(self, line: Mapping[str, Any], steps: int) -> None:
-        fields = [form.format(line[key]) for key, form in _STEP_FIELDS.items() if line[key] is not None]
+        fields = [form.format(line[key]) for key, form in _STEP_FIELDS.items() if line.get(key) is not None]
         self.say("  ".join([f"step {line['step']}/{steps}", *fields, *_failures(line)]))
         self._bar.update(self._task, completed=line["step"], total=steps)
 
@@ -83,7 +85,8 @@ class Display(logging.Handler):
 
 def eval_summary(line: Mapping[str, Any]) -> str:
     parts = [key for key in line if key.startswith("rewards/")]
-    shown = ["reward", *(parts if len(parts) > 1 else ()), *(key for key in line if key.startswith("pass@"))]
+    shown = ["reward", *(parts if len(parts) > 1 else ())] if parts else []
+    shown += [key for key in line if key.startswith(("pass@", "divergence"))]
     fields = [f"{key} {'none' if line[key] is None else format(line[key], '.3f')}" for key in shown]
     return "  ".join([f"{line['set']} ({line['count']} prompts)", *fields, *_failures(line)])
 

@@ -77,12 +77,13 @@ class RunFolder:
         except OSError as error:
             raise RunError(f"{self.path} cannot be written to: {error.strerror}.") from None
 
-    def finish(self, description: Mapping[str, bytes], write_weights: Callable[[Path], None]) -> Result:
-        """`model/` appears only once it is whole."""
+    def finish(self, descriptions: Mapping[str, Mapping[str, bytes]], write: Callable[[Path, bool], None]) -> Result:
+        """`model/` and `adapter/` each appear only once they are whole."""
         try:
-            with replacing(self.path / "model") as draft:
-                write_files(draft, description)
-                write_weights(draft)
+            for name, files in descriptions.items():
+                with replacing(self.path / name) as draft:
+                    write_files(draft, files)
+                    write(draft, name == "adapter")
             self.logs.sync()
             self._set_facts(self.facts() | {"finished": True})
         except OSError as error:

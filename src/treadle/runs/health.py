@@ -36,9 +36,9 @@ class Health:
         for label in groups[0].episodes[0].scores:
             if self._persists(f"failures/{label}", line[f"failures/{label}"] == 1):
                 raise RunError(always_fails(label, groups))
-        if self._persists("unscored", line["unscored"] == 1):
+        if groups[0].episodes[0].scores and self._persists("unscored", line["unscored"] == 1):
             raise RunError("No episode has been scored for some steps: every reward returned None or NaN, or failed.")
-        if self._persists("gradient", line["skipped_updates"] == self._config.batch.updates):
+        if self._persists("gradient", line.get("skipped_updates") == self._config.batch.updates):
             raise RunError("The gradient keeps being NaN or infinite. None of those updates reached the weights.")
 
     def _persists(self, trouble: str, present: bool) -> bool:
@@ -49,25 +49,25 @@ class Health:
 
     def _advice(self, line: Mapping[str, Any]) -> dict[str, str]:
         advice = {}
-        if line["flat_groups"] == 1 and line["reward"] is not None:
+        if line["flat_groups"] == 1 and line["reward"] is not None and not self._config.teacher:
             advice["flat"] = (
                 f"all groups are flat: each prompt's samples got the same reward (mean {line['reward']:.3g}), so there "
                 "was nothing to learn. If it lasts, the task is solved, too hard or misgraded: read samples.jsonl, "
                 "then try other prompts, partial credit or more batch.samples."
             )
-        if line["truncated"] > 0.5:
+        if line["truncated"] > 0.5 and self._config.rewards:
             advice["truncated"] = (
                 f"{line['truncated']:.0%} of completions were cut off at sampling.max_tokens "
                 f"({self._config.sampling.max_tokens}), so the reward saw unfinished text. "
                 "Raise it, unless the model is meant to learn to be brief."
             )
-        if line["logprob_gap"] > (limit := GAP_LIMITS[self._precision]):
+        if (line.get("logprob_gap") or 0) > (limit := GAP_LIMITS[self._precision]):
             advice["gap"] = (
                 f"logprob_gap is {line['logprob_gap']:.2g}, and rounding in {self._precision} explains at most "
                 f"{limit:g}. The engine and the trainer disagree about the policy, which biases the gradient."
                 + (" See whether precision: fp32 closes it." if self._precision != "fp32" else "")
             )
-        if line["skipped_updates"]:
+        if line.get("skipped_updates"):
             advice["gradient"] = "a gradient was not finite, so its update was skipped. See skipped_updates."
         return advice
 

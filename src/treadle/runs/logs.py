@@ -62,11 +62,13 @@ class Logs:
         return [json.loads(line) for line in text.splitlines() if line.strip()]
 
     def held_out(self) -> dict[int, float]:
-        """The mean reward over the sets, at each step that was evaluated."""
+        """The mean over the sets, at each step that was evaluated, of the reward or else minus the divergence."""
         rewards = defaultdict(list)
         for line in self.read("eval"):
             if line["reward"] is not None:
                 rewards[line["step"]].append(line["reward"])
+            elif line.get("divergence") is not None and not any(key.startswith("rewards/") for key in line):
+                rewards[line["step"]].append(-line["divergence"])
         return {step: statistics.fmean(values) for step, values in rewards.items()}
 
     def _path(self, name: str) -> Path:

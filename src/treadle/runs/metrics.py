@@ -29,9 +29,13 @@ def describe(groups: Sequence[Group]) -> dict[str, Any]:
     }
 
 
-def describe_eval(step: int, name: str, groups: Sequence[Group], config: EvalConfig) -> dict[str, Any]:
+def describe_eval(
+    step: int, name: str, groups: Sequence[Group], config: EvalConfig, divergence: float | None = None
+) -> dict[str, Any]:
     line = {"step": step, "set": name, "count": len(groups), **describe(groups)}
-    if (samples := config.samples) > 1:
+    if divergence is not None:
+        line["divergence"] = divergence
+    if (samples := config.samples) > 1 and groups[0].episodes[0].scores:
         first = next(iter(groups[0].episodes[0].scores))
         scores = [[episode.scores[first] for episode in group.episodes] for group in groups]
         passes = [sum(score is not None and score >= config.pass_score for score in group) for group in scores]

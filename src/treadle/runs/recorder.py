@@ -11,7 +11,7 @@ from typing import Any
 
 from treadle.chat.codec import Codec
 from treadle.config import Config
-from treadle.records import Group, Outcome
+from treadle.records import Group, Outcome, Sampled
 from treadle.runs.display import Display
 from treadle.runs.folder import Result, RunFolder
 from treadle.runs.health import Health
@@ -23,15 +23,15 @@ class Recorder:
         self,
         config: Config,
         facts: Mapping[str, Any],
-        description: Mapping[str, bytes],
+        descriptions: Mapping[str, Mapping[str, bytes]],
         codec: Codec,
         folder: RunFolder,
         display: Display,
     ) -> None:
-        """`facts` are for run.json, and `description` is the files of `model/` other than its weights."""
+        """`facts` are for run.json. `descriptions` are `model/` and any `adapter/`, less the weights."""
         self._config = config
         self._facts = facts
-        self._description = description
+        self._descriptions = descriptions
         self._codec = codec
         self._folder = folder
         self._display = display
@@ -59,9 +59,10 @@ class Recorder:
         yield
         self._seconds[name] += time.perf_counter() - start
 
-    def step(self, step: int, groups: Sequence[Group], outcome: Outcome) -> None:
+    def step(self, step: int, sampled: Sampled, outcome: Outcome) -> None:
+        groups = sampled.groups
         self._keep("samples", {"step": step}, transcripts(groups, self._codec, outcome.advantages))
-        line = {"step": step, **describe(groups), **outcome.metrics}
+        line = {"step": step, **describe(groups), **sampled.metrics, **outcome.metrics}
         line["flat_groups"] = statistics.fmean(group.flat for group in groups)
         now = time.perf_counter()
         line["seconds"] = now - self._last_line - self._seconds.pop("eval", 0) - self._seconds.pop("save", 0)
@@ -73,17 +74,15 @@ class Recorder:
         self._display.step(line, self._facts["steps"])
         self._health.check(line, groups)
 
-    def evaluation(self, step: int, sets: Iterable[tuple[str, Sequence[Group]]]) -> None:
-        with self.phase("eval"):
-            for name, groups in sets:
-                self._keep("eval_samples", {"step": step, "set": name}, transcripts(groups, self._codec))
-                line = describe_eval(step, name, groups, self._config.eval)
-                self._folder.logs.append("eval", [line])
-                self._display.evaluation(line)
+    def evaluation(self, step: int, name: str, groups: Sequence[Group], divergence: float | None) -> None:
+        self._keep("eval_samples", {"step": step, "set": name}, transcripts(groups, self._codec))
+        line = describe_eval(step, name, groups, self._config.eval, divergence)
+        self._folder.logs.append("eval", [line])
+        self._display.evaluation(line)
 
-    def finish(self, write_weights: Callable[[Path], None], best: int | None) -> Result:
+    def finish(self, write_weights: Callable[[Path, bool], None], best: int | None) -> Result:
         with self.phase("save"):
-            result = self._folder.finish(self._description, write_weights)
+            result = self._folder.finish(self._descriptions, write_weights)
         if best:
             self._display.say(f"The checkpoint of step {best} did best in evaluation. `treadle export` takes --step.")
         self._display.say(f"The trained model is in {Path(self._config.output_dir) / 'model'}", "bold")

@@ -3,39 +3,39 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from treadle.algorithms.packing import deal, in_order
 from treadle.cluster.waiting import wait
 from treadle.cluster.workers import WorkerGroup
 from treadle.protocols import Loss
-from treadle.records import Batch, Scores, Turn, Update
+from treadle.records import NOTHING_MORE, Ask, Batch, Scores, Turn, Update
 
 
 @dataclass(frozen=True)
 class RemoteScorer:
     ranks: WorkerGroup
-    reference: bool = False
+    model: str = "policy"
 
-    def score(self, turns: Sequence[Turn]) -> Scores[NDArray[np.float32]]:
+    def score(self, turns: Sequence[Turn], ask: Ask = NOTHING_MORE) -> Scores[NDArray[Any]]:
         hands = deal(turns, self.ranks.size)
-        calls = [self.ranks.send_to(rank, "score", hand.turns, self.reference) for rank, hand in enumerate(hands)]
-        return in_order([hand.places for hand in hands], wait(calls, "scoring"))
+        parts = [hand.of(Batch(tuple(turns), ask=ask)) for hand in hands]
+        calls = [self.ranks.send_to(rank, "score", it.turns, it.ask, self.model) for rank, it in enumerate(parts)]
+        return in_order(hands, wait(calls, "scoring"))
 
 
 class RemoteLearner(RemoteScorer):
     def update(self, batch: Batch, loss: Loss, step: int) -> Update:
         hands = deal(batch.turns, self.ranks.size)
-        parts = [Batch(hand.turns, {name: all[hand.places] for name, all in batch.columns.items()}) for hand in hands]
-        calls = [self.ranks.send_to(rank, "update", part, loss, step) for rank, part in enumerate(parts)]
+        calls = [self.ranks.send_to(rank, "update", hand.of(batch), loss, step) for rank, hand in enumerate(hands)]
         updates: list[Update] = wait(calls, "the update")
-        scores = in_order([hand.places for hand in hands], [update.scores for update in updates])
+        scores = in_order(hands, [update.scores for update in updates])
         return replace(updates[0], loss=sum(update.loss for update in updates), scores=scores)
 
-    def export(self, folder: Path) -> None:
-        if error := self.ranks.call("export", folder)[0]:
+    def export(self, folder: Path, adapter: bool = False) -> None:
+        if error := self.ranks.call("export", folder, adapter)[0]:
             raise error
 
 

@@ -4,7 +4,7 @@ import asyncio
 import math
 from concurrent.futures import Executor
 
-from treadle.config.schema import RolloutConfig
+from treadle.config.roles import RolloutConfig
 from treadle.devices.accelerator import total_memory
 from treadle.engines.builtin.fast import FastDecoder
 from treadle.engines.builtin.plain import PlainDecoder
@@ -12,6 +12,7 @@ from treadle.engines.builtin.sample import Detokenize, Sample
 from treadle.engines.builtin.scheduler import Scheduler
 from treadle.errors import InputError, RunError
 from treadle.model.policy import Policy
+from treadle.model.routing import Routing
 from treadle.records import FinishReason, Request, Turn
 
 AUTO_MEMORY = 0.25
@@ -26,12 +27,16 @@ class BuiltinEngine:
         longest: int,
         executor: Executor,
         version: int | None = 0,
+        experts: bool = False,
     ) -> None:
-        """`longest` is the most tokens in a request, context included. The model runs on `executor`."""
+        """`longest` is the most tokens in a request, context included. With `experts`, turns hold their routing."""
         self._longest = longest
         self._vocabulary = policy.model.get_input_embeddings().weight.shape[0]
         self._executor = executor
-        decoder = (FastDecoder if policy.abilities.packs else PlainDecoder)(policy, _capacity(config, policy, longest))
+        if experts:
+            policy.routing = policy.routing or Routing(policy)
+        kind = FastDecoder if policy.abilities.packs else PlainDecoder
+        decoder = kind(policy, _capacity(config, policy, longest), policy.routing if experts else None)
         self._scheduler = Scheduler(decoder, detokenize, config.max_running)
         self.passes = 0
         self._version = version or 0

@@ -4,6 +4,7 @@ A sample's prefix is all but the last of its tokens. That last one is its first 
 cache and one computed just now start in the same way.
 """
 
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from treadle.engines.builtin.cache_plan import ROW_SAMPLES, CachePlan, Row
 from treadle.engines.builtin.sample import Sample
 from treadle.engines.builtin.slots import Node, Slots
 from treadle.model.policy import Policy
+from treadle.model.routing import Routing
 from treadle.records import Branch, Ids
 
 PREFILL_TOKENS = 4096  # For one pass, unless a single prompt is longer.
@@ -33,8 +35,9 @@ class _Seat:
 
 
 class FastDecoder:
-    def __init__(self, policy: Policy, capacity: int) -> None:
+    def __init__(self, policy: Policy, capacity: int, routing: Routing | None = None) -> None:
         self._policy = policy
+        self._routing = routing
         self._capacity = capacity
         self.clear()
 
@@ -42,6 +45,7 @@ class FastDecoder:
         self._slots = Slots(self._capacity)
         self._cache: dict[int, tuple[Tensor, Tensor]] = {}  # By layer: the keys and values of `_size` slots.
         self._size = 0
+        self._experts: NDArray[np.int16] | None = None  # By slot.
         self._seats: dict[Sample, _Seat] = {}
         self._uncomputed: list[tuple[Ids, Branch]] = []
 
@@ -81,8 +85,21 @@ class FastDecoder:
         )
         slots = self._pack([branch.path[-branch.length :] for branch in branches], fresh)
         self._grow(self._slots.extent)
-        hidden = self._policy.packed(tokens, positions, CachePlan(self._cache.values(), slots, branches, _rows(seats)))
+        plan = CachePlan(self._cache.values(), slots, branches, _rows(seats))
+        with self._routing.watching() if self._routing else contextlib.nullcontext() as choices:
+            hidden = self._policy.packed(tokens, positions, plan)
+        if choices:
+            self._note_experts(choices.array(), slots.numpy(force=True), samples)
         return self._policy.head.logits(hidden[-len(samples) :])
+
+    def _note_experts(self, chosen: NDArray[np.int16], slots: NDArray[np.int64], samples: Sequence[Sample]) -> None:
+        if self._experts is None:
+            self._experts = np.empty((self._capacity, *chosen.shape[1:]), np.int16)
+        self._experts[slots] = chosen
+        for sample, own in zip(samples, chosen[-len(samples) :], strict=True):
+            if not sample.ids:
+                sample.experts.append(self._experts[self._seats[sample].prefix])
+            sample.experts.append(own[None].copy())
 
     def _pack(self, for_prefixes: Sequence[ArrayLike], for_samples: ArrayLike) -> Tensor:
         return torch.from_numpy(np.concatenate([*for_prefixes, for_samples])).to(self._policy.device)

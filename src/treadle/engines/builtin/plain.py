@@ -4,15 +4,19 @@ Samples that join together with the same tokens form a cohort. Its prompt is com
 with a row for each sample and no padding.
 """
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle.engines.builtin.sample import Sample
 from treadle.model.policy import Policy
+from treadle.model.routing import Routing
 from treadle.records import Ids
 
 
@@ -23,8 +27,9 @@ class _Cohort:
 
 
 class PlainDecoder:
-    def __init__(self, policy: Policy, capacity: int) -> None:
+    def __init__(self, policy: Policy, capacity: int, routing: Routing | None = None) -> None:
         self._policy = policy
+        self._routing = routing
         self._capacity = capacity
         self.clear()
 
@@ -50,7 +55,10 @@ class PlainDecoder:
         self._joining = {}
         hidden: dict[Sample, Tensor] = {}
         for cohort in dict.fromkeys(self._cohorts.values()):
-            states = self._advance(cohort)
+            with self._routing.watching() if self._routing else contextlib.nullcontext() as choices:
+                fresh, states = self._policy.abilities.stock_cache and cohort.cache is None, self._advance(cohort)
+            if choices:
+                _note_experts(choices.array(), cohort.rows, rows=1 if fresh else len(cohort.rows))
             hidden.update(zip(cohort.rows, states, strict=True))
         return self._policy.head.logits(torch.stack([hidden[sample] for sample in samples]))
 
@@ -70,3 +78,10 @@ class PlainDecoder:
             cohort.cache.reorder_cache(torch.tensor(kept, device=device))
         tokens = torch.tensor([[sample.last_token] for sample in cohort.rows], device=device)
         return policy.run(tokens, use_cache=True, cache=cohort.cache)[0][:, -1]
+
+
+def _note_experts(chosen: NDArray[np.int16], samples: Sequence[Sample], rows: int) -> None:
+    """The pass read `rows` rows of tokens: one for each sample, or one for all."""
+    for at, sample in enumerate(samples):
+        read = chosen.reshape(rows, -1, *chosen.shape[1:])[at % rows]
+        sample.experts.append(read[-1:].copy() if sample.ids else read)

@@ -3,6 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 from treadle.records import FinishReason, Ids, Request, Turn
 
 Detokenize = Callable[[Sequence[int]], str]
@@ -14,6 +17,7 @@ class Sample:
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    experts: list[NDArray[np.int16]] = field(default_factory=list)  # Runs of the rows of `Turn.experts`.
 
     @property
     def tokens(self) -> Ids:
@@ -40,4 +44,5 @@ class Sample:
         return "length" if len(self.ids) == self.request.max_tokens else None
 
     def turn(self, reason: FinishReason) -> Turn:
-        return Turn(self.request.context, tuple(self.ids), tuple(self.logprobs), tuple(self.versions), reason)
+        experts = np.concatenate(self.experts) if self.experts else None
+        return Turn(self.request.context, tuple(self.ids), tuple(self.logprobs), tuple(self.versions), reason, experts)

@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from treadle.config.schema import TrainConfig
+from treadle.config.roles import TrainConfig
 from treadle.devices.accelerator import activation_memory
 from treadle.errors import InputError
 from treadle.model.policy import Policy
@@ -26,7 +26,7 @@ def micro_batch_tokens(config: TrainConfig, policy: Policy, shards: int) -> int:
     # A layer keeps about 24 values for each unit of width, some of them in fp32 whatever the precision.
     layer = width * (20 * policy.dtype.itemsize + 16)
     token = 2 * layer + layers * width * 4 if config.activation_checkpointing else layers * layer
-    occupied = STATE_BYTES * sum(parameter.numel() for parameter in policy.parameters()) // shards
+    occupied = sum(p.numel() * (STATE_BYTES if p.requires_grad else p.itemsize) for p in policy.parameters()) // shards
     return min(max(activation_memory(policy.device, occupied) // token, MIN_TOKENS), MAX_TOKENS)
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from treadle.config.schema import OptimizerConfig
 from treadle.devices.offload import local
@@ -17,7 +17,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 class Optimizer:
     def __init__(
         self,
-        parameters: Mapping[str, nn.Parameter],
+        parameters: Mapping[str, Tensor],
         masters: Mapping[str, Tensor],
         config: OptimizerConfig,
         ranks: Ranks = ALONE,

@@ -1,12 +1,11 @@
-"""One rank of the trainer: the learner, the reference model, and their side of sleep, sync and checkpoints."""
+"""One rank of the trainer: the learner, any frozen models, and their side of sleep, sync and checkpoints."""
 
-import copy
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
@@ -19,13 +18,15 @@ from treadle.devices import matmul
 from treadle.devices.accelerator import pick_dtype, prepare_device
 from treadle.devices.offload import Offload
 from treadle.groups.world import World
-from treadle.model.loading import load_policy
+from treadle.model import lora
+from treadle.model.names import own_parameters
+from treadle.model.routing import Routing
 from treadle.model.source import ModelSource, find_model
 from treadle.protocols import Loss
-from treadle.records import Batch, Scores, Turn, Update
+from treadle.records import Ask, Batch, Scores, Turn, Update
+from treadle.trainer.torch.frozen import frozen_models
 from treadle.trainer.torch.learner import TorchLearner
-from treadle.trainer.torch.scorer import TorchScorer
-from treadle.trainer.torch.sharding import ALONE, Ranks, ShardedRanks
+from treadle.trainer.torch.sharding import ALONE, ShardedRanks
 from treadle.weights.buckets import Spec
 from treadle.weights.ends import Sending
 
@@ -35,20 +36,20 @@ class TrainerRank(Sending, Saving):
         device = self.device = prepare_device()
         dtype, temperature = pick_dtype(config.precision, device), config.sampling.temperature
         self._world = world
+        self._ranks = ALONE
         if world and world.size > 1:
-            self.place = (world.rank, world.size)
-            self._ranks: Ranks = (sharded := ShardedRanks(world, _shards(config, world), device))
-            self.policy = sharded.load(source, torch.float32, dtype)
-            frozen = sharded.load(source, dtype, dtype) if config.algorithm.kl else None
-        else:
-            self._ranks = ALONE
-            self.policy = load_policy(source, dtype, device)
-            frozen = copy.deepcopy(self.policy) if config.algorithm.kl else None  # Before the learner adds its hooks.
+            self.place, self._ranks = (world.rank, world.size), ShardedRanks(world, _shards(config, world), device)
+        adapters = config.train.lora
+        adapt = functools.partial(lora.adapt, config=adapters, seed=config.seed) if adapters else None
+        self.policy = self._ranks.load(source, dtype, device, trains=not adapters, adapt=adapt)
+        if config.algorithm.router_replay != "none":
+            self.policy.routing = Routing(self.policy)
+        self.frozen = frozen_models(config.portable, self.policy, self._ranks)
         self.learner = TorchLearner(
             source, self.policy, config.train, config.optimizer, temperature, steps, self._ranks
         )
-        self.reference = TorchScorer(frozen, temperature, self.learner.scorer.budget, self._ranks) if frozen else None
-        self._parameters = dict(self.policy.model.named_parameters())
+        self.learner.scorer.teacher = self.frozen.get("teacher")
+        self._parameters = own_parameters(self.policy.model)
         self._model, self._optimizer = Offload(keep=True), Offload(keep=True)
 
     def facts(self) -> dict[str, Any]:
@@ -66,13 +67,13 @@ class TrainerRank(Sending, Saving):
     def update(self, batch: Batch, loss: Loss, step: int) -> Update:
         return self.learner.update(batch, loss, step)
 
-    def score(self, turns: Sequence[Turn], reference: bool) -> Scores[NDArray[np.float32]]:
-        return (self.reference if reference and self.reference else self.learner).score(turns)
+    def score(self, turns: Sequence[Turn], ask: Ask, model: str) -> Scores[NDArray[Any]]:
+        return (self.learner if model == "policy" else self.frozen[model]).score(turns, ask)
 
-    def export(self, folder: Path) -> OSError | None:
+    def export(self, folder: Path, adapter: bool) -> OSError | None:
         """A full disk is the driver's to explain."""
         try:
-            self.learner.export(folder)
+            self.learner.export(folder, adapter)
         except OSError as error:
             return error
         return None
@@ -88,9 +89,7 @@ class TrainerRank(Sending, Saving):
 
     def sleep(self) -> None:
         self.offload_optimizer()
-        self._model.release(
-            [*self.policy.parameters(), *(self.reference.policy.parameters() if self.reference else ())]
-        )
+        self._model.release(self.policy.parameters())
         if self._world:
             self._world.sleep()
 
@@ -108,9 +107,7 @@ class TrainerRank(Sending, Saving):
         ]
 
     def stream(self) -> Iterator[tuple[str, Tensor]]:
-        for name, parameter in self._parameters.items():
-            whole = self._ranks.gather(parameter, self.policy.dtype).contiguous()
-            yield from ((part.name, part.of(whole)) for part in self.learner.state.parts[name])
+        return self.learner.state.stream(self._parameters, self.policy.dtype)
 
     def _wire_dtype(self, parameter: Tensor) -> torch.dtype:
         """That of the computation. A sharded parameter is the fp32 master, and is cast each time it is gathered."""

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from treadle.devices.matmul import use_fastest
 from treadle.groups.world import World
-from treadle.model.loading import empty_model, load_model
+from treadle.model.loading import Adapt, empty_model, load_model, load_policy
 from treadle.model.policy import Policy
 from treadle.model.probe import probe
 from treadle.model.source import ModelSource
@@ -40,6 +40,13 @@ class Ranks:
     def first_row(self, tensor: Tensor) -> int:
         """Of those that this rank holds."""
         return 0
+
+    def load(
+        self, source: ModelSource, dtype: torch.dtype, device: torch.device, trains: bool, adapt: Adapt | None = None
+    ) -> Policy:
+        """To compute in `dtype`. If its own weights never train, that is all that they are stored in."""
+        policy = load_policy(source, dtype, device, adapt)
+        return policy if trains or adapt else policy.requires_grad_(False)
 
 
 ALONE = Ranks()
@@ -71,20 +78,27 @@ class ShardedRanks(Ranks):
     def first_row(self, tensor: Tensor) -> int:
         return self._world.rank % self.shards * -(-len(tensor) // self.shards) if isinstance(tensor, DTensor) else 0
 
-    def load(self, source: ModelSource, stored: torch.dtype, compute: torch.dtype) -> Policy:
+    def load(
+        self, source: ModelSource, dtype: torch.dtype, device: torch.device, trains: bool, adapt: Adapt | None = None
+    ) -> Policy:
         """Rank 0 reads the checkpoint into host memory and hands it out. No device ever holds more than its shard."""
-        model = empty_model(source, stored)
-        precision = MixedPrecisionPolicy(compute, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        stored = torch.float32 if trains else dtype
+        model, loaded = empty_model(source, stored), load_model(source, stored) if self.first else None
+        for copy in filter(None, (model, loaded)):
+            copy.requires_grad_(trains)
+            if adapt:
+                adapt(copy)
+        precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for layer in reversed([m for m in model.modules() if type(m).__name__ in (model._no_split_modules or ())]):
             fully_shard(layer, mesh=self._mesh, mp_policy=precision)
         # The root keeps the embeddings and the head gathered after its forward pass, which is when the head runs.
         fully_shard(model, mesh=self._mesh, mp_policy=precision, reshard_after_forward=False)
         model.to_empty(device=self._device)
-        self._fill(model, load_model(source, stored) if self.first else None)
+        self._fill(model, loaded)
         use_fastest(model)
-        abilities = probe(model, compute, recover=model.reset_iter_state)
+        abilities = probe(model, dtype, recover=model.reset_iter_state)
         self.settle(model)
-        return Policy(model, abilities, compute)
+        return Policy(model, abilities, dtype)
 
     @torch.no_grad()
     def _fill(self, model: Any, loaded: Any) -> None:

@@ -1,0 +1,16 @@
+# GSPO: one ratio for a whole completion, with clips to match.
+# It has not been run on a GPU yet. See ../gsm8k.yaml for the data.
+model: Qwen/Qwen3-0.6B
+output_dir: runs/gspo
+data:
+  train: data/gsm8k/train.jsonl
+  eval: data/gsm8k/test.jsonl
+  template: {enable_thinking: false}
+rewards: [math]
+sampling: {max_tokens: 512}
+batch: {prompts: 32, samples: 8, updates: 4}
+algorithm:
+  loss: gspo
+  average: sequence
+  clip_low: 3e-4
+  clip_high: 4e-4

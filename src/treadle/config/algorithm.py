@@ -1,0 +1,139 @@
+"""The keys under `algorithm`, and the combinations of them that make no sense."""
+
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
+
+from treadle.config.section import KeyProblem, Section, Share, Text
+
+if TYPE_CHECKING:
+    from treadle.config.schema import Config
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+_OF_GKD = {"beta", "on_policy", "sft_weight", "renormalize"}
+_OF_BOTH = {"name", "average", "overlong_filter", "router_replay"}
+# Each of these keys is read only if another has one of some values, or is set at all.
+_ONLY_WITH: dict[str, tuple[str, tuple[str, ...]]] = {
+    **dict.fromkeys(("clip_low", "clip_high", "dual_clip"), ("loss", ("clip", "gspo"))),
+    "cap": ("loss", ("cispo",)),
+    **dict.fromkeys(("tau_positive", "tau_negative"), ("loss", ("sapo",))),
+    **dict.fromkeys(("correction_cap", "correction_level"), ("correction", ("auto", "truncate", "mask"))),
+    "kl_estimator": ("kl", ()),
+    "redraws": ("dynamic_sampling", ()),
+}
+
+
+class AlgorithmConfig(Section):
+    name: Text = "grpo"
+    """`grpo`, `gkd`, or your own: `file.py:Class`, `module:Class` or a registered name."""
+    args: dict[str, Any] = {}
+    """Arguments for your own algorithm's constructor."""
+    advantage: Literal["grpo", "dr_grpo", "rloo", "reinforce_pp"] = "grpo"
+    """How rewards become advantages."""
+    loss: Literal["clip", "gspo", "cispo", "sapo"] = "clip"
+    """The loss of one token."""
+    average: Literal["token", "sequence", "constant"] = "token"
+    """How token losses are averaged."""
+    clip_low: Share = 0.2
+    """The ratio to the old policy is clipped from below at 1 minus this."""
+    clip_high: PositiveFloat = 0.2
+    """The ratio is clipped from above at 1 plus this."""
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    """Where the advantage is negative, the ratio counts as at most this."""
+    cap: PositiveFloat = 5.0
+    """The most that `cispo` weighs a token by."""
+    tau_positive: PositiveFloat = 1.0
+    """How sharp `sapo`'s gate is where the advantage is positive."""
+    tau_negative: PositiveFloat = 1.05
+    """And elsewhere."""
+    kl: NonNegativeFloat = 0.0
+    """The weight of the KL divergence from the starting model. Without LoRA, that loads a frozen copy."""
+    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    """How it is estimated from the sampled tokens."""
+    entropy_bonus: NonNegativeFloat = 0.0
+    """Each token's entropy, times this, is taken off its loss."""
+    correction: Literal["auto", "none", "truncate", "mask"] = "auto"
+    """Weighs the loss by the trainer's probability over the engine's. `auto` is `truncate` with staleness."""
+    correction_cap: PositiveFloat = 2.0
+    """Above this, that weight is held (`truncate`) or is 0 (`mask`)."""
+    correction_level: Literal["token", "product", "geometric"] = "token"
+    """Each token's own weight, or their product or geometric mean over the completion."""
+    dynamic_sampling: bool = False
+    """Drop flat groups, and draw other prompts in their place."""
+    redraws: NonNegativeInt = 3
+    """How many times a step may do that. Flat groups fill any places that are left."""
+    overlong_buffer: NonNegativeInt = 0
+    """Over this many last tokens before `sampling.max_tokens`, a penalty grows from 0 to 1."""
+    overlong_filter: bool = False
+    """Leave completions that were cut off out of the loss. Their rewards still count in their group."""
+    teacher_weight: NonNegativeFloat = 1.0
+    """With a teacher, this times its log-ratio to the policy is added to each token's advantage."""
+    beta: Fraction = 0.5
+    """For `gkd`: 0 is KL(teacher, student), 1 is KL(student, teacher), and between is the generalised JSD."""
+    on_policy: Fraction = 1.0
+    """For `gkd`: the share of steps whose completions the student samples. The others use the data's responses."""
+    sft_weight: NonNegativeFloat = 0.0
+    """For `gkd`: the weight of the cross-entropy on those responses."""
+    renormalize: bool = False
+    """For `gkd`: scale both sides to sum to 1 over `teacher.top_k`, in place of a bucket for all other tokens."""
+    router_replay: Literal["none", "r2", "r3"] = "none"
+    """Train a mixture of experts on the experts that the trainer's old policy (`r2`) or the engine (`r3`) chose."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_people_write_it(cls, given: Any) -> Any:
+        if isinstance(given, dict) and isinstance(replay := given.get("router_replay"), str):
+            return given | {"router_replay": replay.lower()}
+        return {"name": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        for key in self.changed():
+            if (self.name == "gkd" and key not in _OF_GKD | _OF_BOTH) or (
+                self.name == "grpo" and key in {*_OF_GKD, "args"}
+            ):
+                raise KeyProblem(key, f"has no effect on {self.name}, which algorithm.name is.")
+            other, values = _ONLY_WITH.get(key, (None, ()))
+            if other and not (getattr(self, other) in values if values else getattr(self, other)):
+                raise KeyProblem(key, f"has no effect unless algorithm.{other} is {' or '.join(values) or 'set'}.")
+        if self.sft_weight and self.on_policy == 1:
+            raise KeyProblem("sft_weight", "is for the data's responses, but with algorithm.on_policy 1 none is used.")
+        if self.on_policy == 0 and self.router_replay == "r3":
+            raise KeyProblem("router_replay", "is r3, but with algorithm.on_policy 0 no engine chooses experts.")
+        return self
+
+
+def check_recipe(config: "Config") -> None:
+    """The algorithm's keys against the rest of the config."""
+    algorithm = config.algorithm
+    if not config.rewards and not config.teacher:
+        raise KeyProblem("rewards", "is missing or empty. Name at least one, such as `rewards: [math]`, or a teacher.")
+    _check_teacher(config)
+    changed = set(algorithm.changed())
+    if not config.rewards and (idle := changed & {"advantage", "dynamic_sampling", "overlong_buffer"}):
+        raise KeyProblem(f"algorithm.{min(idle)}", "works on rewards, and this run has none.")
+    if config.batch.samples < 2 and (algorithm.dynamic_sampling or (algorithm.name == "grpo" and config.rewards)):
+        raise KeyProblem("batch.samples", "is 1, but rewards teach by comparing a prompt's samples. Use 2 or more.")
+    if algorithm.overlong_buffer > (limit := config.sampling.max_tokens):
+        raise KeyProblem("algorithm.overlong_buffer", f"is longer than a whole completion, which is {limit} tokens.")
+    if config.correction == "none" and (idle := changed & {"correction_cap", "correction_level"}):
+        raise KeyProblem(f"algorithm.{min(idle)}", "has no effect unless algorithm.correction is truncate or mask.")
+
+
+def _check_teacher(config: "Config") -> None:
+    algorithm, teacher = config.algorithm, config.teacher
+    if teacher is None:
+        if algorithm.name == "gkd":
+            raise KeyProblem("algorithm.name", "is gkd, which needs a `teacher`, such as `teacher: {model: ...}`.")
+        if idle := set(algorithm.changed()) & {"teacher_weight", "beta", "renormalize"}:
+            raise KeyProblem(f"algorithm.{min(idle)}", "has no effect without a `teacher`.")
+    elif algorithm.name == "gkd" and teacher.devices and not teacher.top_k:
+        raise KeyProblem(
+            "teacher.devices",
+            "is set, and replicas give only their likeliest tokens, but gkd would need the whole vocabulary. "
+            "Set teacher.top_k, such as 64, or keep the teacher inside the trainer.",
+        )
+    elif algorithm.renormalize and (teacher.top_k or 0) < 2:
+        raise KeyProblem("algorithm.renormalize", "needs a teacher.top_k of 2 or more.")
+    elif algorithm.name == "grpo" and not config.rewards and not algorithm.teacher_weight:
+        raise KeyProblem("algorithm.teacher_weight", "is 0 and there are no rewards, so nothing would be learnt.")

@@ -1,0 +1,102 @@
+"""Low-rank adapters, through peft. This is the only file that knows how peft lays them out."""
+
+import contextlib
+import importlib.util
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from treadle.config.roles import LoraConfig
+from treadle.errors import InputError, suggest
+from treadle.model.routing import routers
+
+_NAME = "default"
+_PREFIX = "base_model.model."
+
+
+def targets(model: Any, config: LoraConfig) -> list[str]:
+    """The full names of the layers to adapt."""
+    if importlib.util.find_spec("peft") is None:
+        raise InputError("train.lora needs peft, which is not installed. Install Treadle with its `lora` extra.")
+    spared = {model.get_output_embeddings(), *(inner for router in routers(model) for inner in router.modules())}
+    names = [name for name, it in model.named_modules() if type(it) in (nn.Linear, Conv1D) and it not in spared]
+    found = {end: [name for name in names if f".{name}".endswith(f".{end}")] for end in config.targets}
+    for end in config.targets:
+        if not found[end] and end != "all-linear":
+            choices = {name.rpartition(".")[2] for name in names}
+            raise InputError(
+                f"train.lora.targets has `{end}`, but no such layer can be adapted. {suggest(end, choices)}"
+            )
+    return [name for name in names if "all-linear" in found or any(name in some for some in found.values())]
+
+
+def adapt(model: Any, config: LoraConfig, seed: int) -> None:
+    """Freeze a model that is on the CPU or nowhere, and add fp32 adapters that change nothing yet."""
+    names = targets(model, config)
+    import peft
+
+    transposed = isinstance(model.get_submodule(names[0]), Conv1D)
+    options = peft.LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=names, fan_in_fan_out=transposed)
+    peft.inject_adapter_in_model(options, model, _NAME)
+    model.eval()
+    generator = torch.Generator().manual_seed(seed % 2**63)
+    for layer in adapted(model).values():
+        down, _ = layer.lora_A[_NAME].float(), layer.lora_B[_NAME].float()
+        if not down.weight.is_meta:  # As peft does it, but the same for every precision and layout.
+            nn.init.kaiming_uniform_(down.weight, a=5**0.5, generator=generator)
+
+
+def adapted(model: nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+
+
+def adapter_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Under the names that they have in peft's files."""
+    return {stored_name(name): tensor for name, tensor in model.named_parameters() if is_adapter(name)}
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_A." in name or ".lora_B." in name
+
+
+def stored_name(name: str) -> str:
+    """A parameter's name as the model had it without adapters, or an adapter's as peft stores it."""
+    return _PREFIX + name.replace(f".{_NAME}.", ".") if is_adapter(name) else name.replace(".base_layer.", ".")
+
+
+def factor_names(weight: str) -> tuple[str, str]:
+    """Those that the adapter of a weight would have."""
+    layer = _PREFIX + weight.removesuffix(".weight")
+    return f"{layer}.lora_A.weight", f"{layer}.lora_B.weight"
+
+
+def merged(model: Any, name: str, weight: Tensor, down: Tensor, up: Tensor, config: LoraConfig) -> Tensor:
+    """A new fp32 tensor. Merging in place and back again would wear the base away in bf16."""
+    layer = model.get_submodule(name.removesuffix(".weight"))
+    change = up.float() @ down.float() * (config.alpha / config.rank)
+    return weight.float() + (change.T if isinstance(getattr(layer, "base_layer", layer), Conv1D) else change)
+
+
+@contextlib.contextmanager
+def switched_off(model: nn.Module) -> Iterator[None]:
+    """By their scale, since peft's own switch changes which parameters train, under FSDP's feet."""
+    layers = adapted(model).values()
+    for layer in layers:
+        layer.set_scale(_NAME, 0)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.set_scale(_NAME, 1)
+
+
+def adapter_config(base: str, config: LoraConfig, tensors: Iterable[str]) -> dict[str, bytes]:
+    """The file that makes these tensors an adapter that peft loads."""
+    layers = sorted({name.removeprefix(_PREFIX).rpartition(".lora_")[0] for name in tensors})
+    fields = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base}
+    settings = {"r": config.rank, "lora_alpha": config.alpha, "target_modules": layers}
+    return {"adapter_config.json": json.dumps(fields | settings, indent=2).encode()}

@@ -1,0 +1,111 @@
+"""Records which experts a model's routers choose, and has them choose given ones instead.
+
+Only the choice is replayed. The gate weights still come from the router's own scores, so it goes on learning.
+Shapes: T tokens, L routers, E experts a token.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from treadle.errors import InputError
+from treadle.records import Forest
+
+
+def routers(model: nn.Module) -> list[Any]:
+    return [
+        module
+        for module in model.modules()
+        if type(module).__name__.endswith(("Router", "Gating")) and hasattr(module, "top_k")
+    ]
+
+
+@dataclass
+class Choices:
+    """Of one forward pass."""
+
+    given: Tensor | None  # [T, L, E]
+    made: dict[int, Tensor] = field(default_factory=dict)  # By router: what it chose, or would have.
+
+    @property
+    def own(self) -> Tensor:
+        """[T, L, E]"""
+        return torch.stack([self.made[layer] for layer in sorted(self.made)], dim=1)
+
+    def array(self) -> NDArray[np.int16]:
+        return self.own.to(torch.int16).numpy(force=True)
+
+
+@dataclass(frozen=True)
+class Routes:
+    """The choices for a forest."""
+
+    choices: Choices
+    forest: Forest
+    places: Tensor  # Of the forest's tokens, among those that were routed.
+
+    def report(self, experts: bool) -> dict[str, Any]:
+        """The fields of `Scores` that concern routing."""
+        own, given = self.choices.own, self.choices.given
+        differs = own.sort(-1).values != (own if given is None else given).sort(-1).values
+        sources = self.places[torch.from_numpy(self.forest.sources).to(own.device)]
+        report: dict[str, Any] = {"rerouted": differs.any(-1).float().mean(1)[sources]}
+        if experts:
+            chosen = self.choices.array()[self.places.numpy(force=True)]
+            report["experts"] = tuple(chosen[path] for path in self.forest.paths)
+        return report
+
+
+class Routing:
+    def __init__(self, model: nn.Module) -> None:
+        self._choices: Choices | None = None
+        self._routers = routers(model)
+        for layer, router in enumerate(self._routers):
+            router.forward = functools.partial(self._route, layer, router.forward)
+
+    @contextlib.contextmanager
+    def watching(self, given: Tensor | None = None) -> Iterator[Choices]:
+        """Around a forward pass and its backward pass, in which activation checkpointing routes again."""
+        self._choices = Choices(given)
+        try:
+            yield self._choices
+        finally:
+            self._choices = None
+
+    def _route(self, layer: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._choices is None:
+            return forward(*args, **kwargs)
+        with _Choosing(self._choices, layer, self._routers[layer]):
+            output = forward(*args, **kwargs)
+        if layer not in self._choices.made:
+            raise InputError(
+                f"algorithm.router_replay cannot follow how {type(self._routers[layer]).__name__} chooses."
+            )
+        return output
+
+
+class _Choosing(TorchFunctionMode):
+    """Inside one router, turns the `topk` over all its experts into a gather."""
+
+    def __init__(self, choices: Choices, layer: int, router: Any) -> None:
+        super().__init__()
+        self._choices, self._layer = choices, layer
+        self._shape = (getattr(router, "num_experts", None) or len(next(router.parameters())), router.top_k)
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        # Some routers first pick groups of experts, with calls of other shapes.
+        if func in (torch.topk, Tensor.topk) and (args[0].shape[-1], result.indices.shape[-1]) == self._shape:
+            self._choices.made[self._layer] = result.indices.flatten(0, -2)
+            if self._choices.given is not None:
+                given = self._choices.given[:, self._layer].view_as(result.indices)
+                return torch.return_types.topk((args[0].gather(-1, given), given))
+        return result

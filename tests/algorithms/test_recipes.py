@@ -1,0 +1,79 @@
+"""Each advantage, loss, averaging, KL estimator, correction and divergence, against `naive`."""
+
+import math
+
+import pytest
+import torch
+
+from tests import tiny
+from tests.algorithms import naive
+from treadle.algorithms import advantages
+from treadle.algorithms.divergence import jsd_terms
+from treadle.model import head, probe
+from treadle.model.source import find_model
+from treadle.trainer.torch.rank import TrainerRank
+
+
+def step(config):
+    rank = naive.watch(TrainerRank(config, find_model(config.model), 1))
+    return naive.real_step(config, rank.learner, rank.frozen.get("reference"), rank.frozen.get("teacher")), rank.seen
+
+
+@pytest.mark.parametrize("budget", [1, 1000])
+@pytest.mark.parametrize("recipe", naive.RECIPES)
+def test_loss_and_gradients(model_of, recipe, budget, monkeypatch):
+    monkeypatch.setattr(head, "tile_elements", lambda _: 1)  # Two slices of the vocabulary.
+    monkeypatch.setenv("TREADLE_REHEARSE", "1")  # Frozen models really leave while idle.
+    config = naive.configure(model_of("llama"), model_of("qwen3"), recipe, f"train.micro_batch_tokens={budget}")
+    metrics, gradients = step(config)
+    naive.assert_equals_naive(config, metrics, gradients)
+    assert recipe not in ("dapo", "dr_grpo", "gspo", "cispo") or 0 < metrics["clipped"] < 1
+
+
+@pytest.mark.parametrize(("student", "teacher"), [("gemma2", "phi"), ("phi", "gemma2"), ("bloom", "qwen3_5_text")])
+@pytest.mark.parametrize("recipe", ["jsd", "entropy"])
+def test_heads_with_caps_and_biases_and_the_plain_path(model_of, student, teacher, recipe):
+    config = naive.configure(model_of(student), model_of(teacher), recipe)
+    naive.assert_equals_naive(config, *step(config))
+
+
+def test_heads_of_unknown_form(model_of, monkeypatch):
+    monkeypatch.setattr(probe, "_head_form", lambda *_: None)
+    config = naive.configure(model_of("llama"), model_of("qwen3"), "jsd")
+    naive.assert_equals_naive(config, *step(config))
+
+
+@pytest.mark.parametrize(("beta", "value"), [(0, 0.368064), (1, 0.510826), (0.5, 0.101749), (0.25, 0.071881)])
+def test_beta_weighs_the_teacher(beta, value):
+    teacher, student = torch.tensor([0.9, 0.1]).log(), torch.tensor([0.5, 0.5]).log()
+    assert jsd_terms(teacher, student, beta).sum().item() == pytest.approx(value, abs=1e-6)
+
+
+def test_the_top_k_is_a_lower_bound_that_all_of_the_vocabulary_meets(model_of):
+    def loss(top_k):
+        return step(
+            naive.configure(model_of("llama"), model_of("qwen3"), {"name": "gkd", "top_k": top_k}, "batch.updates=1")
+        )[0]["loss"]
+
+    assert 0 < loss(2) < loss(50) < loss(None) == pytest.approx(loss(10_000), abs=1e-5)
+
+
+@pytest.mark.parametrize("top_k", [None, 100])
+@pytest.mark.parametrize("widths", [(272, 600), (600, 272)])
+def test_heads_of_different_widths(tmp_path, widths, top_k):
+    student, teacher = (tiny.save_model(tmp_path / str(w), "llama", seed=w, vocab_size=w) for w in widths)
+    metrics, gradients = step(naive.configure(student, teacher, {"name": "gkd", "top_k": top_k}))
+    assert 0 < metrics["loss"] < math.log(2) and all(g.isfinite().all() for g in gradients[0].values())
+
+
+@pytest.mark.parametrize(
+    ("name", "rewards", "expected"),
+    [
+        ("dr_grpo", [[1, 3], [5]], [[-1, 1], [0]]),
+        ("dr_grpo", [[1, None, 0]], [[0.5, None, -0.5]]),
+        ("rloo", [[1, None, 0], [None]], [[1, None, -1], [None]]),
+        *((name, [[0.7] * 7], [[0] * 7]) for name in ("grpo", "dr_grpo", "rloo", "reinforce_pp")),
+    ],
+)
+def test_advantages_exactly(name, rewards, expected):
+    assert advantages.estimate(name, rewards) == expected
