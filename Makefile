@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: quickstart distil test test-trl test-slow test-nodes chaos lint bench bench-sync bench-checkpoint docs
+.PHONY: quickstart distil test test-trl test-engines test-slow test-nodes chaos lint bench bench-sync bench-checkpoint docs
 
 quickstart: .venv/installed
 	$(BIN)/python examples/quickstart/run.py $(ARGS)
@@ -19,6 +19,10 @@ test-slow test-nodes: test-%: .venv/installed-dev
 
 test-trl: .venv/installed-dev .venv/installed-bench
 	$(BIN)/pytest -q -m trl $(ARGS)
+
+# In a network of its own, because SGLang listens on every interface for its own ranks.
+test-engines: .venv/installed-dev .engines/sglang/installed .engines/vllm/installed
+	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh $(BIN)/pytest -q -m engines $(ARGS)
 
 chaos: .venv/installed-dev
 	$(BIN)/pytest -q -m chaos $(ARGS)
@@ -53,3 +57,7 @@ $(BIN)/python:
 .venv/installed-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[$*]'
 	@touch $@ .venv/installed
+
+.engines/%/installed: tests/real_engines/install.sh tests/real_engines/%/requirements.txt
+	PYTHON=$(PYTHON) sh tests/real_engines/install.sh $* .engines/$*
+	@touch $@

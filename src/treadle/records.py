@@ -123,6 +123,7 @@ class Ask:
     # The sum over the vocabulary of divergence(teacher's log-probabilities, its own), from a teacher in the trainer.
     divergence: Callable[[Tensor, Tensor], Tensor] | None = None
     teacher_turns: tuple[Turn, ...] = ()  # For that: the same turns, as the teacher reads them.
+    temperature: float | None = None  # In place of the run's.
     experts: bool = False  # Whom its routers choose.
 
 

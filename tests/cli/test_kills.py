@@ -137,7 +137,7 @@ def test_a_disk_that_is_really_full_loses_no_checkpoint():
     script = f"""
         mkdir disk; mount -t tmpfs -o size=8m none disk
         {train} steps=6
-        head -c 300000 /dev/zero > disk/room; cat /dev/zero > disk/filler || rm disk/room
+        head -c 20000 /dev/zero > disk/room; cat /dev/zero > disk/filler || rm disk/room
         {train} 2> errors || ls -A disk/run/checkpoints > left
         rm disk/filler; {train}; cp -r disk/run run
     """

@@ -93,7 +93,7 @@ def test_the_default_folder_is_named_after_the_file():
         ("sampling: {temperature: 0}", "c.yaml:5: sampling.temperature is 0"),
         ("eval: {samples: 4}", "greedy samples are all the same"),
         ("eval: {every: 4}", "c.yaml:5: eval.every is set, but there is no data.eval"),
-        ("rollout: {args: {a: 1}}", "takes no extra arguments"),
+        ("rollout: {args: {a: 1}}", "is for a server"),
         ("train: {backend: jax}", "train.backend is 'jax', but should be 'torch'"),
     ],
 )

@@ -14,7 +14,6 @@ from treadle.errors import RunError
 from treadle.model.source import find_model
 from treadle.records import Batch, Request
 from treadle.trainer.torch.rank import TrainerRank
-from treadle.weights.buckets import cut
 from treadle.weights.channels import Route
 
 REQUEST = Request("r", tuple(range(5, 25)), seed=0, max_tokens=6)
@@ -49,7 +48,7 @@ def test_after_sleep_and_a_sync_it_serves_the_trainers_weights_and_no_old_prefix
             await replica.engine.generate(REQUEST)
         with pytest.raises(RunError, match="which it does not hold"):
             await replica.resume(version)
-        for number in range(len(cut(specs, route.bucket_bytes))):
+        for number in range(len(route.cut(specs))):
             sums = trainer.send(number)
             replica.receive(number)
         replica.verify(sums, version)

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import socket
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, Self
 
@@ -50,11 +51,14 @@ class Cluster:
             gpu = device == "gpu" or (device == "auto" and ray.cluster_resources().get("GPU", 0) > 0)
             self._site = Site(gpu, private, wait, environment, shipped, stack.pop_all())
 
-    def reserve(self, devices: int, nodes: int | None = None, name: str = "the pool") -> Pool:
-        """Devices on as few nodes as possible, or spread evenly over `nodes`. Groups started on one pool share them."""
+    def reserve(self, devices: int, nodes: int | None = None, name: str = "the pool", *, cpu: bool = False) -> Pool:
+        """Devices on as few nodes as possible, or spread evenly over `nodes`. Groups started on one pool share them.
+
+        With `cpu`, they are cores even where the cluster has GPUs.
+        """
         if devices < 1 or (nodes is not None and (nodes < 1 or devices % nodes)):
             raise InputError(f"{name} asks for {devices} devices, which cannot be spread evenly over {nodes} nodes.")
-        return reserve(self._site, name, devices, nodes)
+        return reserve(replace(self._site, gpu=False) if cpu else self._site, name, devices, nodes)
 
     def close(self) -> None:
         """Workers, reservations, the connection, and then a private Ray. Each goes even if the one before failed."""

@@ -23,7 +23,7 @@ from typing import Any
 import cloudpickle
 import psutil
 
-from treadle.errors import InputError, RunError
+from treadle.errors import InputError, RunError, WorkerLost
 
 compute_thread = ThreadPoolExecutor(1, "treadle-compute")
 
@@ -49,6 +49,7 @@ class Failure:
     text: str
     bad_input: bool
     time: float
+    lost: bool  # What the worker depends on has gone, so it may help to replace it.
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Host(logging.Handler):
         except Exception as error:
             explained = isinstance(error, InputError | RunError)
             text = str(error) if explained else traceback.format_exc().rstrip()
-            failure = Failure(text, isinstance(error, InputError), time.time())
+            failure = Failure(text, isinstance(error, InputError), time.time(), isinstance(error, WorkerLost))
         notes, self._notes = self._notes, []
         return Reply(value, failure, notes)
 

@@ -161,7 +161,7 @@ class _Wait:
         lines = [f"{call} died during {phase}: {cause}" for call, cause in self._dead.items()]
         lines += [f"{call} froze during {phase}: its process does not answer." for call in frozen]
         lines += [f"{call} failed during {phase}:\n{failure.text}" for call, failure in failures[:1]]
-        lost = [*self._dead, *frozen]
+        lost = [*self._dead, *frozen, *(call for call, failure in failures if failure.lost)]
         if not lines:
             lines, lost = [f"{_names(stacks)} did not finish {phase} within {self._timeout:g} seconds."], [*stacks]
         for stack in dict.fromkeys(stacks.values()):

@@ -37,12 +37,17 @@ class WorkerGroup:
         self.size = len(places)
         self.role = recipe.role
         self.timeout = recipe.timeout
+        self.span = 1  # How many workers in a row serve as one. The first of them speaks for the rest.
         self.lives = [0] * self.size  # How many processes each rank has had.
         self._recipe = recipe
         self._placement = placement
         self._places = places
         self._actors: dict[int, Any] = {}
         self._settling = [self._spawn(rank) for rank in range(self.size)]
+
+    @property
+    def leaders(self) -> range:
+        return range(0, self.size, self.span)
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of every worker."""

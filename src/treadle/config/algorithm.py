@@ -127,11 +127,16 @@ def _check_teacher(config: "Config") -> None:
             raise KeyProblem("algorithm.name", "is gkd, which needs a `teacher`, such as `teacher: {model: ...}`.")
         if idle := set(algorithm.changed()) & {"teacher_weight", "beta", "renormalize"}:
             raise KeyProblem(f"algorithm.{min(idle)}", "has no effect without a `teacher`.")
-    elif algorithm.name == "gkd" and teacher.devices and not teacher.top_k:
+    elif algorithm.name == "gkd" and teacher.workers and not teacher.top_k:
         raise KeyProblem(
             "teacher.devices",
-            "is set, and replicas give only their likeliest tokens, but gkd would need the whole vocabulary. "
+            "makes replicas, which give only their likeliest tokens, but gkd would need the whole vocabulary. "
             "Set teacher.top_k, such as 64, or keep the teacher inside the trainer.",
+        )
+    elif teacher.engine != "builtin" and config.sampling.temperature != 1 and not algorithm.renormalize:
+        raise KeyProblem(
+            "sampling.temperature",
+            f"is not 1, but {teacher.engine} scores only at 1. Use algorithm.renormalize, or a built-in teacher.",
         )
     elif algorithm.renormalize and (teacher.top_k or 0) < 2:
         raise KeyProblem("algorithm.renormalize", "needs a teacher.top_k of 2 or more.")

@@ -16,6 +16,8 @@ def check_layout(config: "Config") -> None:
             raise KeyProblem("colocate", "names `teacher`, which is inside the trainer unless teacher.devices is set.")
         if role not in {*config.roles, "rollout"}:
             raise KeyProblem("colocate", f"names `{role}`, which is no role of this run. {suggest(role, config.roles)}")
+        if getattr(config.roles.get(role), "urls", ()):
+            raise KeyProblem("colocate", f"names `{role}`, whose servers already run on devices of their own.")
         if named.count(role) > 1:
             raise KeyProblem("colocate", f"names `{role}` twice, but a role has one set of devices.")
     for pool in config.pools:
@@ -26,9 +28,25 @@ def check_layout(config: "Config") -> None:
                 raise KeyProblem("colocate", f"has roles share devices, but {listing}. Make them equal, or use [].")
     if config.runtime == "embedded" and config.on_ray:
         need = f"needs {config.devices} devices" if config.devices > 1 else "sets ray.address"
+        need = "has a server for an engine" if config.servers else need
         raise KeyProblem("runtime", f"is embedded, which is one device in this process, but this run {need}.")
-    colocated = any({"train", "rollout"} <= set(pool) for pool in config.pools)
+    _check_servers(config)
+    colocated = config.colocated
     if config.sync.transport == "broadcast" and colocated:
         raise KeyProblem("sync.transport", "is broadcast, but NCCL cannot join two processes on one GPU. Use shared.")
     if config.sync.transport == "shared" and not colocated:
         raise KeyProblem("sync.transport", "is shared, but train and rollout are not colocated. Use broadcast.")
+
+
+def _check_servers(config: "Config") -> None:
+    if "rollout" not in config.servers:
+        return
+    sampling = config.sampling
+    if config.rollout.urls and config.sync.transport not in ("auto", "disk"):
+        raise KeyProblem("sync.transport", "must be disk for servers that already run.")
+    if config.rollout.engine == "vllm" and sampling.temperature != 1 and (sampling.top_p < 1 or sampling.top_k):
+        raise KeyProblem(
+            "sampling.top_k" if sampling.top_k else "sampling.top_p",
+            "is set, but vLLM cannot give tempered log-probabilities without truncating them too. "
+            "Remove it, or use a temperature of 1 or another engine.",
+        )

@@ -1,10 +1,20 @@
 """The keys of the train, rollout and teacher roles, and of the cluster that they run on."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from treadle.config.section import KeyProblem, OneOrMany, Section, Share, Text
+from treadle.config.section import File, KeyProblem, OneOrMany, Section, Share, Text
+
+
+def _base_url(url: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", url):
+        raise ValueError("should be like http://host:30000. A key goes in TREADLE_ENGINE_KEY")
+    return url.rstrip("/").removesuffix("/v1")
+
+
+Url = Annotated[str, AfterValidator(_base_url)]
 
 
 class RoleConfig(Section):
@@ -12,15 +22,19 @@ class RoleConfig(Section):
     """Devices for this role. A device is a GPU or, where there is none, a process with its share of the cores."""
     nodes: PositiveInt | Literal["auto"] = "auto"
     """Nodes to spread them over evenly. `auto` packs them on as few as it can."""
-    tensor: Literal[1] = 1
+    tensor: PositiveInt = 1
     """Degree of tensor parallelism."""
-    expert: Literal[1] = 1
+    expert: PositiveInt = 1
     """Degree of expert parallelism."""
 
     @model_validator(mode="after")
     def _spreads(self) -> Self:
         _require_divisor("nodes", self.nodes, self.devices or 1)
         return self
+
+    @property
+    def workers(self) -> int:
+        return self.devices
 
 
 def _require_divisor(key: str, value: int | str, devices: int) -> None:
@@ -58,30 +72,64 @@ class TrainConfig(RoleConfig):
     @model_validator(mode="after")
     def _shards_fit(self) -> Self:
         _require_divisor("shards", self.shards, self.devices)
+        if beyond := {"tensor", "expert"} & set(self.changed()):
+            raise KeyProblem(min(beyond), "is above 1, which the trainer does not support.")
         return self
 
 
 class EngineConfig(RoleConfig):
-    engine: Literal["builtin"] = "builtin"
+    engine: Literal["builtin", "sglang", "vllm"] = "builtin"
     """What generates."""
-    data: Literal[1] = 1
-    """Degree of data parallelism inside one engine."""
+    python: File | None = None
+    """The Python, or the virtual environment, that has SGLang or vLLM. `null` is Treadle's own."""
+    urls: Annotated[tuple[Url, ...], OneOrMany] = ()
+    """Servers that already run, in place of launching any."""
+    data: PositiveInt = 1
+    """Degree of data parallelism inside one server, which takes `tensor` x `data` devices."""
     memory: Share | Literal["auto"] = "auto"
-    """The share of the device's memory that the KV cache may take. `auto` is a quarter."""
+    """A share of the device, for the built-in cache (`auto` is 0.25) or a whole server (0.85, or 0.7 colocated)."""
     cache_tokens: PositiveInt | None = None
     """The KV cache's size in tokens, instead of `memory`."""
     max_running: PositiveInt = 256
     """The most samples that one engine decodes at once."""
     args: dict[str, Any] = {}
-    """Extra arguments for the engine. The built-in one takes none."""
+    """More flags for a server, such as `{attention_backend: triton}`."""
 
     @model_validator(mode="after")
     def _nothing_ignored(self) -> Self:
-        if self.args:
-            raise KeyProblem("args", "is set, but the built-in engine takes no extra arguments.")
+        changed = set(self.changed())
+        if self.engine == "builtin" and (idle := changed & {"args", "python", "urls", "data", "expert", "tensor"}):
+            raise KeyProblem(
+                min(idle), "is for a server, and the built-in engine is none. Set `engine` to sglang or vllm."
+            )
+        if self.urls and (idle := changed & set(EngineConfig.model_fields) - {"engine", "urls", "max_running"}):
+            raise KeyProblem(min(idle), "is for launching a server, but `urls` names some that already run.")
         if self.cache_tokens and self.memory != "auto":
             raise KeyProblem("cache_tokens", "and `memory` both set the cache's size. Keep one.")
         return self
+
+    @model_validator(mode="after")
+    def _degrees_fit(self) -> Self:
+        if self.devices:
+            _require_divisor("tensor", self.tensor, self.devices)
+            if self.devices % self.span:
+                raise KeyProblem(
+                    "data", f"makes a server of {self.span} devices, which does not divide {self.devices}."
+                )
+            if self.expert > 1 and (self.span % self.expert or (self.engine == "vllm" and self.expert != self.span)):
+                raise KeyProblem(
+                    "expert", f"is {self.expert}, but a server has {self.span} devices. Use 1 or {self.span}."
+                )
+        return self
+
+    @property
+    def span(self) -> int:
+        """The devices of one replica."""
+        return self.tensor * self.data
+
+    @property
+    def workers(self) -> int:
+        return len(self.urls) or self.devices or 0
 
 
 class RolloutConfig(EngineConfig):
@@ -106,7 +154,7 @@ class TeacherConfig(EngineConfig):
 
     @model_validator(mode="after")
     def _has_replicas(self) -> Self:
-        if self.devices is None and (idle := set(self.changed()) - {"model", "top_k"}):
+        if not self.workers and (idle := set(self.changed()) - {"model", "top_k"}):
             raise KeyProblem(min(idle), "is for replicas, but the teacher is inside the trainer. Set teacher.devices.")
         if self.engine == "builtin" and (idle := set(self.changed()) & {"memory", "cache_tokens", "max_running"}):
             raise KeyProblem(min(idle), "has no effect: built-in teachers only score, and keep no cache.")

@@ -1,6 +1,7 @@
 """The config's keys, with their defaults and meanings. Those of `algorithm` and the `roles` have their own files."""
 
 import datetime
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -17,7 +18,15 @@ from pydantic import (
 
 from treadle.config.algorithm import AlgorithmConfig, check_recipe
 from treadle.config.layout import check_layout
-from treadle.config.roles import RayConfig, RoleConfig, RolloutConfig, SyncConfig, TeacherConfig, TrainConfig
+from treadle.config.roles import (
+    EngineConfig,
+    RayConfig,
+    RoleConfig,
+    RolloutConfig,
+    SyncConfig,
+    TeacherConfig,
+    TrainConfig,
+)
 from treadle.config.section import Beta, File, KeyProblem, OneOrMany, Section, Share, Text
 
 
@@ -255,7 +264,7 @@ class Config(Section):
         roles: dict[str, RoleConfig] = {"train": self.train}
         if self.algorithm.on_policy:
             roles["rollout"] = self.rollout
-        if self.teacher and self.teacher.devices:
+        if self.teacher and self.teacher.workers:
             roles["teacher"] = self.teacher
         return roles
 
@@ -264,7 +273,8 @@ class Config(Section):
         """The roles that share each set of devices."""
         asked = self.colocate
         if asked is None:
-            asked = (("train", "rollout"),) if self.train.devices == self.rollout.devices else ()
+            alike = self.train.devices == self.rollout.devices and not self.rollout.urls
+            asked = (("train", "rollout"),) if alike else ()
         shared = [tuple(role for role in pool if role in self.roles) for pool in asked]
         return [*filter(None, shared), *((role,) for role in self.roles if not any(role in pool for pool in shared))]
 
@@ -276,19 +286,35 @@ class Config(Section):
 
     @property
     def devices(self) -> int:
-        return sum(self.roles[pool[0]].devices for pool in self.pools)
+        return sum(self.roles[pool[0]].workers for pool in self.pools)
 
     @property
     def on_ray(self) -> bool:
-        return self.runtime == "ray" or self.devices > 1 or self.ray.address is not None
+        return self.runtime == "ray" or self.devices > 1 or self.ray.address is not None or bool(self.servers)
+
+    @property
+    def joins_a_cluster(self) -> bool:
+        return (self.ray.address or os.environ.get("RAY_ADDRESS") or "local") != "local"
+
+    @property
+    def colocated(self) -> bool:
+        """Whether the trainer and the engines take turns on the same devices."""
+        return any({"train", "rollout"} <= set(pool) for pool in self.pools)
+
+    @property
+    def servers(self) -> dict[str, EngineConfig]:
+        """The roles whose engine is SGLang or vLLM."""
+        return {name: it for name, it in self.roles.items() if isinstance(it, EngineConfig) and it.engine != "builtin"}
 
     @property
     def portable(self) -> "Config":
         """For another process, which may lack the code of the rewards and has another working directory."""
         changes: dict[str, Any] = {
             "model": _absolute(self.model),
+            "output_dir": str(Path(self.output_dir).expanduser().absolute()),
             "rewards": tuple(RewardConfig(name=reward.reference) for reward in self.rewards),
-            "teacher": self.teacher and self.teacher.model_copy(update={"model": _absolute(self.teacher.model)}),
+            "rollout": _anywhere(self.rollout),
+            "teacher": self.teacher and _anywhere(self.teacher, model=_absolute(self.teacher.model)),
         }
         return self.model_copy(update=changes)
 
@@ -301,3 +327,8 @@ class Config(Section):
 
 def _absolute(model: str) -> str:
     return str(folder.resolve()) if (folder := Path(model).expanduser()).is_dir() else model
+
+
+def _anywhere(role: EngineConfig, **changes: str) -> EngineConfig:
+    python = role.python and str(Path(role.python).expanduser().absolute())
+    return role.model_copy(update={"python": python, **changes})

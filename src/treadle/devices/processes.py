@@ -12,7 +12,7 @@ import select
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import psutil
 
@@ -21,17 +21,30 @@ _KILL_SECONDS = 10
 
 
 class Child:
-    """A command and its whole process tree. What it prints goes to our standard error."""
+    """A command and its whole process tree. What it prints goes to `output`, which is our standard error."""
 
-    def __init__(self, command: Sequence[str], pass_fds: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        command: Sequence[str],
+        pass_fds: Sequence[int] = (),
+        environment: Mapping[str, str] | None = None,
+        output: int = 2,
+    ) -> None:
         # In its own session, the keeper outlives a signal sent to our process group, and so can clean up after it.
         self._keeper = subprocess.Popen(
             [sys.executable, "-P", __file__, ",".join(map(str, pass_fds)), *command],
             stdin=subprocess.PIPE,
-            stdout=2,
+            stdout=output,
+            stderr=output,
+            env=environment,
             pass_fds=pass_fds,
             start_new_session=True,
         )
+
+    @property
+    def status(self) -> int | None:
+        """None while the command runs."""
+        return self._keeper.poll()
 
     @property
     def stopped(self) -> bool:

@@ -29,7 +29,7 @@ class Fleet:
         self._mend = mend
         self._mending = asyncio.Lock()  # Meanwhile all the replicas pause, so nothing is sent to any.
         self._beyond_mending: Exception | None = None
-        self._replicas = [_Replica(rank, life) for rank, life in enumerate(workers.lives)]
+        self._replicas = [_Replica(rank, workers.lives[rank]) for rank in workers.leaders]
         self._homes: dict[str, tuple[_Replica, set[str]]] = {}  # For each group: where its open requests are.
 
     async def generate(self, request: Request) -> Turn:

@@ -4,25 +4,29 @@ import threading
 from collections.abc import Callable
 
 from treadle.cluster.workers import WorkerGroup
-from treadle.engines.sync import Sync
+from treadle.engines.sync import Syncing
 from treadle.errors import WorkerLost
 from treadle.runs.restarts import Restarts
-from treadle.weights.channels import Route
 
 
 class Handover:
     """Roles apart never sleep. Colocated, one is awake at a time, and only a sync has both models on a device."""
 
     def __init__(
-        self, trainer: WorkerGroup, engines: WorkerGroup, route: Route, sleep_level: int | None, restarts: Restarts
+        self,
+        trainer: WorkerGroup,
+        engines: WorkerGroup,
+        connect: Callable[[], Syncing],
+        sleep_level: int | None,
+        restarts: Restarts,
     ) -> None:
         """`sleep_level` is None for roles apart. Otherwise the trainer starts out asleep."""
         self._trainer = trainer
         self._engines = engines
-        self._route = route
+        self._connect = connect
         self._sleep_level = sleep_level
         self._restarts = restarts
-        self._sync: Sync | None = None
+        self._sync: Syncing | None = None
         self._version = 0
         self._training = False
         self._lock = threading.Lock()  # The fleet mends from another thread.
@@ -52,7 +56,7 @@ class Handover:
             self._engines.call("wake_weights")
         else:
             self._engines.call("pause")
-        self._sync = self._sync or Sync(self._trainer, self._engines, self._route)
+        self._sync = self._sync or self._connect()
         self._sync.run(self._version)
         self._put_trainer_to_sleep()
         self._engines.call("resume", self._version)

@@ -1,6 +1,5 @@
 """The built-in engine in a worker's process, with its own copy of the weights."""
 
-import asyncio
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -12,14 +11,13 @@ from treadle.config import Config
 from treadle.devices.accelerator import pick_dtype, prepare_device, release_device_memory
 from treadle.devices.offload import Offload
 from treadle.engines.builtin.engine import BuiltinEngine
+from treadle.engines.exchange import Ended, Exchange
 from treadle.errors import RunError
 from treadle.model.loading import load_policy
-from treadle.model.names import checkpoint_parts
+from treadle.model.names import checkpoint_parts, stored_tensors
 from treadle.model.source import find_model
-from treadle.records import Request, Turn
+from treadle.records import Request
 from treadle.weights.ends import Receiving
-
-POLL_SECONDS = 0.1  # The longest that a new request or an abort waits for its turn to be sent.
 
 
 class Replica(Receiving):
@@ -31,26 +29,18 @@ class Replica(Receiving):
         experts = config.algorithm.router_replay == "r3"
         self.engine = BuiltinEngine(self.policy, detokenize, config.rollout, longest, compute_thread, None, experts)
         self._weights = Offload(keep=False)
-        self._running: dict[asyncio.Task[Turn], str] = {}
+        self._exchange = Exchange(self.engine)
 
-    async def exchange(
-        self, requests: Sequence[Request], aborts: Iterable[str]
-    ) -> tuple[dict[str, Turn | BaseException], int]:
-        """The requests join together. Returns what has ended, after a short wait, and the passes so far."""
-        self._running |= {asyncio.create_task(self.engine.generate(request)): request.id for request in requests}
-        await asyncio.sleep(0)  # So that the engine knows them before any is aborted.
-        for request_id in aborts:
-            await self.engine.abort(request_id)
-        await asyncio.wait(self._running, timeout=POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-        ended = [task for task in self._running if task.done()]
-        return {self._running.pop(task): task.exception() or task.result() for task in ended}, self.engine.passes
+    async def exchange(self, requests: Sequence[Request], aborts: Iterable[str]) -> tuple[Ended, int]:
+        """Also returns the passes so far, as a sign of progress."""
+        return await self._exchange.exchange(requests, aborts), self.engine.passes
 
     async def flush(self) -> None:
         await self.engine.flush()
 
-    async def pause(self) -> None:
-        """Let what is running finish, and refuse the rest."""
-        await self.engine.drain()
+    async def pause(self, drain: float = 0) -> None:
+        await self._exchange.pause()
+        await self.engine.hold(drain)
 
     def release(self, level: int) -> None:
         """After `pause`, which drops the cache. Level 2 drops the weights too."""
@@ -66,8 +56,9 @@ class Replica(Receiving):
         if self.verified != version:
             raise RunError(f"The engine was told to serve version {version} of the weights, which it does not hold.")
         await self.engine.serve(version)
+        self._exchange.paused = False
 
     def targets(self) -> Mapping[str, Tensor]:
-        parameters = dict(self.policy.model.named_parameters())
+        parameters = stored_tensors(self.policy.model)
         parts = checkpoint_parts(self.policy.model)
         return {part.name: part.of(parameters[name].detach()) for name in parameters for part in parts[name]}

@@ -1,11 +1,14 @@
 """One weight sync between two groups of workers, as their driver sees it."""
 
-from typing import Any
+from typing import Any, Protocol
 
 from treadle.cluster.waiting import Call, wait
 from treadle.cluster.workers import WorkerGroup
-from treadle.weights.buckets import cut
 from treadle.weights.channels import CHANNELS, Route
+
+
+class Syncing(Protocol):
+    def run(self, version: int) -> None: ...
 
 
 class Sync:
@@ -17,7 +20,7 @@ class Sync:
         self._channel = CHANNELS[route.channel]
         specs = trainer.call("specs")[0]
         route = route.fitted(specs)
-        self._buckets = len(cut(specs, route.bucket_bytes))
+        self._buckets = len(route.cut(specs))
         sends = [self._channel.every_rank_sends or rank == 0 for rank in range(trainer.size)]
         tickets = self._wait([trainer.send_to(rank, "offer", specs, route, it) for rank, it in enumerate(sends)])
         ends = engines.size + 1
@@ -25,7 +28,9 @@ class Sync:
             engines.send_to(n, "accept", specs, route, tickets[self._source(n)], n + 1, ends)
             for n in range(engines.size)
         ]
-        self._wait([*joining, *(trainer.send_to(rank, "join", tickets[rank], ends) for rank in range(trainer.size))])
+        self._accepted = self._wait(
+            [*joining, *(trainer.send_to(rank, "join", tickets[rank], ends) for rank in range(trainer.size))]
+        )
 
     def run(self, version: int) -> None:
         lag = self._channel.lag
@@ -34,9 +39,14 @@ class Sync:
             replies = self._wait([*sending, *(self._engines.send("receive", number - lag) if number >= lag else [])])
             if sending:
                 sums = replies
+            if number >= lag:
+                self._received(number - lag)
         self._wait(
             [self._engines.send_to(n, "verify", sums[self._source(n)], version) for n in range(self._engines.size)]
         )
+
+    def _received(self, number: int) -> None:
+        """Every engine has this bucket."""
 
     def _source(self, engine: int) -> int:
         return engine if self._channel.every_rank_sends else 0

@@ -13,6 +13,7 @@ from treadle.config.schema import SamplingConfig
 from treadle.data.prompts import Extras, fingerprint, load_prompts
 from treadle.errors import InputError
 from treadle.launch.models import check_model, find_teacher
+from treadle.launch.servers import check_servers
 from treadle.model.source import ModelSource, find_model
 from treadle.records import Prompt
 from treadle.rewards.grader import RewardGrader
@@ -20,6 +21,7 @@ from treadle.rewards.grader import RewardGrader
 log = logging.getLogger(__name__)
 
 DEFAULT_STEPS = 100
+SERVER_MARGIN = 8  # Tokens at the end of the context that a server keeps for itself.
 
 
 @dataclass(frozen=True)
@@ -41,20 +43,28 @@ def read_inputs(config: Config, stack: ExitStack, training: bool = True) -> Inpu
     algorithm = make_algorithm(config)
     source = find_model(config.model, config.trust_remote_code)
     teacher, adapter = find_teacher(config, source), check_model(config, source)
+    if training:
+        check_servers(config, {"rollout": source, "teacher": teacher})
     codec = Codec(source.tokenizer, config.data)
     grader = stack.enter_context(closing(RewardGrader(config.rewards, codec, config.sampling.max_tokens)))
     grader.start()
     if config.rewards and not config.algorithm.on_policy:
         log.warning("The rewards are never called: with algorithm.on_policy 0, nothing is sampled.")
-    lengths = []
+    lengths: list[int] = []
 
     def load(file: str, section: str, sampling: SamplingConfig) -> list[Prompt]:
         responds = config.algorithm.on_policy < 1 if section == "sampling" else config.algorithm.on_policy == 0
         extras = Extras(teacher is not None, source.stop_ids if responds else None, sampling.max_tokens)
-        rooms = [_room(model, section, sampling) for model in (source, teacher) if model]
+        rooms = [
+            _room(model, section, sampling, SERVER_MARGIN if config.servers else 0)
+            for model in (source, teacher)
+            if model
+        ]
         prompts = load_prompts(file, config.data, codec, min(filter(None, rooms), default=None), extras)
         grader.check(prompts)
-        lengths.append(max(len(prompt.ids) for prompt in prompts) + sampling.max_tokens)
+        lengths.extend(
+            max(len(p.ids), len(p.teacher_ids or ())) + max(len(p.response), sampling.max_tokens) for p in prompts
+        )
         return prompts
 
     train = load(config.data.train, "sampling", config.sampling) if training else []
@@ -67,15 +77,15 @@ def read_inputs(config: Config, stack: ExitStack, training: bool = True) -> Inpu
     )
 
 
-def _room(source: ModelSource, section: str, sampling: SamplingConfig) -> int | None:
+def _room(source: ModelSource, section: str, sampling: SamplingConfig, margin: int) -> int | None:
     """What the model's context leaves for a prompt."""
     if (highest := max(sampling.stop_ids, default=0)) >= (vocabulary := source.config.vocab_size):
         raise InputError(f"{section}.stop_ids has {highest}, but the model's ids end at {vocabulary - 1}.")
     if source.context is None:
         return None
-    if sampling.max_tokens >= source.context:
+    if sampling.max_tokens + margin >= source.context:
         raise InputError(
             f"{section}.max_tokens is {sampling.max_tokens}, which leaves no room for a prompt "
             f"in the model's context of {source.context} tokens."
         )
-    return source.context - sampling.max_tokens
+    return source.context - sampling.max_tokens - margin

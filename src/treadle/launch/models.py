@@ -53,5 +53,5 @@ def as_teacher(
 ) -> Teacher | None:
     if not (scorer and config.teacher and teacher):
         return None
-    inside, widths = not config.teacher.devices, (teacher.config.vocab_size, student.config.vocab_size)
+    inside, widths = not config.teacher.workers, (teacher.config.vocab_size, student.config.vocab_size)
     return Teacher(scorer, inside, config.teacher.top_k, *widths)

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from treadle.cluster.connection import Cluster
@@ -15,6 +16,8 @@ from treadle.engines.fleet import Fleet
 from treadle.engines.handover import Handover
 from treadle.engines.replica import Replica
 from treadle.engines.shared import NoEngine
+from treadle.engines.sync import Sync, Syncing
+from treadle.launch import servers
 from treadle.launch.inputs import Inputs
 from treadle.launch.roles import Roles
 from treadle.runs.folder import RunFolder
@@ -25,29 +28,14 @@ from treadle.trainer.torch.rank import start_rank
 from treadle.weights.channels import Route
 
 AUTO_BUCKET_MB = {"cuda": 512, "cpu": 64}
+_WORKERS: dict[str, Callable[..., Any]] = {"train": start_rank, "rollout": Replica, "teacher": TeacherReplica}
 
 
 def start_roles(config: Config, inputs: Inputs, folder: RunFolder, restarts: Restarts, stack: ExitStack) -> Roles:
     stack.callback(shutil.rmtree, buckets := folder.path / "sync", ignore_errors=True)
     cluster = stack.enter_context(Cluster(config.ray.address, device=config.ray.device, wait=config.ray.wait))
-    pools: dict[str, Pool] = {}
-    for names in config.pools:
-        sharing = [config.roles[name] for name in names]
-        nodes = next((role.nodes for role in sharing if role.nodes != "auto"), None)
-        pools |= dict.fromkeys(names, cluster.reserve(sharing[0].devices, nodes, " with ".join(names)))
-    theirs, once_seen = config.portable, folder.lock.proof().before
-
-    def start(role: str, make: Callable[..., Any], argument: Any, backend: Any = None) -> WorkerGroup | None:
-        waits: dict[str, Any] = {"timeout": config.ray.timeout, "silence": config.recovery.silence, "wait": False}
-        worker = functools.partial(once_seen, make)
-        return (
-            pools[role].start(worker, theirs, argument, role=role, backend=backend, **waits) if role in pools else None
-        )
-
-    trainer = start("train", start_rank, inputs.steps, "auto")
-    engines = start("rollout", Replica, inputs.longest)
-    teachers = start("teacher", TeacherReplica, ("teacher",) not in config.pools)
-    assert trainer is not None
+    groups = _start_groups(config, inputs, folder, _reserve(config, cluster))
+    trainer, engines, teachers = groups["train"], groups.get("rollout"), groups.get("teacher")
     if teachers:  # First, since those that share a device leave it at once.
         teachers.ready()
     facts = {"runtime": "ray", **trainer.ready().call("facts")[0]}
@@ -62,11 +50,50 @@ def start_roles(config: Config, inputs: Inputs, folder: RunFolder, restarts: Res
     )
     if engines is None:
         return roles
-    if colocated := pools["train"] is pools["rollout"]:
+    if config.colocated:
         trainer.call("sleep")
     engines.ready()
-    channel = config.sync.transport if config.sync.transport != "auto" else "shared" if colocated else "broadcast"
-    megabytes = AUTO_BUCKET_MB[facts["device"]] if config.sync.bucket_mb == "auto" else config.sync.bucket_mb
-    route = Route(channel, int(megabytes * 2**20), buckets, config.ray.timeout)
-    handover = Handover(trainer, engines, route, config.rollout.sleep_level if colocated else None, restarts)
-    return replace(roles, engine=Fleet(engines, handover.mend), transport=handover, facts=facts | {"sync": channel})
+    route = _route(config, facts["device"], buckets)
+    connect: Callable[[], Syncing] = functools.partial(Sync, trainer, engines, route)
+    if "rollout" in config.servers:
+        connect = servers.syncing(config, inputs.source, inputs.train[0].ids, trainer, engines, route)
+    handover = Handover(trainer, engines, connect, config.rollout.sleep_level if config.colocated else None, restarts)
+    return replace(
+        roles, engine=Fleet(engines, handover.mend), transport=handover, facts=facts | {"sync": route.channel}
+    )
+
+
+def _reserve(config: Config, cluster: Cluster) -> dict[str, Pool]:
+    pools: dict[str, Pool] = {}
+    for names in config.pools:
+        sharing = [config.roles[name] for name in names]
+        nodes = next((role.nodes for role in sharing if role.nodes != "auto"), None)
+        attached = bool(getattr(sharing[0], "urls", ()))  # Its workers only talk to servers.
+        pools |= dict.fromkeys(names, cluster.reserve(sharing[0].workers, nodes, " with ".join(names), cpu=attached))
+    return pools
+
+
+def _start_groups(config: Config, inputs: Inputs, folder: RunFolder, pools: dict[str, Pool]) -> dict[str, WorkerGroup]:
+    """Their processes start together, and load nothing until they are made `ready`."""
+    theirs, once_seen, groups = config.portable, folder.lock.proof().before, {}
+    for name, pool in pools.items():
+        make = servers.worker(name) if name in config.servers else _WORKERS[name]
+        groups[name] = pool.start(
+            functools.partial(once_seen, make),
+            theirs,
+            inputs.steps if name == "train" else inputs.longest,
+            role=name,
+            backend="auto" if name == "train" else None,
+            timeout=config.ray.timeout,
+            silence=config.recovery.silence,
+            wait=False,
+        )
+        groups[name].span = getattr(config.roles[name], "span", 1)
+    return groups
+
+
+def _route(config: Config, device: str, folder: Path) -> Route:
+    usual = "disk" if config.rollout.urls else "shared" if config.colocated else "broadcast"
+    megabytes = AUTO_BUCKET_MB[device] if config.sync.bucket_mb == "auto" else config.sync.bucket_mb
+    channel = usual if config.sync.transport == "auto" else config.sync.transport
+    return Route(channel, int(megabytes * 2**20), folder, config.ray.timeout)

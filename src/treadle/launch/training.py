@@ -138,5 +138,5 @@ def collector(
 
 
 def _layout(config: Config, device: str) -> str:
-    pools = [f"{config.roles[pool[0]].devices} for {' and '.join(pool)}" for pool in config.pools]
+    pools = [f"{config.roles[pool[0]].workers} for {' and '.join(pool)}" for pool in config.pools]
     return f"Ray ({device}: {', '.join(pools)})" if config.on_ray else device

@@ -44,15 +44,11 @@ class Part:
         return tuple(offsets), Part(self.name, (tuple(sizes), strides, offset)).of(rows)
 
 
-def own_parameters(model: Any) -> dict[str, Tensor]:
-    """Tied ones once, and as the model names them without its adapters."""
-    return {stored_name(name): parameter for name, parameter in model.named_parameters() if not is_adapter(name)}
-
-
 def stored_tensors(model: Any) -> dict[str, Tensor]:
-    """Those, and the buffers that a checkpoint holds."""
+    """The parameters, tied ones once, and the buffers that a checkpoint holds, as they are named without adapters."""
     stored = model.state_dict(keep_vars=True)
-    return own_parameters(model) | {name: buffer for name, buffer in model.named_buffers() if name in stored}
+    parameters = {stored_name(name): it for name, it in model.named_parameters() if not is_adapter(name)}
+    return parameters | {name: buffer for name, buffer in model.named_buffers() if name in stored}
 
 
 def checkpoint_parts(model: Any) -> dict[str, list[Part]]:

@@ -6,6 +6,7 @@ Shapes: T tokens, L routers, E experts a token.
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +27,12 @@ def routers(model: nn.Module) -> list[Any]:
         for module in model.modules()
         if type(module).__name__.endswith(("Router", "Gating")) and hasattr(module, "top_k")
     ]
+
+
+def routed_layers(model: nn.Module) -> list[int]:
+    """The number of each router's layer."""
+    ours = set(routers(model))
+    return [int(re.findall(r"\d+", name)[0]) for name, module in model.named_modules() if module in ours]
 
 
 @dataclass

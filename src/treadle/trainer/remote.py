@@ -20,9 +20,12 @@ class RemoteScorer:
     model: str = "policy"
 
     def score(self, turns: Sequence[Turn], ask: Ask = NOTHING_MORE) -> Scores[NDArray[Any]]:
-        hands = deal(turns, self.ranks.size)
+        hands = deal(turns, len(leaders := self.ranks.leaders))
         parts = [hand.of(Batch(tuple(turns), ask=ask)) for hand in hands]
-        calls = [self.ranks.send_to(rank, "score", it.turns, it.ask, self.model) for rank, it in enumerate(parts)]
+        calls = [
+            self.ranks.send_to(rank, "score", it.turns, it.ask, self.model)
+            for rank, it in zip(leaders, parts, strict=True)
+        ]
         return in_order(hands, wait(calls, "scoring"))
 
 

@@ -46,19 +46,22 @@ def _row_bytes(spec: Spec) -> int:
     return math.prod(spec.shape[1:]) * spec.dtype.itemsize
 
 
-def cut(specs: Iterable[Spec], size: int) -> list[list[Piece]]:
-    """The pieces in each bucket of `size` bytes. Sender and receiver both work this out."""
+def cut(specs: Iterable[Spec], size: int, whole: bool = False) -> list[list[Piece]]:
+    """The pieces in each bucket of `size` bytes. Sender and receiver both work this out.
+
+    With `whole` no tensor is divided, and one that is larger than `size` has a bucket to itself.
+    """
     buckets: list[list[Piece]] = [[]]
     used = 0
     for spec in specs:
-        if (row := _row_bytes(spec)) > size:
+        if (row := _row_bytes(spec)) > size and not whole:
             raise InputError(f"sync.bucket_mb is too small: one row of {spec.name} takes {row / 2**20:.2f} MB.")
         start, rows = 0, spec.shape[0] if spec.shape else 1
         while start < rows:
-            if size - used < row:
+            if size - used < (row * rows if whole else row) and buckets[-1]:
                 buckets.append([])
                 used = 0
-            piece = Piece(spec, start, min(rows, start + max(size - used, 0) // max(row, 1)), used)
+            piece = Piece(spec, start, rows if whole else min(rows, start + max(size - used, 0) // max(row, 1)), used)
             buckets[-1].append(piece)
             start, used = piece.stop, -(-piece.end // ALIGNMENT) * ALIGNMENT
     return buckets

@@ -16,7 +16,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 from treadle.devices.accelerator import make_room, synchronize
 from treadle.errors import RunError
 from treadle.groups.communicators import connect, host_store, reach_store
-from treadle.weights.buckets import ALIGNMENT, Spec, cut
+from treadle.weights.buckets import ALIGNMENT, Piece, Spec, cut
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,16 @@ class Route:
     bucket_bytes: int
     folder: Path  # For the disk channel.
     timeout: float
+    whole: bool = False  # Whether the receiver takes only whole tensors.
+    room: int | None = None
 
     def fitted(self, specs: Sequence[Spec]) -> "Route":
-        """With a bucket that is aligned, and no larger than the model."""
-        size = max(bucket[-1].end for bucket in cut(specs, self.bucket_bytes))
-        return replace(self, bucket_bytes=-(-size // ALIGNMENT) * ALIGNMENT)
+        """With the room that a bucket really needs: aligned, and no more than the model."""
+        size = max(bucket[-1].end for bucket in self.cut(specs))
+        return replace(self, room=-(-size // ALIGNMENT) * ALIGNMENT)
+
+    def cut(self, specs: Sequence[Spec]) -> list[list[Piece]]:
+        return cut(specs, self.bucket_bytes, self.whole)
 
 
 class Channel:
@@ -39,7 +44,7 @@ class Channel:
     every_rank_sends = False  # To the engine on its own device. Otherwise rank 0 sends to all.
 
     def __init__(self, route: Route, device: torch.device) -> None:
-        self._size = route.bucket_bytes
+        self._size = route.room or route.bucket_bytes
         self._folder = route.folder
         self._timeout = timedelta(seconds=route.timeout)
         self._device = device

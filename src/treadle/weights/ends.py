@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treadle.devices.accelerator import half_the_cores, synchronize
 from treadle.errors import RunError
-from treadle.weights.buckets import Spec, checksum, cut
+from treadle.weights.buckets import Spec, checksum
 from treadle.weights.channels import CHANNELS, Route
 
 
@@ -27,7 +27,7 @@ class Sending(ABC):
 
     def offer(self, specs: Sequence[Spec], route: Route, sends: bool) -> Any:
         """A rank that does not send still helps to gather each tensor."""
-        self._buckets = cut(specs, route.bucket_bytes)
+        self._buckets = route.cut(specs)
         self._channel = CHANNELS[route.channel](route, self.device) if sends else None
         self._places: dict[int, list[Tensor]] = {}  # Of each bucket's pieces, in its buffer.
         return self._channel.offer() if self._channel else None
@@ -69,17 +69,10 @@ class Receiving(ABC):
     def targets(self) -> Mapping[str, Tensor]:
         """The model's own tensors, or views of them. The sender must offer exactly these."""
 
-    def accept(self, specs: Sequence[Spec], route: Route, ticket: Any, rank: int, ends: int) -> None:
+    def accept(self, specs: Sequence[Spec], route: Route, ticket: Any, rank: int, ends: int) -> Any:
         targets = self.targets()
-        offered = {spec.name: spec.shape for spec in specs}
-        for name in sorted(offered.keys() | targets.keys()):
-            if name not in targets:
-                raise RunError(f"The trainer offers the tensor {name}, which the engine does not have.")
-            if name not in offered:
-                raise RunError(f"The engine needs the tensor {name}, which the trainer does not offer.")
-            if offered[name] != (shape := tuple(targets[name].shape)):
-                raise RunError(f"The tensor {name} is {offered[name]} in the trainer and {shape} in the engine.")
-        buckets = cut(specs, route.bucket_bytes)
+        check_names(specs, {name: tuple(target.shape) for name, target in targets.items()})
+        buckets = route.cut(specs)
         self._channel = CHANNELS[route.channel](route, self.device)
         self._channel.join(ticket, rank, ends)
         self._copies = [
@@ -96,10 +89,23 @@ class Receiving(ABC):
             target.copy_(place)
         synchronize(self.device)  # Once this returns, the sender may fill the buffer again.
 
+    def checksums(self) -> list[Tensor]:
+        return [checksum(target.to(piece.spec.dtype)) for bucket in self._copies for piece, target, _ in bucket]
+
     def verify(self, expected: Sequence[int], version: int) -> None:
-        copies = [copy for bucket in self._copies for copy in bucket]
-        found = torch.stack([checksum(target.to(piece.spec.dtype)) for piece, target, _ in copies]).tolist()
-        for (piece, _, _), ours, theirs in zip(copies, found, expected, strict=True):
+        pieces = [piece for bucket in self._copies for piece, _, _ in bucket]
+        for piece, ours, theirs in zip(pieces, torch.stack(self.checksums()).tolist(), expected, strict=True):
             if ours != theirs:
                 raise RunError(f"After the sync, the engine's {piece.spec.name} does not match the trainer's checksum.")
         self.verified = version
+
+
+def check_names(specs: Sequence[Spec], wanted: Mapping[str, tuple[int, ...]]) -> None:
+    offered = {spec.name: spec.shape for spec in specs}
+    for name in sorted(offered.keys() | wanted.keys()):
+        if name not in wanted:
+            raise RunError(f"The trainer offers the tensor {name}, which the engine does not have.")
+        if name not in offered:
+            raise RunError(f"The engine needs the tensor {name}, which the trainer does not offer.")
+        if offered[name] != wanted[name]:
+            raise RunError(f"The tensor {name} is {offered[name]} in the trainer and {wanted[name]} in the engine.")

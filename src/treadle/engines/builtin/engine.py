@@ -8,9 +8,9 @@ from treadle.config.roles import RolloutConfig
 from treadle.devices.accelerator import total_memory
 from treadle.engines.builtin.fast import FastDecoder
 from treadle.engines.builtin.plain import PlainDecoder
-from treadle.engines.builtin.sample import Detokenize, Sample
 from treadle.engines.builtin.scheduler import Scheduler
-from treadle.errors import InputError, RunError
+from treadle.engines.sample import Detokenize, Sample, check_request
+from treadle.errors import InputError
 from treadle.model.policy import Policy
 from treadle.model.routing import Routing
 from treadle.records import FinishReason, Request, Turn
@@ -48,12 +48,11 @@ class BuiltinEngine:
         self._pump: asyncio.Task[None] | None = None
 
     async def generate(self, request: Request) -> Turn:
-        self._check(request)
+        check_request(request, self._serving, self._open, self._vocabulary, self._longest)
         sample, future = Sample(request), asyncio.get_running_loop().create_future()
         self._open[request.id] = (sample, future)
         self._joining.append(sample)
-        if self._pump is None or self._pump.done():
-            self._pump = asyncio.create_task(self._run())
+        self._start()
         try:
             return await future
         except asyncio.CancelledError:
@@ -63,25 +62,31 @@ class BuiltinEngine:
     async def abort(self, request_id: str) -> None:
         if request_id in self._open:
             self._leaving.add(self._open[request_id][0])
+            self._start()
 
     async def flush(self) -> None:
         async with self._between_passes:
             self._scheduler.flush()
 
-    async def drain(self) -> None:
-        """Refuse new requests until `serve`, let the open ones finish, and drop the cache."""
+    async def hold(self, drain: float = 0) -> None:
+        """Stop admitting. What has not finished in `drain` seconds is set aside, with its tokens, until `serve`."""
+        if self._open and drain:
+            await asyncio.wait([future for _, future in self._open.values()], timeout=drain)
         self._serving = False
-        if self._pump:
-            await asyncio.shield(self._pump)
         await self.flush()
 
     async def serve(self, version: int) -> None:
         """Declare that the policy's weights are now this version."""
         await self.flush()
         self._version, self._serving = version, True
+        self._start()
+
+    def _start(self) -> None:
+        if self._pump is None or self._pump.done():
+            self._pump = asyncio.create_task(self._run())
 
     async def _run(self) -> None:
-        while self._open:
+        while self._open and (self._serving or self._leaving):
             async with self._between_passes:
                 try:
                     await self._pass()
@@ -95,7 +100,7 @@ class BuiltinEngine:
         for sample in list(self._leaving):
             self._scheduler.remove(sample)
             self._finish(sample, "abort")
-        if self._open:
+        if self._open and self._serving:
             step = self._executor.submit(self._scheduler.step, self._version)
             for sample, reason in await asyncio.wrap_future(step):
                 self._finish(sample, reason)
@@ -114,19 +119,6 @@ class BuiltinEngine:
             if not future.done():
                 future.set_exception(error)
         self._open, self._joining, self._leaving = {}, [], set()
-
-    def _check(self, request: Request) -> None:
-        if not self._serving:
-            raise RunError("The engine is asleep, or has not been given verified weights.")
-        if request.id in self._open:
-            raise InputError(f"The request id {request.id} is in use.")
-        if not request.context or not 0 <= min(request.context) <= max(request.context) < self._vocabulary:
-            raise InputError(f"A context needs at least one token, and ids from 0 to {self._vocabulary - 1}.")
-        if not 1 <= request.max_tokens <= self._longest - len(request.context):
-            raise InputError(
-                f"A context of {len(request.context)} tokens and max_tokens of {request.max_tokens} "
-                f"do not fit the limit of {self._longest}."
-            )
 
 
 def _capacity(config: RolloutConfig, policy: Policy, longest: int) -> int:

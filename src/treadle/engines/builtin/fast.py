@@ -16,8 +16,8 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from treadle.engines.builtin.cache_plan import ROW_SAMPLES, CachePlan, Row
-from treadle.engines.builtin.sample import Sample
 from treadle.engines.builtin.slots import Node, Slots
+from treadle.engines.sample import Sample
 from treadle.model.policy import Policy
 from treadle.model.routing import Routing
 from treadle.records import Branch, Ids

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from treadle.engines.builtin.sample import Sample
+from treadle.engines.sample import Sample
 from treadle.model.policy import Policy
 from treadle.model.routing import Routing
 from treadle.records import Ids

@@ -7,8 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from treadle.engines.builtin.sample import Detokenize, Sample
 from treadle.engines.builtin.sampler import draw
+from treadle.engines.sample import Detokenize, Sample
 from treadle.records import FinishReason
 
 

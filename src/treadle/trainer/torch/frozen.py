@@ -23,7 +23,7 @@ from treadle.trainer.torch.sharding import ALONE, Ranks
 def frozen_models(config: Config, policy: Policy, ranks: Ranks) -> dict[str, TorchScorer]:
     """Those that go with a policy in its own process. One model that has both jobs is loaded once."""
     wanted = {"reference": config.model} if config.algorithm.kl else {}
-    if config.teacher and not (config.teacher.devices and config.on_ray):
+    if config.teacher and not (config.teacher.workers and config.on_ray):
         wanted["teacher"] = config.teacher.model
 
     @functools.cache
@@ -60,7 +60,8 @@ def _budget(config: Config, policy: Policy, ranks: Ranks) -> int:
 class TeacherReplica:
     """A whole teacher on one device."""
 
-    def __init__(self, config: Config, colocated: bool) -> None:
+    def __init__(self, config: Config, longest: int) -> None:
+        colocated = ("teacher",) not in config.pools
         assert config.teacher is not None
         dtype = pick_dtype(config.precision, device := prepare_device())
         self._scorer = load_frozen(config, config.teacher.model, dtype, device, ALONE, offload=colocated)

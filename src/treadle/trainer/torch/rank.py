@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from treadle.checkpoint.saver import Saving
 from treadle.checkpoint.tensors import Shard
@@ -19,7 +20,7 @@ from treadle.devices.accelerator import pick_dtype, prepare_device
 from treadle.devices.offload import Offload
 from treadle.groups.world import World
 from treadle.model import lora
-from treadle.model.names import own_parameters
+from treadle.model.names import stored_tensors
 from treadle.model.routing import Routing
 from treadle.model.source import ModelSource, find_model
 from treadle.protocols import Loss
@@ -49,7 +50,7 @@ class TrainerRank(Sending, Saving):
             source, self.policy, config.train, config.optimizer, temperature, steps, self._ranks
         )
         self.learner.scorer.teacher = self.frozen.get("teacher")
-        self._parameters = own_parameters(self.policy.model)
+        self._parameters = stored_tensors(self.policy.model)
         self._model, self._optimizer = Offload(keep=True), Offload(keep=True)
 
     def facts(self) -> dict[str, Any]:
@@ -111,7 +112,7 @@ class TrainerRank(Sending, Saving):
 
     def _wire_dtype(self, parameter: Tensor) -> torch.dtype:
         """That of the computation. A sharded parameter is the fp32 master, and is cast each time it is gathered."""
-        return self.policy.dtype if self._ranks.size > 1 else parameter.dtype
+        return self.policy.dtype if isinstance(parameter, DTensor) else parameter.dtype
 
 
 def start_rank(config: Config, steps: int) -> TrainerRank:

@@ -64,6 +64,7 @@ class TorchScorer:
 
     def _answer(self, forest: Forest, ask: Ask, lesson: tuple[Head, Tensor] | None) -> Scores[Tensor]:
         hidden, head, device = self.policy(forest), self._head(), self.policy.device
+        head = replace(head, temperature=ask.temperature or head.temperature)
         ids = None if ask.ids is None else torch.from_numpy(ask.ids[forest.places]).to(device)
         ids = head.likeliest(hidden, ask.top_k) if ask.top_k else ids
         target = None

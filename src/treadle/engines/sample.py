@@ -1,11 +1,12 @@
-"""A request on its way through the engine."""
+"""A request on its way through an engine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.errors import InputError, RunError
 from treadle.records import FinishReason, Ids, Request, Turn
 
 Detokenize = Callable[[Sequence[int]], str]
@@ -46,3 +47,18 @@ class Sample:
     def turn(self, reason: FinishReason) -> Turn:
         experts = np.concatenate(self.experts) if self.experts else None
         return Turn(self.request.context, tuple(self.ids), tuple(self.logprobs), tuple(self.versions), reason, experts)
+
+
+def check_request(request: Request, serving: bool, open_ids: Container[str], vocabulary: int, longest: int) -> None:
+    """Some engines die of what this refuses."""
+    if not serving:
+        raise RunError("The engine is asleep, or has not been given verified weights.")
+    if request.id in open_ids:
+        raise InputError(f"The request id {request.id} is in use.")
+    if not request.context or not 0 <= min(request.context) <= max(request.context) < vocabulary:
+        raise InputError(f"A context needs at least one token, and ids from 0 to {vocabulary - 1}.")
+    if not 1 <= request.max_tokens <= longest - len(request.context):
+        raise InputError(
+            f"A context of {len(request.context)} tokens and max_tokens of {request.max_tokens} "
+            f"do not fit the limit of {longest}."
+        )

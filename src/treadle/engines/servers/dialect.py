@@ -1,0 +1,113 @@
+"""What differs between one kind of server and another: how it is launched, and its routes."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.config.roles import EngineConfig
+from treadle.engines.servers.link import Link
+from treadle.model.source import ModelSource
+from treadle.records import FinishReason, Ids, Request
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a server is to be."""
+
+    source: ModelSource
+    role: EngineConfig
+    dtype: str  # As torch names it.
+    cuda: bool
+    longest: int  # The most tokens in a request.
+    sleeps: bool
+    synced: bool  # Its weights come from the trainer, so it need not load any.
+    temperature: float = 1.0
+    top_k: int = 0  # As a teacher.
+    experts: bool = False
+
+    @property
+    def memory(self) -> float:
+        return self.role.memory if self.role.memory != "auto" else 0.7 if self.sleeps else 0.85
+
+    @property
+    def cache_tokens(self) -> int | None:
+        """On a CPU, a share of all the memory would be far more than a run can use."""
+        enough = max(min(self.role.max_running * self.longest, 1 << 15), 2 * self.longest, 1024)
+        return self.role.cache_tokens or (None if self.cuda or self.role.memory != "auto" else enough)
+
+
+@dataclass(frozen=True)
+class Generated:
+    ids: Ids
+    logprobs: tuple[float, ...]
+    finish_reason: FinishReason
+    experts: NDArray[np.int16] | None = None
+
+
+Likeliest = list[tuple[float, int]]  # Log-probabilities and their ids, in any order.
+
+
+class Dialect(ABC):
+    module: ClassVar[tuple[str, ...]]  # What `python -m` runs.
+    owned: ClassVar[frozenset[str]]  # The flags that `args` may not set.
+
+    def __init__(self, link: Link, launch: Launch) -> None:
+        self.link = link
+        self.launch = launch
+
+    @abstractmethod
+    def flags(self, private: Path) -> dict[str, Any]:
+        """Without the address. `private` is a folder for the key, which a command line would show to every user."""
+
+    @abstractmethod
+    def environment(self) -> dict[str, str]: ...
+
+    @abstractmethod
+    async def load(self, timeout: float) -> int:
+        """How many requests it holds. It raises unless the server is ready, and takes our key."""
+
+    @abstractmethod
+    async def generate(self, name: str, request: Request) -> Generated: ...
+
+    @abstractmethod
+    async def abort(self, name: str) -> None: ...
+
+    @abstractmethod
+    async def score(self, context: Ids, ids: Ids, top_k: int) -> list[tuple[float, Likeliest]]:
+        """For each id, at a temperature of 1."""
+
+    @abstractmethod
+    async def flush(self) -> None: ...
+
+    @abstractmethod
+    async def pause(self) -> None: ...
+
+    @abstractmethod
+    async def unpause(self) -> None: ...
+
+    @abstractmethod
+    async def sleep(self, level: int) -> None: ...
+
+    @abstractmethod
+    async def wake_weights(self) -> None: ...
+
+    @abstractmethod
+    async def wake_cache(self) -> None: ...
+
+    @abstractmethod
+    async def begin_update(self) -> None: ...
+
+    @abstractmethod
+    async def update(self, bucket: dict[str, Any]) -> None:
+        """Load what `guest.treadle_bucket` makes of this."""
+
+    @abstractmethod
+    async def end_update(self) -> None: ...
+
+    @abstractmethod
+    async def reload(self, folder: Path) -> None:
+        """Load a Hugging Face folder."""

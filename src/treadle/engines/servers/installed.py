@@ -1,0 +1,59 @@
+"""Whether an engine can be launched from a Python, asked without importing it."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from treadle.config.roles import EngineConfig
+from treadle.errors import InputError
+
+SUPPORTED = {"sglang": "1.0", "vllm": "0.35"}
+_ASK = "import importlib.metadata as m, sys; print(m.version(sys.argv[1]))"
+
+
+def python_of(role: EngineConfig) -> str:
+    """Not resolved, since a link's own place is what makes it a virtual environment's."""
+    path = Path(role.python or sys.executable).expanduser().absolute()
+    return str(path / "bin/python" if path.is_dir() else path)
+
+
+def check_client(name: str) -> None:
+    if importlib.util.find_spec("aiohttp") is None:
+        raise InputError(
+            f"{name}.engine needs aiohttp, which is not installed. Install Treadle with its `servers` extra."
+        )
+
+
+def check_installed(name: str, role: EngineConfig) -> None:
+    python, engine, wanted = python_of(role), role.engine, SUPPORTED[role.engine]
+    remedy = f"Install `{engine}=={wanted}.*` in an environment of its own, and name its Python in {name}.python."
+    try:
+        asked = subprocess.run(
+            [python, "-P", "-c", _ASK, engine], capture_output=True, text=True, timeout=120, env=own_environment()
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise InputError(f"{name}.python: {python} cannot be run: {getattr(error, 'strerror', error)}.") from None
+    if asked.returncode:
+        raise InputError(f"{name}.engine is {engine}, which {python} does not have. {remedy}")
+    if not (found := asked.stdout.strip().rpartition("\n")[2]).startswith(f"{wanted}."):
+        raise InputError(
+            f"{name}.engine is {engine}, and {python} has version {found}, which is not supported. {remedy}"
+        )
+
+
+def own_environment() -> dict[str, str]:
+    """This process's, less what would make a server take itself for one of our workers."""
+    ours = (
+        "RANK",
+        "WORLD_SIZE",
+        "GROUP_RANK",
+        "LOCAL_RANK",
+        "LOCAL_WORLD_SIZE",
+        "MASTER_",
+        "TORCHELASTIC_",
+        "RAY_",
+        "PYTHON",
+    )
+    return {name: value for name, value in os.environ.items() if not name.startswith(ours)}

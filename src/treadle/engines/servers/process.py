@@ -1,0 +1,118 @@
+"""A server's processes: starting them on loopback with a key of their own, their log, and ending them."""
+
+import asyncio
+import collections
+import contextlib
+import json
+import os
+import secrets
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from treadle.devices.processes import Child
+from treadle.engines.servers.dialect import Dialect, Launch
+from treadle.engines.servers.installed import own_environment, python_of
+from treadle.engines.servers.link import Link
+from treadle.errors import InputError, RunError
+
+ATTEMPTS = 3  # Neither server can be handed a bound socket, so another process may take the port first.
+TAIL_LINES = 25
+_OWNED = {"host", "port", "api-key", "model", "dtype", "load-format", "trust-remote-code"}
+_OWNED |= {f"{kind}-parallel-size" for kind in ("tensor", "data", "pipeline", "expert")}
+_QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+def check_args(name: str, kind: type[Dialect], args: Mapping[str, Any]) -> None:
+    for key in args:
+        if _flag(key) in _OWNED | kind.owned:
+            raise InputError(f"{name}.args.{key} is set by Treadle, from the config's own keys. Remove it.")
+
+
+class ServerProcess:
+    def __init__(self, kind: type[Dialect], launch: Launch, gpus: str, log: Path, timeout: float) -> None:
+        """Returns once the server answers."""
+        self._log = log
+        for attempt in range(1, ATTEMPTS + 1):
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                port = probe.getsockname()[1]
+            self.dialect = kind(Link(f"http://127.0.0.1:{port}", secrets.token_hex(24), timeout), launch)
+            with tempfile.TemporaryDirectory(prefix="treadle-") as private:
+                self._start(port, gpus, Path(private))
+                try:
+                    asyncio.run(wait_until_ready(self.dialect, timeout, self._child))
+                    break
+                except BaseException as error:
+                    ending = self.close()
+                    if not isinstance(error, RunError):
+                        raise
+                    if attempt == ATTEMPTS or "address already in use" not in ending.lower():
+                        raise RunError(f"{error}\n{ending}") from None
+
+    def close(self) -> str:
+        """Ends the whole process tree. Returns the end of the log."""
+        self._child.kill()
+        self._reader.join(5)
+        return "".join([f"The end of its log, {self._log}:\n", *self._tail]).rstrip()
+
+    def _start(self, port: int, gpus: str, private: Path) -> None:
+        dialect, launch, python = self.dialect, self.dialect.launch, python_of(self.dialect.launch.role)
+        flags = {"host": "127.0.0.1", "port": port, "dtype": launch.dtype, **dialect.flags(private)}
+        flags |= {
+            "load-format": "dummy" if launch.synced else None,
+            "trust-remote-code": launch.source.trust_remote_code,
+        }
+        flags |= {_flag(key): value for key, value in launch.role.args.items()}
+        environment = own_environment() | _QUIET | dialect.environment()
+        environment |= {"CUDA_VISIBLE_DEVICES": gpus or "-1", "PYTHONPATH": str(Path(__file__).with_name("guest"))}
+        environment |= {"PYTHONUNBUFFERED": "1", "PATH": f"{Path(python).parent}:{os.environ.get('PATH', '')}"}
+        if not launch.cuda:
+            environment |= {"OMP_NUM_THREADS": str(torch.get_num_threads()), "TORCHDYNAMO_DISABLE": "1"}
+        reading, writing = os.pipe()
+        self._child = Child(
+            [python, "-P", "-m", *dialect.module, *_words(flags)], environment=environment, output=writing
+        )
+        os.close(writing)
+        self._tail: collections.deque[str] = collections.deque(maxlen=TAIL_LINES)
+        self._reader = threading.Thread(target=self._copy_log, args=(reading, dialect.link.key), daemon=True)
+        self._reader.start()
+
+    def _copy_log(self, descriptor: int, key: str) -> None:
+        with os.fdopen(descriptor, errors="replace") as lines:
+            for line in lines:
+                self._tail.append((line := line.replace(key, "[key]"))[-1000:])
+                with contextlib.suppress(OSError):  # A full disk must not stop the reading, or the server would block.
+                    self._log.parent.mkdir(exist_ok=True)
+                    with self._log.open("a") as file:
+                        file.write(line)
+
+
+async def wait_until_ready(dialect: Dialect, seconds: float, child: Child | None = None) -> None:
+    deadline, name = time.monotonic() + seconds, dialect.launch.role.engine
+    while child is None or child.status is None:
+        try:
+            await dialect.load(timeout=min(seconds, 10))
+            return
+        except RunError as error:
+            if time.monotonic() > deadline:
+                raise RunError(f"The {name} server was not ready within {seconds:g} seconds. {error}") from None
+        await asyncio.sleep(0.25)
+    raise RunError(f"The {name} server ended while it was starting, with exit status {child.status}.")
+
+
+def _flag(key: str) -> str:
+    return key.lstrip("-").replace("_", "-")
+
+
+def _words(flags: Mapping[str, Any]) -> Iterator[str]:
+    for flag, value in flags.items():
+        if value is not None and value is not False:
+            yield f"--{flag}"
+            for item in [] if value is True else value if isinstance(value, list) else [value]:
+                yield json.dumps(item) if isinstance(item, dict) else str(item)

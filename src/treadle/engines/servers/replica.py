@@ -1,0 +1,183 @@
+"""The worker on each of a server's devices. All stage weights, and the first also runs the server and talks to it."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from treadle.chat.codec import verbatim
+from treadle.config import Config
+from treadle.devices.accelerator import pick_device
+from treadle.engines.exchange import Ended, Exchange
+from treadle.engines.servers import staging
+from treadle.engines.servers.engine import ServerEngine
+from treadle.engines.servers.link import Unreachable
+from treadle.engines.servers.server import Server, start_server
+from treadle.errors import RunError, WorkerLost
+from treadle.model.loading import empty_model
+from treadle.model.names import checkpoint_parts
+from treadle.model.routing import routed_layers
+from treadle.model.source import find_model
+from treadle.records import Ask, Request, Scores, Turn
+from treadle.weights.buckets import Spec, checksum
+from treadle.weights.channels import Route
+from treadle.weights.ends import Receiving, check_names
+
+PULSE_SECONDS = 2
+
+
+class ServerWorker:
+    """What a rollout replica and a teacher have in common."""
+
+    def __init__(self, config: Config, longest: int, role: str, model: str) -> None:
+        self.device = pick_device()
+        self._config, self._role = config, role
+        source = find_model(model, config.trust_remote_code)
+        self._skeleton = empty_model(source, torch.float32)
+        self.server: Server | None = start_server(config, role, source, longest, self.device)
+        if self.server:
+            detokenize = functools.partial(verbatim, source.tokenizer)
+            self.engine = ServerEngine(self.server.dialect, detokenize, routed_layers(self._skeleton))
+
+    @contextlib.asynccontextmanager
+    async def _minding(self) -> AsyncIterator[None]:
+        """A server that has gone is a lost worker, which is replaced like any other."""
+        try:
+            yield
+        except Unreachable as error:
+            assert self.server is not None
+            raise WorkerLost(f"{error}\n{await asyncio.to_thread(self.server.close)}".strip(), set()) from None
+
+
+class ServerReplica(ServerWorker, Receiving):
+    def __init__(self, config: Config, longest: int) -> None:
+        super().__init__(config, longest, "rollout", config.model)
+        if self.server:
+            self._exchange = Exchange(self.engine)
+        self._staging: staging.Staging | None = None
+        self._pulse = 0.0
+
+    async def exchange(self, requests: Sequence[Request], aborts: Iterable[str]) -> tuple[Ended, int]:
+        assert self.server is not None
+        async with self._minding():
+            ended = await self._exchange.exchange(requests, aborts)
+            if gone := next((it for it in ended.values() if isinstance(it, Unreachable)), None):
+                raise gone
+            if self.server.serving and time.monotonic() - self._pulse > PULSE_SECONDS:
+                await self.server.dialect.load(timeout=self._config.recovery.silence)
+                self._pulse = time.monotonic()
+        return ended, self.engine.passes
+
+    async def flush(self) -> None:
+        async with self._minding():
+            await self.engine.flush()
+
+    async def pause(self, drain: float = 0) -> None:
+        if self.server:
+            async with self._minding():
+                await self._exchange.pause()
+                await self.engine.hold(drain)
+                await self.server.pause()
+
+    async def release(self, level: int) -> None:
+        self.verified = None if level == 2 else self.verified
+        if self.server:
+            async with self._minding():
+                await self.server.sleep(level)
+
+    async def wake_weights(self) -> None:
+        if self.server:
+            async with self._minding():
+                await self.server.wake_weights()
+
+    async def resume(self, version: int) -> None:
+        if self.verified != version:
+            raise RunError(f"The engine was told to serve version {version} of the weights, which it does not hold.")
+        if self.server:
+            async with self._minding():
+                await self.server.wake()
+                _check_probe(self._probe, (await self.engine.score([self._probe], 0)).logprob, self.server.exact)
+                await self.server.check_tempering(self._probe.context)
+                await self.engine.serve(version)
+                self._exchange.paused = False
+
+    def expect(self, probe: Turn) -> None:
+        """Tokens with the trainer's log-probabilities, at a temperature of 1."""
+        self._probe = probe
+
+    def accept(self, specs: Sequence[Spec], route: Route, ticket: Any, rank: int, ends: int) -> Any:
+        """Returns the ticket of the staging buffer."""
+        parts = checkpoint_parts(self._skeleton).values()
+        check_names(specs, {part.name: part.geometry[0] for group in parts for part in group})
+        self._staging = self._staging or staging.Staging(route.room or route.bucket_bytes, self.device)
+        self._buckets = route.cut(specs)
+        super().accept(specs, route, ticket, rank, ends)
+        return self._staging.ticket
+
+    def targets(self) -> Mapping[str, Tensor]:
+        assert self._staging is not None
+        room = self._staging.bytes
+        return {it.spec.name: it.inside(room).view(it.spec.shape) for bucket in self._buckets for it in bucket}
+
+    def receive(self, number: int) -> None:
+        """The next bucket takes this one's place, so it is checksummed now."""
+        super().receive(number)
+        self._sums: list[Tensor] = (self._sums if number else []) + [checksum(it) for _, it, _ in self._copies[number]]
+
+    def checksums(self) -> list[Tensor]:
+        return self._sums
+
+    async def load(self, number: int, tickets: Sequence[dict[str, Any]]) -> None:
+        """Once every device has received the bucket."""
+        if self.server:
+            async with self._minding():
+                bucket = staging.describe(self._buckets[number], tickets)
+                await self.server.update(bucket, first=number == 0, last=number == len(self._buckets) - 1)
+
+    async def reload(self, folder: Path, version: int) -> None:
+        assert self.server is not None
+        async with self._minding():
+            await self.server.dialect.reload(folder)
+        self.verified = version
+
+
+def _check_probe(probe: Turn, found: NDArray[np.float32], exact: bool) -> None:
+    """A server takes a tensor under a name that it does not know, and says nothing. It then computes something else."""
+    gaps = np.abs(found - np.array(probe.logprobs))
+    # In bf16, rounding alone can send a token to another expert, so the typical token decides.
+    gap, limit = (gaps.mean(), 2e-3) if exact else (np.median(gaps), 0.15)
+    if not gap < limit:
+        raise RunError(
+            f"After the sync, the server's log-probabilities are {gap:.2g} from the trainer's, and rounding explains "
+            f"{limit:g}. It did not load every weight, or does not compute this model as transformers does."
+        )
+
+
+class ServerTeacher(ServerWorker):
+    def __init__(self, config: Config, longest: int) -> None:
+        assert config.teacher is not None
+        super().__init__(config, longest, "teacher", config.teacher.model)
+        asyncio.run(self._rest())
+
+    async def score(self, turns: Sequence[Turn], ask: Ask, model: str) -> Scores[NDArray[Any]]:
+        """At a temperature other than 1, `at_ids` are right only up to a constant, so they must be renormalised."""
+        assert self.server is not None
+        async with self._minding():
+            await self.server.wake()
+            scores = await self.engine.score(turns, ask.top_k)
+            await self._rest()
+        temperature = self._config.sampling.temperature
+        return scores if scores.at_ids is None else replace(scores, at_ids=scores.at_ids / temperature)
+
+    async def _rest(self) -> None:
+        if self.server and self.server.dialect.launch.sleeps:
+            await self.server.sleep(1)

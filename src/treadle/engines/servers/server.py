@@ -1,0 +1,129 @@
+"""One server's state. Both kinds hang or refuse when asked for a change that they have already made, so none is."""
+
+import asyncio
+import math
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from treadle.config import Config
+from treadle.config.roles import EngineConfig
+from treadle.devices.accelerator import pick_dtype
+from treadle.engines.servers.dialect import Dialect, Launch
+from treadle.engines.servers.installed import check_installed
+from treadle.engines.servers.link import Link
+from treadle.engines.servers.process import ServerProcess, wait_until_ready
+from treadle.engines.servers.sglang import Sglang
+from treadle.engines.servers.vllm import Vllm
+from treadle.errors import InputError
+from treadle.model.source import ModelSource
+from treadle.records import Ids, Request
+
+DIALECTS: dict[str, type[Dialect]] = {"sglang": Sglang, "vllm": Vllm}
+ATTACH_SECONDS = 10
+
+
+class Server:
+    def __init__(self, dialect: Dialect, process: ServerProcess | None) -> None:
+        self.dialect = dialect
+        self.process = process
+        self.exact = process is not None and dialect.launch.dtype == "float32"
+        self._tempers = process is not None or dialect.launch.temperature == 1
+        self._paused = self._cache_away = self._weights_away = self._updating = False
+
+    @property
+    def serving(self) -> bool:
+        return not self._paused
+
+    async def pause(self) -> None:
+        if not self._paused:
+            self._paused = True
+            await self.dialect.pause()
+
+    async def sleep(self, level: int) -> None:
+        await self.pause()
+        if not self._cache_away:
+            await self.dialect.sleep(level)
+            self._cache_away = self._weights_away = True
+
+    async def wake_weights(self) -> None:
+        if self._weights_away:
+            await self.dialect.wake_weights()
+            self._weights_away = False
+
+    async def wake(self) -> None:
+        await self.wake_weights()
+        if self._cache_away:
+            await self.dialect.wake_cache()
+            self._cache_away = False
+        if self._paused:
+            await self.dialect.flush()
+            await self.dialect.unpause()
+            self._paused = False
+
+    async def check_tempering(self, context: Ids) -> None:
+        """Once, for a server that we did not start: its log-probabilities must follow the temperature."""
+        if not self._tempers:
+            drawn = await self.dialect.generate(secrets.token_hex(16), Request("", context, 0, 1, temperature=100))
+            if abs(drawn.logprobs[0] + math.log(self.dialect.launch.source.config.vocab_size)) > 0.5:
+                raise InputError(
+                    f"{self.dialect.link.url} ignores sampling.temperature in its log-probabilities. "
+                    "Start vLLM with --logprobs-mode processed_logprobs, or SGLang with its defaults."
+                )
+            self._tempers = True
+
+    async def update(self, bucket: dict[str, Any], first: bool, last: bool) -> None:
+        if first and not self._updating:  # A sync that was given up left its session open.
+            await self.dialect.begin_update()
+            self._updating = True
+        await self.dialect.update(bucket)
+        if last:
+            await self.dialect.end_update()
+            self._updating = False
+
+    def close(self) -> str:
+        """Returns the end of the log of a server that we started."""
+        return self.process.close() if self.process else ""
+
+
+def start_server(config: Config, name: str, source: ModelSource, longest: int, device: torch.device) -> Server | None:
+    """In a worker of the role `name`. It is None unless the worker is on the first of a server's devices."""
+    role, rollout, rank = config.roles[name], name == "rollout", int(os.environ.get("RANK", 0))
+    assert isinstance(role, EngineConfig)
+    launch = Launch(
+        source,
+        role,
+        str(pick_dtype(config.precision, device)).removeprefix("torch."),
+        cuda=device.type == "cuda",
+        longest=longest,
+        sleeps=config.colocated if rollout else (name,) not in config.pools,
+        synced=rollout,
+        temperature=config.sampling.temperature if rollout else 1,
+        top_k=getattr(role, "top_k", None) or 0,
+        experts=rollout and config.algorithm.router_replay == "r3",
+    )
+    if role.urls:
+        return _attach(name, role.urls[rank], launch, config.ray.timeout)
+    if (here := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) % role.span:
+        raise InputError(
+            f"A server of {name} needs {role.span} devices on one node, and a node has {here}. Set {name}.nodes."
+        )
+    if (place := int(os.environ.get("LOCAL_RANK", 0))) % role.span:
+        return None
+    check_installed(name, role)
+    gpus = ",".join(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[place : place + role.span])
+    log = Path(config.output_dir) / "logs" / f"{name}-{rank // role.span}.log"
+    process = ServerProcess(DIALECTS[role.engine], launch, gpus, log, config.ray.timeout)
+    return Server(process.dialect, process)
+
+
+def _attach(name: str, url: str, launch: Launch, timeout: float) -> Server:
+    dialect = DIALECTS[launch.role.engine](Link(url, os.environ.get("TREADLE_ENGINE_KEY", ""), timeout), launch)
+    try:
+        asyncio.run(wait_until_ready(dialect, ATTACH_SECONDS))
+    except RuntimeError as error:
+        raise InputError(f"{name}.urls: {error} If it needs a key, put that in TREADLE_ENGINE_KEY.") from None
+    return Server(dialect, None)

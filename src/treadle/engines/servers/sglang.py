@@ -1,0 +1,139 @@
+"""SGLang's flags and routes."""
+
+import base64
+import json
+import pickle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from treadle.engines.servers.dialect import Dialect, Generated, Likeliest
+from treadle.records import Ids, Request
+
+_CACHE = ["kv_cache", "cuda_graph"]
+_ON_A_CPU = {
+    "device": "cpu",
+    "attention-backend": "torch_native",
+    "disable-overlap-schedule": True,
+    "sleep-on-idle": True,
+}
+
+
+class Sglang(Dialect):
+    module = ("sglang.launch_server",)
+    owned = frozenset({"model-path", "config", "admin-api-key", "tp", "tp-size", "dp", "dp-size", "ep-size", "pp-size"})
+
+    def flags(self, private: Path) -> dict[str, Any]:
+        launch, role = self.launch, self.launch.role
+        (keys := private / "keys.yaml").write_text(
+            json.dumps({"api-key": self.link.key, "admin-api-key": self.link.key})
+        )
+        return {
+            "config": keys,
+            "model-path": launch.source.name,
+            "tp-size": role.span,
+            "attn-dp-size": role.data if role.data > 1 else None,
+            "ep-size": role.expert,
+            "mem-fraction-static": launch.memory,
+            "max-total-tokens": launch.cache_tokens,
+            "max-running-requests": role.max_running,
+            "enable-fp32-lm-head": launch.dtype != "float32",
+            "enable-memory-saver": launch.sleeps and launch.cuda,
+            "enable-weights-cpu-backup": launch.sleeps and launch.cuda and not launch.synced,
+            "enable-return-routed-experts": launch.experts,
+            "custom-weight-loader": "treadle_bucket.load_into",
+            "sampling-defaults": "openai",
+            "skip-server-warmup": launch.synced,
+            "log-level-http": "warning",
+            **({} if launch.cuda else _ON_A_CPU),
+        }
+
+    def environment(self) -> dict[str, str]:
+        cpu = {} if self.launch.cuda else {"SGLANG_USE_CPU_ENGINE": "1"}
+        return {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_RETURN_ORIGINAL_LOGPROB": "0", **cpu}
+
+    async def load(self, timeout: float) -> int:
+        loads = (await self.link.get("/v1/loads?include=core", timeout))["loads"]
+        return sum(rank["num_running_reqs"] + rank["num_waiting_reqs"] for rank in loads)
+
+    async def generate(self, name: str, request: Request) -> Generated:
+        sampling = {
+            "max_new_tokens": request.max_tokens,
+            "min_new_tokens": 0,
+            "n": 1,
+            "temperature": request.temperature,
+            "top_p": request.top_p,
+            "top_k": request.top_k or -1,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "frequency_penalty": 0.0,
+            "presence_penalty": 0.0,
+            "sampling_seed": request.seed % 2**31,
+            "stop": list(request.stop),
+            "stop_token_ids": sorted(request.stop_ids),
+            "ignore_eos": not request.stop_ids,  # It would ignore those too.
+        }
+        wanted = {"return_logprob": True, "return_routed_experts": self.launch.experts}
+        body = {"rid": name, "input_ids": request.context, "sampling_params": sampling, **wanted}
+        reply = await self.link.post("/generate", body)
+        facts, ids = reply["meta_info"], tuple(reply.get("output_ids") or ())
+        logprobs = tuple(entry[0] for entry in (facts.get("output_token_logprobs") or ())[: len(ids)])
+        experts = (
+            self._experts(facts["routed_experts"], len(request.context) + len(ids) - 1)
+            if ids and self.launch.experts
+            else None
+        )
+        return Generated(ids, logprobs, facts["finish_reason"]["type"], experts)
+
+    def _experts(self, text: str, tokens: int) -> NDArray[np.int16]:
+        shape = self.launch.source.config
+        bare = np.frombuffer(base64.b64decode(text), np.int32)
+        return bare.reshape(-1, shape.num_hidden_layers, shape.num_experts_per_tok)[:tokens].astype(np.int16)
+
+    async def abort(self, name: str) -> None:
+        await self.link.post("/abort_request", {"rid": name})
+
+    async def score(self, context: Ids, ids: Ids, top_k: int) -> list[tuple[float, Likeliest]]:
+        wanted = {"return_logprob": True, "logprob_start_len": len(context) - 1, "top_logprobs_num": top_k}
+        body = {"input_ids": context + ids, "sampling_params": {"max_new_tokens": 0, "temperature": 1.0}, **wanted}
+        facts = (await self.link.post("/generate", body))["meta_info"]
+        tops = facts["input_top_logprobs"][1:] if top_k else [[]] * len(ids)
+        rows = zip(facts["input_token_logprobs"][1:], tops, strict=True)
+        return [(own[0], [(logprob, token) for logprob, token, _ in top]) for own, top in rows]
+
+    async def flush(self) -> None:
+        await self.link.post(f"/flush_cache?timeout={min(self.link.timeout, 60)}")
+
+    async def pause(self) -> None:
+        await self.link.post("/pause_generation", {"mode": "abort"})
+
+    async def unpause(self) -> None:
+        await self.link.post("/continue_generation")
+
+    async def sleep(self, level: int) -> None:
+        weights = ["weights"] if level == 2 or not self.launch.synced else []  # A teacher's wait in host memory.
+        await self.link.post("/release_memory_occupation", {"tags": [*_CACHE, *weights]})
+
+    async def wake_weights(self) -> None:
+        await self.link.post("/resume_memory_occupation", {"tags": ["weights"]})
+
+    async def wake_cache(self) -> None:
+        await self.link.post("/resume_memory_occupation", {"tags": _CACHE})
+
+    async def begin_update(self) -> None:
+        await self.link.post("/begin_weight_update")
+
+    async def update(self, bucket: dict[str, Any]) -> None:
+        # The route takes (name, tensor) pairs for each rank. Ours is one name, which says where the real ones are.
+        payload = base64.b64encode(pickle.dumps([(json.dumps(bucket), torch.empty(0))])).decode()
+        body = {"serialized_named_tensors": [payload] * self.launch.role.span, "flush_cache": False}
+        await self.link.post("/update_weights_from_tensor", body | {"load_format": "treadle_bucket.load_into"})
+
+    async def end_update(self) -> None:
+        await self.link.post("/end_weight_update")
+
+    async def reload(self, folder: Path) -> None:
+        await self.link.post("/update_weights_from_disk", {"model_path": str(folder), "load_format": "auto"})

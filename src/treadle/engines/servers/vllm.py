@@ -1,0 +1,129 @@
+"""vLLM's flags and routes."""
+
+import base64
+import io
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from treadle.engines.servers.dialect import Dialect, Generated, Likeliest
+from treadle.records import Ids, Request
+
+_LOAD = re.compile(r"^vllm:num_requests_(?:running|waiting)\{.*\} (\S+)$", re.MULTILINE)
+
+
+class Vllm(Dialect):
+    module = ("vllm.entrypoints.cli.main", "serve")
+    owned = frozenset({"logprobs-mode", "uds", "middleware", "worker-extension-cls", "weight-transfer-config"})
+
+    def flags(self, private: Path) -> dict[str, Any]:
+        launch, role = self.launch, self.launch.role
+        return {
+            "model": launch.source.name,
+            "tensor-parallel-size": role.tensor,
+            "data-parallel-size": role.data,
+            "enable-expert-parallel": role.expert > 1,
+            "max-model-len": launch.longest + 1,
+            "max-num-seqs": role.max_running,
+            "gpu-memory-utilization": launch.memory if launch.cuda or role.memory != "auto" else None,
+            "kv-cache-memory-bytes": launch.cache_tokens and launch.cache_tokens * self._token_bytes(),
+            "hf-overrides": {"head_dtype": "float32"} if launch.cuda else None,
+            "logprobs-mode": "raw_logprobs" if launch.temperature == 1 else "processed_logprobs",
+            "max-logprobs": max(launch.top_k, 20),
+            "generation-config": "vllm",
+            "enable-sleep-mode": launch.sleeps and launch.cuda,
+            "enable-return-routed-experts": launch.experts,
+            "enforce-eager": not launch.cuda,
+            "middleware": "treadle_key.RequireKey",
+            "worker-extension-cls": "treadle_vllm.Extension",
+            "weight-transfer-config": {"backend": "treadle"},
+            "disable-uvicorn-access-log": True,
+        }
+
+    def _token_bytes(self) -> int:
+        """Of the cache, on one device."""
+        shape = self.launch.source.config
+        heads = getattr(shape, "num_key_value_heads", None) or shape.num_attention_heads
+        width = getattr(shape, "head_dim", None) or shape.hidden_size // shape.num_attention_heads
+        values = 2 * shape.num_hidden_layers * max(heads // self.launch.role.tensor, 1) * width
+        return values * getattr(torch, self.launch.dtype).itemsize
+
+    def environment(self) -> dict[str, str]:
+        cpu = {} if self.launch.cuda else {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        quiet = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+        return {"VLLM_SERVER_DEV_MODE": "1", "TREADLE_ENGINE_KEY": self.link.key, **quiet, **cpu}
+
+    async def load(self, timeout: float) -> int:
+        await self.link.get("/health", timeout)
+        return int(sum(map(float, _LOAD.findall(await self.link.get("/metrics", timeout)))))
+
+    async def generate(self, name: str, request: Request) -> Generated:
+        sampling = {
+            "max_tokens": request.max_tokens,
+            "min_tokens": 0,
+            "n": 1,
+            "temperature": request.temperature,
+            "top_p": request.top_p,
+            "top_k": request.top_k or 0,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "frequency_penalty": 0.0,
+            "presence_penalty": 0.0,
+            "seed": request.seed % 2**63,
+            "stop": list(request.stop),
+            "stop_token_ids": sorted(request.stop_ids),
+            "ignore_eos": True,
+            "detokenize": bool(request.stop),
+            "logprobs": 0,
+        }
+        body = {"request_id": name, "token_ids": request.context, "sampling_params": sampling}
+        (choice,) = (await self.link.post("/inference/v1/generate", body))["choices"]
+        ids, experts = tuple(choice["token_ids"] or ()), None
+        logprobs = tuple(entry["logprob"] for entry in choice["logprobs"]["content"]) if ids else ()
+        if ids and self.launch.experts:
+            experts = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"]))).astype(np.int16)
+        return Generated(ids, logprobs, choice["finish_reason"], experts)
+
+    async def abort(self, name: str) -> None:
+        await self.link.post("/abort_requests", {"request_ids": [f"generate-tokens-{name}"]})
+
+    async def score(self, context: Ids, ids: Ids, top_k: int) -> list[tuple[float, Likeliest]]:
+        sampling = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": top_k, "detokenize": False}
+        reply = await self.link.post(
+            "/inference/v1/generate", {"token_ids": context + ids, "sampling_params": sampling}
+        )
+        rows = zip(ids, reply["prompt_logprobs"][-len(ids) :], strict=True)
+        return [(row[str(own)]["logprob"], [(it["logprob"], int(i)) for i, it in row.items()]) for own, row in rows]
+
+    async def flush(self) -> None:
+        await self.link.post("/reset_prefix_cache?reset_running_requests=true")
+
+    async def pause(self) -> None:
+        await self.link.post("/pause?mode=abort&clear_cache=true")
+
+    async def unpause(self) -> None:
+        await self.link.post("/resume")
+
+    async def sleep(self, level: int) -> None:
+        await self.link.post(f"/sleep?level={level}")
+
+    async def wake_weights(self) -> None:
+        await self.link.post("/wake_up?tags=weights")
+
+    async def wake_cache(self) -> None:
+        await self.link.post("/wake_up?tags=kv_cache")
+
+    async def begin_update(self) -> None:
+        await self.link.post("/start_weight_update")
+
+    async def update(self, bucket: dict[str, Any]) -> None:
+        await self.link.post("/update_weights", {"update_info": bucket})
+
+    async def end_update(self) -> None:
+        await self.link.post("/finish_weight_update")
+
+    async def reload(self, folder: Path) -> None:
+        await self.link.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})

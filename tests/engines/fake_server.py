@@ -1,0 +1,44 @@
+"""Answers as SGLang would, but never loads a weight, and goes wrong as `--fault` says."""
+
+import argparse
+import json
+import sys
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+parser = argparse.ArgumentParser(allow_abbrev=False)
+for flag in ("--port", "--config", "--fault"):
+    parser.add_argument(flag)
+options = parser.parse_known_args()[0]
+print(f"Starting with {Path(options.config).read_text()} and {sys.argv}")
+if options.fault == "dies":
+    sys.exit("Out of memory while loading.")
+if options.fault == "hangs":
+    time.sleep(1000)
+if options.fault == "clashes" and not (mark := Path(sys.argv[0]).with_name("clashed")).exists():
+    mark.touch()
+    sys.exit("[Errno 98] Address already in use")
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.reply({"loads": []})
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if options.fault == "refuses" and "update_weights" in self.path:
+            return self.reply({"success": False, "message": "No such loader."})
+        if options.fault == "crashes" and "update_weights" in self.path:
+            print("Segmentation fault")
+            return self.connection.close()
+        return self.reply({"meta_info": {"input_token_logprobs": [[-1.0]] * len(body.get("input_ids", ()))}})
+
+    def reply(self, body):
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+
+ThreadingHTTPServer(("127.0.0.1", int(options.port)), Handler).serve_forever()
