@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: quickstart distil test test-trl test-engines test-slow test-nodes chaos lint bench bench-sync bench-checkpoint docs
+.PHONY: quickstart distil interview test test-trl test-engines test-slow test-nodes chaos lint bench bench-sync bench-checkpoint bench-agents docs
 
 quickstart: .venv/installed
 	$(BIN)/python examples/quickstart/run.py $(ARGS)
@@ -10,6 +10,10 @@ quickstart: .venv/installed
 distil: .venv/installed
 	$(BIN)/python examples/quickstart/make_data.py runs/quickstart-data
 	$(BIN)/treadle train examples/distil/config.yaml $(ARGS)
+
+interview: .venv/installed-agents
+	$(BIN)/python examples/interview/interview.py runs/interview-data
+	$(BIN)/treadle train examples/interview/config.yaml $(ARGS)
 
 test: lint
 	$(BIN)/pytest -q $(ARGS)
@@ -42,6 +46,9 @@ bench-sync: .venv/installed-ray
 
 bench-checkpoint: .venv/installed
 	$(BIN)/python benchmarks/checkpoint.py $(ARGS)
+
+bench-agents: .venv/installed-agents .venv/installed-ray
+	$(BIN)/python benchmarks/agents.py $(ARGS)
 
 docs: .venv/installed
 	$(BIN)/python docs/make_reference.py

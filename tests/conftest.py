@@ -1,4 +1,5 @@
 import functools
+import os
 from pathlib import Path
 
 import pytest
@@ -74,7 +75,7 @@ def cluster():
     """A private Ray, which runs in the module share. Its workers are as strict as a GPU, and can import the tests."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TREADLE_REHEARSE", "1")
-        patch.setenv("PYTHONPATH", str(ROOT))
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
         patch.delenv("RAY_ADDRESS", raising=False)
         with treadle.Cluster(device="cpu") as cluster:
             yield cluster

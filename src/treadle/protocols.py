@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from treadle.records import NOTHING_MORE, Ask, Batch, Episode, Prompt, Request, Scores, Turn, Update
+from treadle.records import NOTHING_MORE, Ask, Batch, Episode, Prompt, Request, Scores, Service, Turn, Update
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -26,6 +27,10 @@ class Engine(Protocol):
         """Forget every cached prefix and give the cache's memory back."""
 
 
+class Replicas(Engine, Protocol):
+    async def services(self) -> list[Service]: ...
+
+
 class Transport(Protocol):
     """Hands the weights, and any device that they share, between the trainer and the engines."""
 
@@ -42,8 +47,17 @@ class Grader(Protocol):
 
 
 class Environment(Protocol):
-    async def __call__(self, prompt: Prompt, sample: Callable[[tuple[int, ...]], Awaitable[Turn]]) -> Episode:
-        """Play one episode, calling `sample` with the context of each turn."""
+    async def __call__(self, prompt: Prompt, template: Request) -> Episode:
+        """Play one episode. Each turn is sampled as `template.for_turn` says."""
+
+
+class Sessions(Protocol):
+    """The gateway, as an episode sees it."""
+
+    url: str
+
+    def episode(self, session: Any) -> AbstractContextManager[str]:
+        """Gives a key whose calls are recorded in a `chat.session.Session`, until the block ends."""
 
 
 class Scorer(Protocol):

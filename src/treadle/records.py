@@ -6,8 +6,9 @@ K counts the ids that are looked at for each token.
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 Ids = tuple[int, ...]
 Message = dict[str, Any]
 FinishReason = Literal["stop", "length", "abort"]
+Likeliest = tuple[tuple[int, float], ...]  # Ids and their log-probabilities, in falling order.
 Values = TypeVar("Values")
 
 
@@ -57,6 +59,17 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()
     group: str | None = None  # Requests of one group share a prompt, so they had best share an engine.
+    alternatives: int = 0  # How many of the likeliest ids to list at each position.
+    continues: bool = False  # A later request may start with this one's tokens, so they are worth keeping.
+    begun: Turn | None = None  # What has been sampled of it already. That counts in `max_tokens`, and in the result.
+
+    def for_turn(self, number: int, context: Ids) -> Request:
+        """From the request that stands for a whole episode, that of one of its turns."""
+        return replace(self, id=(key := f"{self.id}/{number}"), context=context, seed=self.seed_of(key))
+
+    @staticmethod
+    def seed_of(key: str) -> int:
+        return int.from_bytes(hashlib.sha256(key.encode()).digest()[:8]) >> 1
 
 
 @dataclass(frozen=True)
@@ -70,6 +83,7 @@ class Turn:
     finish_reason: FinishReason
     # [context + ids - 1, layers, experts a token]: whom each token that was read went to, if that is to be replayed.
     experts: NDArray[int16] | None = field(default=None, compare=False)
+    alternatives: tuple[Likeliest, ...] = ()  # For each id, if the request asked.
 
     @property
     def sampled(self) -> bool:
@@ -90,6 +104,10 @@ class Episode:
     def length(self) -> int:
         """How many tokens were sampled."""
         return sum(len(turn.ids) for turn in self.turns)
+
+    @property
+    def truncated(self) -> bool:
+        return bool(self.turns) and self.turns[-1].finish_reason == "length"
 
 
 @dataclass(frozen=True)
@@ -199,3 +217,15 @@ class Outcome:
 
     advantages: Sequence[Sequence[float | None]]  # By group, then by episode.
     metrics: Mapping[str, float | None]
+
+
+@dataclass(frozen=True)
+class Service:
+    """One replica of the engine."""
+
+    name: str
+    url: str
+    state: Literal["starting", "up", "draining", "down"]  # It is up only while it serves verified weights.
+    version: int | None
+    load: int  # Open requests.
+    model: str = ""

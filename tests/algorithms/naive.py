@@ -68,7 +68,17 @@ def make_groups(config):
             logprobs = tuple(value + rng.gauss(0, 0.2) for value in exact) if config.algorithm.on_policy else ()
             reason = "length" if len(ids) > 7 else "stop"
             episodes.append(
-                Episode((replace(tiny.turn(prompt.ids, ids), logprobs=logprobs, finish_reason=reason),), reward)
+                Episode(
+                    (
+                        replace(
+                            tiny.turn(prompt.ids, ids),
+                            logprobs=logprobs,
+                            versions=(0,) * len(logprobs),
+                            finish_reason=reason,
+                        ),
+                    ),
+                    reward,
+                )
             )
         groups.append(Group(draw, prompt, tuple(episodes)))
     return groups

@@ -90,6 +90,16 @@ def test_a_prompt_is_computed_and_stored_once_and_finished_samples_leave(model_o
     assert bench.passes == [39 + 4, 3, 1, 1]
 
 
+def test_a_later_turn_computes_only_what_is_new_even_in_a_tight_cache(model_of):
+    bench, first = Bench(model_of("llama"), cache_tokens=64), Request("", tuple(range(10, 30)), 0, 8, continues=True)
+    for seed in range(6):
+        turn = bench.generate([replace(first, id=str(n), seed=seed + n) for n in range(3)])[0]
+        bench.passes.clear()
+        later = bench.generate([replace(first, context=(*turn.context, *turn.ids, 7, 8))])
+        assert bench.passes[0] == 3
+        assert_stock_logprobs(model_of("llama"), later, 1)
+
+
 def test_the_plain_path_computes_a_prompt_once_too(model_of):
     bench = Bench(model_of("qwen3_5_text"))
     bench.generate([Request(str(n), tuple(range(10, 50)), n, length) for n, length in enumerate([1, 2, 2, 4])])

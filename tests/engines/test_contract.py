@@ -127,6 +127,16 @@ def test_a_seed_decides_its_sample_whatever_runs_beside_it(rig):
     assert rig.generate(replace(SHORT, max_tokens=12))[0].ids == turns[3].ids
 
 
+def test_a_request_can_be_extended_and_list_the_likeliest_ids(rig):
+    request = replace(SHORT, alternatives=3, continues=True)
+    (whole,), (start,) = rig.generate(request), rig.generate(replace(request, max_tokens=7))
+    (extended,) = rig.generate(replace(request, begun=start))
+    assert extended.ids == whole.ids
+    rig.assert_current(extended)
+    logprobs, ids = tiny.stock_distributions(rig.stock, whole.context, whole.ids, TEMPERATURE).topk(3)
+    torch.testing.assert_close(torch.tensor(extended.alternatives), torch.stack([ids, logprobs], 2), atol=2e-4, rtol=0)
+
+
 def test_stop_ids_and_strings(rig):
     ids, text = rig.generate(SHORT)[0].ids, rig.source.tokenizer.decode
     at = next(n for n in range(2, 38) if text(ids[n : n + 2]).isascii() and ids.index(ids[n]) == n)

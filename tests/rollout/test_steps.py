@@ -15,13 +15,13 @@ def rollout(rewards_of, **options):
 
     def collect(stream, prompts, samples, sampling):
         turns = [tiny.turn([5], [6] * length) for length in (6, 8, 10)]
-        return [
+        return lambda: [
             Group(draw, None, tuple(Episode((t,), r) for t, r in zip(turns, rewards_of(draw), strict=True)))
             for draw, _ in prompts
         ]
 
     sections = BatchConfig(prompts=3), SamplingConfig(max_tokens=10), AlgorithmConfig(**options)
-    return Rollout(SimpleNamespace(collect=collect), Draws(lambda draw: None), *sections)
+    return Rollout(SimpleNamespace(start=collect), Draws(lambda draw: None), *sections)
 
 
 def test_flat_groups_are_replaced_although_their_lengths_differ():

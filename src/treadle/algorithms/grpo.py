@@ -25,7 +25,7 @@ class Algorithm:
 
     def advantages(self, groups: Sequence[Group]) -> Sequence[Sequence[float | None]]:
         """A value for each episode of each group. None leaves the episode out."""
-        if not self.config.rewards:
+        if not self.config.rewarded:
             return [[0.0] * len(group.episodes) for group in groups]
         rewards = [[episode.reward for episode in group.episodes] for group in groups]
         return advantages.estimate(self.config.algorithm.advantage, rewards)
@@ -51,7 +51,7 @@ class Algorithm:
         batches = [first, *(self._with_old(batch, models) for batch in later)]
         stand_in = None if first.turns else measures.stand_in(groups, models.learner)
         updates = [models.learner.update(batch, functools.partial(_with_old, self.loss), step) for batch in batches]
-        metrics = measures.progress(updates) | measures.agreement(batches, updates, stand_in)
+        metrics = measures.progress(updates) | measures.agreement(batches, updates, stand_in, step - 1)
         return Outcome(by_group, metrics | measures.means(self._measure, batches, updates))
 
     @property
@@ -62,7 +62,7 @@ class Algorithm:
     def _batch(self, episodes: Sequence[Judged], models: Models) -> Batch:
         options = self.config.algorithm
         if options.overlong_filter:
-            episodes = [judged for judged in episodes if judged.episode.turns[-1].finish_reason != "length"]
+            episodes = [judged for judged in episodes if not judged.episode.truncated]
         # With no term but the advantage's, an episode that has none cannot change the gradient.
         skips = type(self).loss is Algorithm.loss and not (options.kl or options.entropy_bonus or models.teacher)
         live = [judged for judged in episodes if judged.advantage or not skips]

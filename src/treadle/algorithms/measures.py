@@ -31,15 +31,19 @@ def progress(updates: Sequence[Update]) -> Metrics:
 
 def stand_in(groups: Sequence[Group], policy: Scorer) -> Seen:
     """For a first update that has nothing to train, since every step measures the gap."""
-    turns = [turn for episode in groups[0].episodes for turn in episode.turns]
+    turns = [turn for episode in groups[0].episodes for turn in episode.turns if turn.ids]
     return turns, policy.score(turns)
 
 
-def agreement(batches: Sequence[Batch], updates: Sequence[Update], stand_in: Seen | None) -> Metrics:
+def agreement(batches: Sequence[Batch], updates: Sequence[Update], stand_in: Seen | None, version: int) -> Metrics:
     """The trainer's view of the tokens under the weights that sampled them, against the engine's."""
     turns, scores = stand_in or (batches[0].turns, updates[0].scores)
     old = [(turns, scores.logprob), *((b.turns, b.columns["old"]) for b in batches if "old" in b.columns)]
-    gaps = [np.abs(logprob - sampled_logprobs(turns)) for turns, logprob in old if all(t.sampled for t in turns)]
+    gaps = [
+        np.abs(logprob - sampled_logprobs(turns))[np.array([v == version for t in turns for v in t.versions], bool)]
+        for turns, logprob in old
+        if all(turn.sampled for turn in turns)
+    ]
     seen = [scores, *(update.scores for update in updates[1:])]
     metrics = {"entropy": _mean([it.entropy for it in seen]), "logprob_gap": _mean(gaps)}
     if rerouted := [it.rerouted for it in seen if it.rerouted is not None]:
@@ -70,6 +74,8 @@ def _divergence(divergence: Divergence, groups: Sequence[Group], student: Scorer
     episodes = [(group.prompt, episode) for group in groups for episode in group.episodes]
     batch = Batch(tuple(turn for _, episode in episodes for turn in episode.turns if turn.ids))
     batch = divergence.prepare(batch, teacher, teacher.reading(episodes))
+    if not batch.turns:
+        return math.nan
     return divergence(*as_in_a_loss(batch, student.score(batch.turns, batch.ask))).double().mean().item()
 
 

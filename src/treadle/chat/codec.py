@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from treadle.chat.replies import Tools
+from treadle.chat.toolless import spelt_out
 from treadle.config.schema import DataConfig
 from treadle.config.text import read_text
 from treadle.errors import InputError, summary
@@ -14,8 +16,8 @@ from treadle.records import Ids, Message
 
 log = logging.getLogger(__name__)
 
-# Some tokenizers call these special, but rewards need to see them.
-_VISIBLE = {"<think>", "</think>", "<answer>", "</answer>"}
+# Some tokenizers call these special, but rewards and parsers need to see them.
+_VISIBLE = {"<think>", "</think>", "<answer>", "</answer>", "<tool_call>", "</tool_call>"}
 # As arguments of `apply_chat_template`, these would cut prompts or change what it returns.
 _RESERVED = {"add_generation_prompt", "conversation", "max_length", "messages", "padding", "tokenize", "truncation"}
 
@@ -33,7 +35,7 @@ class Codec:
         for name in self._arguments:
             if not re.search(rf"\b{re.escape(name)}\b", template):
                 log.warning(f"data.template.{name} has no effect: the chat template never mentions it.")
-        self._template = _stopped_clock(data.date) + template if "strftime_now" in template else template
+        self.template = _stopped_clock(data.date) + template if "strftime_now" in template else template
         special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._hidden = {
             index
@@ -45,25 +47,30 @@ class Codec:
         self._bos = bos if tokenizer("a")["input_ids"][:1] == [bos] else None
 
     def encode(self, messages: Sequence[Message]) -> Ids:
-        """The ids that ask for the next assistant turn. Without a template, a lone user message is raw text."""
-        if self._template:
-            try:
-                ids = self.tokenizer.apply_chat_template(
-                    list(messages),
-                    chat_template=self._template,
-                    add_generation_prompt=True,
-                    return_dict=False,
-                    **self._arguments,
-                )
-            except Exception as error:  # A template is a program, and can raise anything.
-                raise InputError(f"the chat template cannot render this row: {summary(error)}") from None
-        elif [message["role"] for message in messages] == ["user"]:
-            ids = self.tokenizer(messages[0]["content"], add_special_tokens=False)["input_ids"]
-        else:
+        return self.opening(self.render(messages))
+
+    def render(self, messages: Sequence[Message], tools: Tools = ()) -> str:
+        """The text that asks for the next assistant turn. Without a template, a lone user message is raw text."""
+        if "tools" not in self.template:
+            messages, tools = spelt_out(messages, tools), ()
+        if not self.template:
+            if [message["role"] for message in messages] == ["user"]:
+                return messages[0]["content"]
             raise InputError(
                 "this prompt has several messages, but the model has no chat template. "
                 "Name a template file in data.template.chat_template, or use plain text and no data.system."
             )
+        options = {**self._arguments, **({"tools": list(tools)} if tools else {})}
+        try:
+            return self.tokenizer.apply_chat_template(
+                list(messages), chat_template=self.template, add_generation_prompt=True, tokenize=False, **options
+            )
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise InputError(f"the chat template cannot render this row: {summary(error)}") from None
+
+    def opening(self, text: str) -> Ids:
+        """The ids of text that a sequence starts with."""
+        ids = self.tokenizer(text, add_special_tokens=False)["input_ids"]
         # A tokenizer that adds BOS belongs to a model that expects exactly one, whether or not the template writes it.
         if self._bos is not None:
             while ids[:1] == [self._bos]:
@@ -71,12 +78,17 @@ class Codec:
             ids = [self._bos, *ids]
         return tuple(ids)
 
+    def continuation(self, text: str) -> Ids:
+        """The ids of text that follows others. Some tokenizers would put a space before it, if it stood first."""
+        anchor = self.tokenizer.eos_token or ""
+        return tuple(self.tokenizer(anchor + text, add_special_tokens=False)["input_ids"][bool(anchor) :])
+
     def response(self, text: str, stop_ids: frozenset[int]) -> Ids:
         """The ids of a whole reply, ended as the template ends one."""
         if stop_ids not in self._endings:
             talk = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "\u2603"}]
-            rendered = self._template and self.tokenizer.apply_chat_template(
-                talk, chat_template=self._template, tokenize=False, **self._arguments
+            rendered = self.template and self.tokenizer.apply_chat_template(
+                talk, chat_template=self.template, tokenize=False, **self._arguments
             )
             after = self.tokenizer(rendered.rpartition("\u2603")[2], add_special_tokens=False)["input_ids"]
             self._endings[stop_ids] = [i for i in (*after, self.tokenizer.eos_token_id, *stop_ids) if i in stop_ids][:1]

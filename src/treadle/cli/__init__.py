@@ -6,6 +6,8 @@ import typer
 
 from treadle.cli.evaluate import evaluate
 from treadle.cli.export import export
+from treadle.cli.serve import serve
+from treadle.cli.status import status
 from treadle.cli.train import train
 from treadle.errors import InputError, RunError, printable
 
@@ -19,6 +21,8 @@ app = typer.Typer(
 app.command("train")(train)
 app.command("eval")(evaluate)
 app.command("export")(export)
+app.command("serve")(serve)
+app.command("status")(status)
 
 
 def main() -> None:

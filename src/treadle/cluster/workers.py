@@ -1,6 +1,7 @@
 """A group of workers: starting them, calling them, replacing one, and ending them."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -42,6 +43,8 @@ class WorkerGroup:
         self._recipe = recipe
         self._placement = placement
         self._places = places
+        self._down = set(range(self.size))  # Those that are not `ready`.
+        self._changing = threading.Lock()
         self._actors: dict[int, Any] = {}
         self._settling = [self._spawn(rank) for rank in range(self.size)]
 
@@ -74,6 +77,15 @@ class WorkerGroup:
     def send_to(self, rank: int, method: str, /, *args: Any, **kwargs: Any) -> Call:
         return self._send(rank, Host.call, method, *args, **kwargs)
 
+    def send_if_up(self, rank: int, method: str, /, *args: Any, life: int | None = None) -> tuple[int, Call | None]:
+        """For one thread while another may be replacing the worker. Also returns which of the rank's lives this is."""
+        with self._changing:
+            up = rank not in self._down and life in (None, self.lives[rank])
+            return self.lives[rank], self.send_to(rank, method, *args) if up else None
+
+    def address(self, rank: int) -> str:
+        return f"ray://{self._places[rank].host}"
+
     def ready(self) -> "WorkerGroup":
         """Join the processes that have been started, and make their workers."""
         recipe, settling, self._settling = self._recipe, self._settling, []
@@ -85,6 +97,7 @@ class WorkerGroup:
         except BaseException:
             self.close()
             raise
+        self._down = set()
         return self
 
     def can_replace(self, ranks: Sequence[int]) -> bool:
@@ -99,8 +112,10 @@ class WorkerGroup:
 
     def replace(self, ranks: Sequence[int]) -> None:
         """End some workers, and start new ones in their places. Until `ready`, those load nothing."""
-        self._kill(ranks)
-        self._settling = [self._spawn(rank) for rank in ranks]
+        with self._changing:
+            self._down = set(ranks)
+            self._kill(ranks)
+            self._settling = [self._spawn(rank) for rank in ranks]
 
     def _spawn(self, rank: int) -> Call:
         import ray

@@ -106,13 +106,13 @@ class AlgorithmConfig(Section):
 def check_recipe(config: "Config") -> None:
     """The algorithm's keys against the rest of the config."""
     algorithm = config.algorithm
-    if not config.rewards and not config.teacher:
+    if not config.rewarded and not config.teacher:
         raise KeyProblem("rewards", "is missing or empty. Name at least one, such as `rewards: [math]`, or a teacher.")
     _check_teacher(config)
     changed = set(algorithm.changed())
-    if not config.rewards and (idle := changed & {"advantage", "dynamic_sampling", "overlong_buffer"}):
+    if not config.rewarded and (idle := changed & {"advantage", "dynamic_sampling", "overlong_buffer"}):
         raise KeyProblem(f"algorithm.{min(idle)}", "works on rewards, and this run has none.")
-    if config.batch.samples < 2 and (algorithm.dynamic_sampling or (algorithm.name == "grpo" and config.rewards)):
+    if config.batch.samples < 2 and (algorithm.dynamic_sampling or (algorithm.name == "grpo" and config.rewarded)):
         raise KeyProblem("batch.samples", "is 1, but rewards teach by comparing a prompt's samples. Use 2 or more.")
     if algorithm.overlong_buffer > (limit := config.sampling.max_tokens):
         raise KeyProblem("algorithm.overlong_buffer", f"is longer than a whole completion, which is {limit} tokens.")
@@ -140,5 +140,5 @@ def _check_teacher(config: "Config") -> None:
         )
     elif algorithm.renormalize and (teacher.top_k or 0) < 2:
         raise KeyProblem("algorithm.renormalize", "needs a teacher.top_k of 2 or more.")
-    elif algorithm.name == "grpo" and not config.rewards and not algorithm.teacher_weight:
+    elif algorithm.name == "grpo" and not config.rewarded and not algorithm.teacher_weight:
         raise KeyProblem("algorithm.teacher_weight", "is 0 and there are no rewards, so nothing would be learnt.")

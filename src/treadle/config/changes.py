@@ -9,9 +9,9 @@ from treadle.config.schema import Config
 
 # Where a run is placed, how long it goes on, and how it is watched. The training data is compared by its content.
 _FREE = re.compile(
-    r"(output_dir|trust_remote_code|steps|epochs|colocate|runtime|ray|sync|checkpoint|recovery|eval|log"
+    r"(output_dir|trust_remote_code|steps|epochs|colocate|runtime|ray|sync|checkpoint|recovery|eval|log|gateway"
     r"|data\.(train|eval)|rewards\.\d+\.(label|timeout|workers)|train\.(?!lora)\w+|rollout\.(?!staleness)\w+"
-    r"|teacher\.(?!model|top_k)\w+)(\..*)?"
+    r"|teacher\.(?!model|top_k)\w+|episode\.(seconds|concurrency|workers))(\..*)?"
 )
 
 

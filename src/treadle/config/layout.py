@@ -31,7 +31,8 @@ def check_layout(config: "Config") -> None:
         need = "has a server for an engine" if config.servers else need
         raise KeyProblem("runtime", f"is embedded, which is one device in this process, but this run {need}.")
     _check_servers(config)
-    colocated = config.colocated
+    if (colocated := config.colocated) and config.rollout.staleness:
+        raise KeyProblem("rollout.staleness", "needs engines that run while the trainer does, but they are colocated.")
     if config.sync.transport == "broadcast" and colocated:
         raise KeyProblem("sync.transport", "is broadcast, but NCCL cannot join two processes on one GPU. Use shared.")
     if config.sync.transport == "shared" and not colocated:
@@ -44,6 +45,8 @@ def _check_servers(config: "Config") -> None:
     sampling = config.sampling
     if config.rollout.urls and config.sync.transport not in ("auto", "disk"):
         raise KeyProblem("sync.transport", "must be disk for servers that already run.")
+    if config.rollout.engine == "vllm" and max(sampling.temperature, config.eval.temperature) > 2:
+        raise KeyProblem("rollout.engine", "is vllm, which takes no temperature above 2.")
     if config.rollout.engine == "vllm" and sampling.temperature != 1 and (sampling.top_p < 1 or sampling.top_k):
         raise KeyProblem(
             "sampling.top_k" if sampling.top_k else "sampling.top_p",

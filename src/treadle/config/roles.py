@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from treadle.config.section import File, KeyProblem, OneOrMany, Section, Share, Text
 
@@ -135,8 +135,8 @@ class EngineConfig(RoleConfig):
 class RolloutConfig(EngineConfig):
     sleep_level: Literal[1, 2] = 1
     """What a colocated engine gives up while the trainer works: its cache, or its weights too."""
-    staleness: Literal[0] = 0
-    """How many steps the engines may lag behind the trainer."""
+    staleness: NonNegativeInt = 0
+    """How many steps ahead the engines may sample while the trainer works. They need devices of their own."""
 
 
 class TeacherConfig(EngineConfig):

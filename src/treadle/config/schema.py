@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from treadle.config.agents import Code, EpisodeConfig, GatewayConfig, check_agents, reference_to
 from treadle.config.algorithm import AlgorithmConfig, check_recipe
 from treadle.config.layout import check_layout
 from treadle.config.roles import (
@@ -87,10 +88,7 @@ class RewardConfig(Section):
     @property
     def reference(self) -> str:
         """`name` as text, even when it is a function."""
-        if isinstance(self.name, str):
-            return self.name
-        function = getattr(self.name, "func", self.name)  # A partial has no name of its own.
-        return f"{function.__module__}:{getattr(function, '__name__', type(function).__name__)}"
+        return reference_to(self.name)
 
 
 class BatchConfig(Section):
@@ -213,6 +211,14 @@ class Config(Section):
     """Of the computation: `auto` is bf16 on a GPU that has it, else fp32. Master weights are always fp32."""
     data: DataConfig
     rewards: Annotated[tuple[RewardConfig, ...], OneOrMany] = ()
+    agent: Code | None = None
+    """What plays each episode: `file.py:function`, or the URL of an agent in another process."""
+    tools: Annotated[tuple[Code, ...], OneOrMany] = ()
+    """Functions that the model may call, each as `file.py:function`."""
+    environment: Code | None = None
+    """A class with `reset` and `step`, as `file.py:Class`."""
+    episode: EpisodeConfig = EpisodeConfig()
+    gateway: GatewayConfig = GatewayConfig()
     batch: BatchConfig = BatchConfig()
     sampling: SamplingConfig = SamplingConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
@@ -221,7 +227,7 @@ class Config(Section):
     rollout: RolloutConfig = RolloutConfig()
     teacher: TeacherConfig | None = None
     colocate: tuple[tuple[str, ...], ...] | None = None
-    """Lists of roles that share their devices. `null` is `[[train, rollout]]` if their devices are equal, else `[]`."""
+    """Lists of roles that share their devices. `null` is `[[train, rollout]]` for equal devices and no staleness."""
     runtime: Literal["auto", "embedded", "ray"] = "auto"
     """Where the roles run. `auto` is in this process while one device serves and `ray.address` is not set."""
     ray: RayConfig = RayConfig()
@@ -240,6 +246,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _can_learn(self) -> Self:
+        check_agents(self)
         check_recipe(self)
         if self.steps and self.epochs:
             raise KeyProblem("epochs", "and steps are both set. Keep one, or set the other to null.")
@@ -273,10 +280,19 @@ class Config(Section):
         """The roles that share each set of devices."""
         asked = self.colocate
         if asked is None:
-            alike = self.train.devices == self.rollout.devices and not self.rollout.urls
+            alike = self.train.devices == self.rollout.devices and not (self.rollout.urls or self.rollout.staleness)
             asked = (("train", "rollout"),) if alike else ()
         shared = [tuple(role for role in pool if role in self.roles) for pool in asked]
         return [*filter(None, shared), *((role,) for role in self.roles if not any(role in pool for pool in shared))]
+
+    @property
+    def door(self) -> str | None:
+        """Which key says how episodes are played, if they are more than one completion."""
+        return next((key for key in ("agent", "tools", "environment") if getattr(self, key)), None)
+
+    @property
+    def rewarded(self) -> bool:
+        return bool(self.rewards or self.agent or self.environment)
 
     @property
     def correction(self) -> str:
@@ -313,6 +329,8 @@ class Config(Section):
             "model": _absolute(self.model),
             "output_dir": str(Path(self.output_dir).expanduser().absolute()),
             "rewards": tuple(RewardConfig(name=reward.reference) for reward in self.rewards),
+            **{key: reference_to(code) for key in ("agent", "environment") if (code := getattr(self, key))},
+            "tools": tuple(map(reference_to, self.tools)),
             "rollout": _anywhere(self.rollout),
             "teacher": self.teacher and _anywhere(self.teacher, model=_absolute(self.teacher.model)),
         }

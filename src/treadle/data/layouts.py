@@ -41,6 +41,14 @@ def understand(row: Mapping[str, Any], columns: Columns, system: str | None) -> 
     return messages, _gold(answer)
 
 
+def has_prompt(row: Mapping[str, Any], columns: Columns) -> bool:
+    return _pick(row, columns.prompt, PROMPT_COLUMNS, "prompt") is not None
+
+
+def answer_of(row: Mapping[str, Any], columns: Columns) -> Any:
+    return _gold(_pick(row, columns.answer, ANSWER_COLUMNS, "answer"))
+
+
 def response_of(row: Mapping[str, Any], columns: Columns) -> str:
     """What a model should write for this row. A bare gold answer is not that, but a worked solution is."""
     response = _pick(row, columns.response, RESPONSE_COLUMNS, "response")

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from treadle.chat.codec import Codec
 from treadle.config.schema import DataConfig
 from treadle.data.jsonl import read_rows
-from treadle.data.layouts import response_of, teacher_messages, understand
+from treadle.data.layouts import answer_of, has_prompt, response_of, teacher_messages, understand
 from treadle.errors import InputError
 from treadle.records import Prompt
 
@@ -27,6 +27,7 @@ class Extras:
     """What else a run reads from each row."""
 
     teacher_prompt: bool = False
+    may_lack_prompt: bool = False  # An agent or an environment can make its own from the row.
     response_ends: frozenset[int] | None = None  # To read responses: the ids that can end one.
     max_tokens: int = 0  # A response may be longer than this only by what its prompt leaves of the room.
 
@@ -68,6 +69,9 @@ def load_prompts(
 
 
 def _prompt(file: str, line: int, row: dict[str, Any], data: DataConfig, codec: Codec, extras: Extras) -> Prompt:
+    if extras.may_lack_prompt and not has_prompt(row, data.columns):
+        system = [] if data.system is None else [{"role": "system", "content": data.system}]
+        return Prompt((), system, answer_of(row, data.columns), row, file, line)
     messages, answer = understand(row, data.columns, data.system)
     if not (ids := codec.encode(messages)):
         raise InputError("this row renders to no tokens at all. Check the chat template.")

@@ -25,8 +25,13 @@ class Background(Executor):
         self._thread.start()
 
     def run(self, coroutine: Coroutine[Any, Any, T], check: Callable[[], None] = lambda: None) -> T:
-        """Run a coroutine on the loop. Until it ends or `check` raises, this thread does whatever is submitted."""
-        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        return self.wait(self.start(coroutine), check)
+
+    def start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def wait(self, future: Future[T], check: Callable[[], None] = lambda: None) -> T:
+        """Until it ends or `check` raises, this thread does whatever is submitted."""
         future.add_done_callback(lambda _: self._work.put(lambda: None))
         try:
             while not future.done():

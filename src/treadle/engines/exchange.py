@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from treadle.protocols import Engine
 from treadle.records import Request, Turn
@@ -15,12 +16,17 @@ class Exchange:
         self._engine = engine
         self._running: dict[asyncio.Task[Turn], str] = {}
         self._held: dict[str, Request] = {}
-        self.paused = False  # New requests then wait here, since the engine would refuse them.
+        self.state = "starting"  # Unless it is up, new requests wait here, since the engine would refuse them.
+        self.version: int | None = None
+
+    @property
+    def up(self) -> bool:
+        return self.state == "up"
 
     async def exchange(self, requests: Sequence[Request], aborts: Iterable[str]) -> Ended:
         """The requests join together. Returns what has ended, after a short wait."""
         self._held |= {request.id: request for request in requests}
-        if not self.paused:
+        if self.up:
             self._running |= {asyncio.create_task(self._engine.generate(it)): it.id for it in self._held.values()}
             self._held = {}
             await asyncio.sleep(0)  # So that the engine knows them before any is aborted.
@@ -37,5 +43,12 @@ class Exchange:
         return ended | {self._running.pop(task): task.exception() or task.result() for task in done}
 
     async def pause(self) -> None:
-        self.paused = True
+        self.state = "starting" if self.version is None else "draining"
         await asyncio.sleep(0)  # Those that have just been let through reach the engine first.
+
+    def resume(self, version: int) -> None:
+        self.state, self.version = "up", version
+
+    def status(self) -> dict[str, Any]:
+        """Fields of a `Service`."""
+        return {"state": self.state, "version": self.version}

@@ -3,12 +3,18 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from treadle.cluster.waiting import result, stacks
 from treadle.cluster.workers import WorkerGroup
-from treadle.errors import WorkerLost
-from treadle.records import Request, Turn
+from treadle.engines.exchange import POLL_SECONDS
+from treadle.errors import RunError, WorkerLost
+from treadle.records import Request, Service, Turn
+
+MAX_HOMES = 4096
+STATUS_SECONDS = 5
+# It blocks until lost replicas have been replaced and serve again, or raises. It is told how to see if they already do.
+Mend = Callable[[WorkerLost, Callable[[], bool]], None]
 
 
 @dataclass
@@ -20,26 +26,21 @@ class _Replica:
     unsent: list[Request] = field(default_factory=list)
     aborted: set[str] = field(default_factory=set)  # Of the open ones.
     pump: asyncio.Task[None] | None = None
+    lost: bool = False
 
 
 class Fleet:
-    def __init__(self, workers: WorkerGroup, mend: Callable[[WorkerLost], None]) -> None:
-        """`mend` blocks until lost replicas have been replaced and serve again, or raises."""
+    def __init__(self, workers: WorkerGroup, mend: Mend) -> None:
         self._workers = workers
         self._mend = mend
-        self._mending = asyncio.Lock()  # Meanwhile all the replicas pause, so nothing is sent to any.
+        self._mending = asyncio.Lock()
         self._beyond_mending: Exception | None = None
         self._replicas = [_Replica(rank, workers.lives[rank]) for rank in workers.leaders]
-        self._homes: dict[str, tuple[_Replica, set[str]]] = {}  # For each group: where its open requests are.
+        self._homes: dict[str, _Replica] = {}  # Of the latest groups, whose later turns find their prefixes there.
 
     async def generate(self, request: Request) -> Turn:
-        group = request.group or request.id
-        if group not in self._homes:
-            self._homes[group] = (min(self._replicas, key=lambda replica: replica.load), set())
-        replica, members = self._homes[group]
-        future = asyncio.get_running_loop().create_future()
+        replica, future = self._home(request), asyncio.get_running_loop().create_future()
         cost = len(request.context) + request.max_tokens
-        members.add(request.id)
         replica.load += cost
         replica.open[request.id] = (request, future)
         replica.unsent.append(request)
@@ -52,9 +53,6 @@ class Fleet:
             raise
         finally:
             replica.load -= cost
-            members.discard(request.id)
-            if not members:
-                del self._homes[group]
 
     async def abort(self, request_id: str) -> None:
         for replica in self._replicas:
@@ -62,12 +60,34 @@ class Fleet:
                 replica.aborted.add(request_id)
 
     async def flush(self) -> None:
+        self._homes.clear()
         for replica in self._replicas:
-            life = self._workers.lives[replica.rank]
+            life, call = self._workers.send_if_up(replica.rank, "flush")
             try:
-                await result(self._workers.send_to(replica.rank, "flush"), "flush")
+                await result(call, "flush") if call else None
             except WorkerLost as lost:
-                await self._recover(replica.rank, life, lost)
+                await self._recover(replica, life, lost)
+
+    async def services(self) -> list[Service]:
+        """As each replica itself says. One that does not say is down."""
+        return await asyncio.gather(*(self._service(n, replica) for n, replica in enumerate(self._replicas)))
+
+    async def _service(self, number: int, replica: _Replica) -> Service:
+        service = Service(f"rollout-{number}", self._workers.address(replica.rank), "starting", None, len(replica.open))
+        try:
+            if call := self._workers.send_if_up(replica.rank, "status")[1]:
+                return replace(service, **await result(replace(call, timeout=STATUS_SECONDS), "status"))
+        except RunError:
+            return replace(service, state="down")
+        return service
+
+    def _home(self, request: Request) -> _Replica:
+        group = request.group or request.id
+        replica = self._homes.pop(group, None) or min(self._replicas, key=lambda it: (it.lost, it.load))
+        self._homes[group] = replica
+        if len(self._homes) > MAX_HOMES:
+            del self._homes[next(iter(self._homes))]
+        return replica
 
     async def _pump(self, replica: _Replica) -> None:
         try:
@@ -75,7 +95,7 @@ class Fleet:
                 try:
                     await self._exchange(replica)
                 except WorkerLost as lost:
-                    await self._recover(replica.rank, replica.life, lost)
+                    await self._recover(replica, replica.life, lost)
         except Exception as error:
             replica.unsent = []
             _settle(replica, dict.fromkeys(replica.open, error))
@@ -84,13 +104,15 @@ class Fleet:
         """Carries messages both ways for as long as the replica has work."""
         workers, passes, moved = self._workers, -1, time.monotonic()
         while replica.open:
-            async with self._mending:
-                if replica.life != workers.lives[replica.rank]:  # A new process: the same requests, with their seeds.
-                    replica.life, replica.unsent = workers.lives[replica.rank], [r for r, _ in replica.open.values()]
-                call = workers.send_to(replica.rank, "exchange", replica.unsent, replica.aborted)
-                replica.unsent = []
+            if replica.life != workers.lives[replica.rank]:  # A new process: the same requests, with their seeds.
+                replica.life, replica.unsent = workers.lives[replica.rank], [r for r, _ in replica.open.values()]
+            _, call = workers.send_if_up(replica.rank, "exchange", replica.unsent, replica.aborted, life=replica.life)
+            if call is None:
+                await asyncio.sleep(POLL_SECONDS)
+                continue
+            replica.unsent = []
             ended, now = await result(call, "generation")
-            if now != passes or ended:
+            if now != passes or ended or now is None:  # None is a replica that has been paused.
                 passes, moved = now, time.monotonic()
             elif time.monotonic() - moved > workers.timeout:
                 message = f"{call} made no progress in generation for {workers.timeout:g} seconds."
@@ -99,15 +121,20 @@ class Fleet:
                 )
             _settle(replica, ended)
 
-    async def _recover(self, rank: int, life: int, lost: WorkerLost) -> None:
+    async def _recover(self, replica: _Replica, life: int, lost: WorkerLost) -> None:
+        def still_lost() -> bool:
+            return self._workers.lives[replica.rank] == life
+
+        replica.lost = True
         async with self._mending:
-            if self._beyond_mending is None and self._workers.lives[rank] == life:
+            if self._beyond_mending is None and still_lost():
                 try:
-                    await asyncio.to_thread(self._mend, lost)
+                    await asyncio.to_thread(self._mend, lost, still_lost)
                 except Exception as error:
                     self._beyond_mending = error
             if self._beyond_mending:
                 raise self._beyond_mending
+        replica.lost = False
 
 
 def _settle(replica: _Replica, ended: Mapping[str, Turn | BaseException]) -> None:

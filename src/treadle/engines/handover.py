@@ -29,18 +29,34 @@ class Handover:
         self._sync: Syncing | None = None
         self._version = 0
         self._training = False
-        self._lock = threading.Lock()  # The fleet mends from another thread.
+        self._lent = True  # From a release to the next publish, the trainer is the loop's.
+        self._closed = False
+        self._turn = threading.Condition()  # The fleet mends from another thread.
 
     def release(self) -> None:
-        self._despite_losses(self._release)
+        with self._turn:
+            self._lent = True
+            self._despite_losses(self._release)
 
     def publish(self, version: int) -> None:
-        self._version = version
-        self._despite_losses(self._publish)
+        with self._turn:
+            self._version = version
+            self._despite_losses(self._publish)
+            self._lent = False
+            self._turn.notify_all()
 
-    def mend(self, lost: WorkerLost) -> None:
-        """Replace engines that were lost while serving, and give them the weights that the others have."""
-        self._despite_losses(self._publish, lost)
+    def mend(self, lost: WorkerLost, still_lost: Callable[[], bool]) -> None:
+        """Replace engines that were lost while serving. If the trainer is at work, its next publish does that."""
+        with self._turn:
+            while self._lent and not self._closed:
+                self._turn.wait(1)
+            if self._closed:
+                raise lost
+            if still_lost():
+                self._despite_losses(self._publish, lost)
+
+    def close(self) -> None:
+        self._closed = True
 
     def _release(self) -> None:
         if self._sleep_level and not self._training:
@@ -67,14 +83,13 @@ class Handover:
             self._training = False
 
     def _despite_losses(self, action: Callable[[], None], lost: WorkerLost | None = None) -> None:
-        with self._lock:
-            while True:
-                if lost:
-                    self._replace(lost)
-                try:
-                    return action()
-                except WorkerLost as error:
-                    lost = error
+        while True:
+            if lost:
+                self._replace(lost)
+            try:
+                return action()
+            except WorkerLost as error:
+                lost = error
 
     def _replace(self, lost: WorkerLost) -> None:
         workers = {*lost.lost, *lost.stuck}

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -21,7 +22,9 @@ from treadle.weights.ends import Receiving
 
 
 class Replica(Receiving):
-    def __init__(self, config: Config, longest: int) -> None:
+    def __init__(self, config: Config, longest: int, synced: bool = True) -> None:
+        """Unless it is `synced`, the weights that it loads are version 0."""
+        self.verified = None if synced else 0
         source, self.device = find_model(config.model, config.trust_remote_code), prepare_device()
         self.policy = load_policy(source, pick_dtype(config.precision, self.device), self.device)
         detokenize = functools.partial(verbatim, source.tokenizer)
@@ -31,9 +34,12 @@ class Replica(Receiving):
         self._weights = Offload(keep=False)
         self._exchange = Exchange(self.engine)
 
-    async def exchange(self, requests: Sequence[Request], aborts: Iterable[str]) -> tuple[Ended, int]:
+    async def exchange(self, requests: Sequence[Request], aborts: Iterable[str]) -> tuple[Ended, int | None]:
         """Also returns the passes so far, as a sign of progress."""
-        return await self._exchange.exchange(requests, aborts), self.engine.passes
+        return await self._exchange.exchange(requests, aborts), self.engine.passes if self._exchange.up else None
+
+    async def status(self) -> dict[str, Any]:
+        return self._exchange.status()
 
     async def flush(self) -> None:
         await self.engine.flush()
@@ -44,6 +50,7 @@ class Replica(Receiving):
 
     def release(self, level: int) -> None:
         """After `pause`, which drops the cache. Level 2 drops the weights too."""
+        self._exchange.state = "down"
         if level == 2:
             self.verified = None
             self._weights.release(self.policy.parameters())
@@ -56,7 +63,7 @@ class Replica(Receiving):
         if self.verified != version:
             raise RunError(f"The engine was told to serve version {version} of the weights, which it does not hold.")
         await self.engine.serve(version)
-        self._exchange.paused = False
+        self._exchange.resume(version)
 
     def targets(self) -> Mapping[str, Tensor]:
         parameters = stored_tensors(self.policy.model)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import InputError, RunError
-from treadle.records import FinishReason, Ids, Request, Turn
+from treadle.records import FinishReason, Ids, Likeliest, Request, Turn
 
 Detokenize = Callable[[Sequence[int]], str]
 
@@ -19,6 +19,12 @@ class Sample:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     experts: list[NDArray[np.int16]] = field(default_factory=list)  # Runs of the rows of `Turn.experts`.
+    alternatives: list[Likeliest] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if begun := self.request.begun:
+            self.ids, self.logprobs, self.versions = list(begun.ids), list(begun.logprobs), list(begun.versions)
+            self.experts, self.alternatives = [] if begun.experts is None else [begun.experts], list(begun.alternatives)
 
     @property
     def tokens(self) -> Ids:
@@ -46,7 +52,15 @@ class Sample:
 
     def turn(self, reason: FinishReason) -> Turn:
         experts = np.concatenate(self.experts) if self.experts else None
-        return Turn(self.request.context, tuple(self.ids), tuple(self.logprobs), tuple(self.versions), reason, experts)
+        return Turn(
+            self.request.context,
+            tuple(self.ids),
+            tuple(self.logprobs),
+            tuple(self.versions),
+            reason,
+            experts,
+            tuple(self.alternatives),
+        )
 
 
 def check_request(request: Request, serving: bool, open_ids: Container[str], vocabulary: int, longest: int) -> None:

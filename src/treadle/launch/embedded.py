@@ -5,18 +5,19 @@ from contextlib import ExitStack, closing
 from treadle.config import Config
 from treadle.devices.threads import Background
 from treadle.engines.builtin.engine import BuiltinEngine
-from treadle.engines.shared import NoEngine, SharedWeights
+from treadle.engines.shared import NoEngine, SharedEngine
 from treadle.launch.inputs import Inputs
 from treadle.launch.roles import Roles
 from treadle.model.policy import Policy
 from treadle.trainer.torch.rank import TrainerRank
 
 
-def start_engine(config: Config, inputs: Inputs, background: Background, policy: Policy) -> BuiltinEngine | None:
+def start_engine(config: Config, inputs: Inputs, background: Background, policy: Policy) -> SharedEngine | None:
     if "rollout" not in config.roles:
         return None
     experts = config.algorithm.router_replay == "r3"
-    return BuiltinEngine(policy, inputs.codec.verbatim, config.rollout, inputs.longest, background, experts=experts)
+    engine = BuiltinEngine(policy, inputs.codec.verbatim, config.rollout, inputs.longest, background, experts=experts)
+    return SharedEngine(engine, background)
 
 
 def start_roles(config: Config, inputs: Inputs, background: Background, stack: ExitStack) -> Roles:
@@ -28,6 +29,6 @@ def start_roles(config: Config, inputs: Inputs, background: Background, stack: E
         state=trainer,
         reference=trainer.frozen.get("reference"),
         teacher=trainer.frozen.get("teacher"),
-        transport=SharedWeights(engine, background) if engine else NoEngine(),
+        transport=engine or NoEngine(),
         facts={"runtime": "embedded", **trainer.facts()},
     )

@@ -12,6 +12,7 @@ from treadle.config import Config
 from treadle.config.schema import SamplingConfig
 from treadle.data.prompts import Extras, fingerprint, load_prompts
 from treadle.errors import InputError
+from treadle.launch.gateway import Front, check_front
 from treadle.launch.models import check_model, find_teacher
 from treadle.launch.servers import check_servers
 from treadle.model.source import ModelSource, find_model
@@ -32,6 +33,7 @@ class Inputs:
     algorithm: Algorithm
     codec: Codec
     grader: RewardGrader
+    front: Front | None
     train: list[Prompt]
     held_out: dict[str, list[Prompt]]
     longest: int  # The most tokens in any prompt and its completion.
@@ -50,17 +52,19 @@ def read_inputs(config: Config, stack: ExitStack, training: bool = True) -> Inpu
     grader.start()
     if config.rewards and not config.algorithm.on_policy:
         log.warning("The rewards are never called: with algorithm.on_policy 0, nothing is sampled.")
-    lengths: list[int] = []
+    context, serves = usable_context(config, source, teacher), config.door or config.gateway.port is not None
+    front = check_front(config, source, codec, context, stack) if serves else None
+    lengths = [front.longest] if front else []
 
     def load(file: str, section: str, sampling: SamplingConfig) -> list[Prompt]:
         responds = config.algorithm.on_policy < 1 if section == "sampling" else config.algorithm.on_policy == 0
-        extras = Extras(teacher is not None, source.stop_ids if responds else None, sampling.max_tokens)
-        rooms = [
-            _room(model, section, sampling, SERVER_MARGIN if config.servers else 0)
-            for model in (source, teacher)
-            if model
-        ]
-        prompts = load_prompts(file, config.data, codec, min(filter(None, rooms), default=None), extras)
+        extras = Extras(
+            teacher is not None,
+            config.door in ("agent", "environment"),
+            source.stop_ids if responds else None,
+            sampling.max_tokens,
+        )
+        prompts = load_prompts(file, config.data, codec, _room(source, context, section, sampling), extras)
         grader.check(prompts)
         lengths.extend(
             max(len(p.ids), len(p.teacher_ids or ())) + max(len(p.response), sampling.max_tokens) for p in prompts
@@ -73,19 +77,35 @@ def read_inputs(config: Config, stack: ExitStack, training: bool = True) -> Inpu
     if config.epochs:
         steps = math.ceil(round(config.epochs * len(train) / config.batch.prompts, 9))
     return Inputs(
-        source, teacher, adapter, algorithm, codec, grader, train, held_out, max(lengths), steps, fingerprint(train)
+        source,
+        teacher,
+        adapter,
+        algorithm,
+        codec,
+        grader,
+        front,
+        train,
+        held_out,
+        max(lengths),
+        steps,
+        fingerprint(train),
     )
 
 
-def _room(source: ModelSource, section: str, sampling: SamplingConfig, margin: int) -> int | None:
-    """What the model's context leaves for a prompt."""
+def usable_context(config: Config, *models: ModelSource | None) -> int | None:
+    contexts = [model.context for model in models if model and model.context]
+    return min(contexts) - (SERVER_MARGIN if config.servers else 0) if contexts else None
+
+
+def _room(source: ModelSource, context: int | None, section: str, sampling: SamplingConfig) -> int | None:
+    """What the context leaves for a prompt."""
     if (highest := max(sampling.stop_ids, default=0)) >= (vocabulary := source.config.vocab_size):
         raise InputError(f"{section}.stop_ids has {highest}, but the model's ids end at {vocabulary - 1}.")
-    if source.context is None:
+    if context is None:
         return None
-    if sampling.max_tokens + margin >= source.context:
+    if sampling.max_tokens >= context:
         raise InputError(
             f"{section}.max_tokens is {sampling.max_tokens}, which leaves no room for a prompt "
-            f"in the model's context of {source.context} tokens."
+            f"in the model's context of {context} tokens."
         )
-    return source.context - sampling.max_tokens - margin
+    return context - sampling.max_tokens

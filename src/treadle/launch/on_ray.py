@@ -58,6 +58,7 @@ def start_roles(config: Config, inputs: Inputs, folder: RunFolder, restarts: Res
     if "rollout" in config.servers:
         connect = servers.syncing(config, inputs.source, inputs.train[0].ids, trainer, engines, route)
     handover = Handover(trainer, engines, connect, config.rollout.sleep_level if config.colocated else None, restarts)
+    stack.callback(handover.close)
     return replace(
         roles, engine=Fleet(engines, handover.mend), transport=handover, facts=facts | {"sync": route.channel}
     )

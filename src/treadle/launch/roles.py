@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.protocols import Engine, Learner, Scorer, State, Transport
+from treadle.protocols import Learner, Replicas, Scorer, State, Transport
 
 
 @dataclass(frozen=True)
 class Roles:
-    engine: Engine | None
+    engine: Replicas | None
     learner: Learner
     state: State
     reference: Scorer | None

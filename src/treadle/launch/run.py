@@ -12,7 +12,8 @@ from treadle.errors import InputError, RunError
 from treadle.launch import embedded
 from treadle.launch.inputs import read_inputs
 from treadle.launch.models import as_teacher
-from treadle.launch.training import Training, collector
+from treadle.launch.sampling import start_sampling
+from treadle.launch.training import Training
 from treadle.rollout.collector import Evaluation
 from treadle.runs.display import Display
 from treadle.runs.folder import Result, RunFolder
@@ -29,6 +30,7 @@ class Run:
         self.config: Config = load_config(config, overrides)
         self._stack = ExitStack()
         self._started = False
+        self.base_url: str | None = None  # Of its gateway, once it has started one.
         self._training: Training | None = None
 
     def start(self) -> Self:
@@ -39,7 +41,7 @@ class Run:
                 training = Training(self.config, read_inputs(self.config, stack), folder, display)
                 stack.callback(training.stop)
                 training.start()
-                self._training = training
+                self._training, self.base_url = training, training.gateway
                 self._stack, self._started = stack.pop_all(), True
         return self
 
@@ -83,9 +85,10 @@ def evaluate(config: ConfigSource, overrides: Sequence[str] = ()) -> list[dict[s
         student = load_frozen(config, config.model, dtype, device, ALONE, offload=False)
         if config.teacher:
             student.teacher = load_frozen(config, config.teacher.model, dtype, device, ALONE)
-        sampler = collector(
-            config, inputs, embedded.start_engine(config, inputs, background, student.policy), background
-        )
+        if engine := embedded.start_engine(config, inputs, background, student.policy):
+            engine.publish(0)
+        stack.callback(background.cancel_all)
+        sampler, _ = start_sampling(config, inputs, engine, background, stack)
         display.phase("eval")
         sets = dict(Evaluation(sampler, inputs.held_out, config.evaluation).collect())
         teacher = as_teacher(student.teacher, config, inputs.source, inputs.teacher)

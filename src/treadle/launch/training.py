@@ -1,6 +1,5 @@
 """Assembles the loop from its parts, and does so again when a worker is lost that cannot be replaced alone."""
 
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from importlib.metadata import version
 
@@ -17,12 +16,11 @@ from treadle.launch.inputs import Inputs
 from treadle.launch.models import as_teacher
 from treadle.launch.resume import check_resume
 from treadle.launch.roles import Roles
+from treadle.launch.sampling import start_sampling
 from treadle.loop import Loop
 from treadle.model.loading import describe
-from treadle.protocols import Engine
-from treadle.rollout.collector import Collector, Evaluation
+from treadle.rollout.collector import Evaluation
 from treadle.rollout.draws import Draws
-from treadle.rollout.environments import SingleTurn
 from treadle.rollout.steps import Rollout
 from treadle.runs.display import Display
 from treadle.runs.folder import Result, RunFolder
@@ -41,6 +39,7 @@ class Training:
         self._preemption = Preemption()
         self._stack = ExitStack()
         self._loop: Loop | None = None
+        self.gateway: str | None = None
 
     def start(self) -> None:
         """Load the model, unless the run has already finished."""
@@ -107,7 +106,12 @@ class Training:
         facts = {"steps": inputs.steps, "data": inputs.fingerprint, **roles.facts, "versions": versions}
         run = {"config": resolved(config), "backend": config.train.backend, "base": config.portable.model, **facts}
         contents, shelf = Contents(run, describe(inputs.source)), Shelf(folder.path)
-        sampler = collector(config, inputs, roles.engine, background, self._preemption.check)
+        sampler, registry = start_sampling(
+            config, inputs, roles.engine, background, self._stack, folder.path, self._preemption.check
+        )
+        self.gateway = registry.gateway
+        if self.gateway:
+            self._display.say(f"The gateway is at {self.gateway}")
         draws, teacher = (
             Draws(Shuffled(inputs.train, config.seed)),
             as_teacher(roles.teacher, config, inputs.source, inputs.teacher),
@@ -115,7 +119,9 @@ class Training:
         descriptions = ({"adapter": inputs.adapter} if inputs.adapter else {}) | {"model": contents.description}
         return Loop(
             steps=inputs.steps,
-            rollout=Rollout(sampler, draws, config.batch, config.sampling, config.algorithm),
+            rollout=Rollout(
+                sampler, draws, config.batch, config.sampling, config.algorithm, config.rollout.staleness, inputs.steps
+            ),
             evaluation=Evaluation(sampler, inputs.held_out, config.evaluation),
             algorithm=inputs.algorithm,
             models=Models(roles.learner, roles.reference, teacher),
@@ -123,18 +129,6 @@ class Training:
             checkpoints=Keeper(config.checkpoint, config.recovery.silence, shelf, roles.state, contents, folder.logs),
             record=Recorder(config, facts, descriptions, inputs.codec, folder, self._display),
         )
-
-
-def collector(
-    config: Config,
-    inputs: Inputs,
-    engine: Engine | None,
-    background: Background,
-    check: Callable[[], None] = lambda: None,
-) -> Collector | None:
-    if engine is None:
-        return None
-    return Collector(engine, SingleTurn(inputs.grader), background, config.seed, inputs.source.stop_ids, check)
 
 
 def _layout(config: Config, device: str) -> str:

@@ -1,15 +1,14 @@
 """Plays all of a step's episodes at once, so that rewards are computed while other samples are still decoding."""
 
 import asyncio
-import hashlib
-import itertools
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from treadle.config.schema import EvalConfig, SamplingConfig
 from treadle.devices.threads import Background
 from treadle.protocols import Engine, Environment
-from treadle.records import Episode, Group, Ids, Prompt, Request, Turn
+from treadle.records import Episode, Group, Prompt, Request, Turn
 
 
 @dataclass(frozen=True)
@@ -21,11 +20,12 @@ class Collector:
     stop_ids: frozenset[int]  # The model's own.
     check: Callable[[], None] = lambda: None  # Raises to give up on all that is being collected.
 
-    def collect(
+    def start(
         self, stream: str, prompts: Sequence[tuple[int, Prompt]], samples: int, sampling: SamplingConfig
-    ) -> list[Group]:
-        """A group for each (draw, prompt). The name of the stream keeps its randomness apart from any other's."""
-        return self.background.run(self._groups(stream, prompts, samples, sampling), self.check)
+    ) -> Callable[[], list[Group]]:
+        """Returns what waits for a group for each (draw, prompt). A stream's randomness is apart from any other's."""
+        playing = self.background.start(self._groups(stream, prompts, samples, sampling))
+        return functools.partial(self.background.wait, playing, self.check)
 
     async def _groups(
         self, stream: str, prompts: Sequence[tuple[int, Prompt]], samples: int, sampling: SamplingConfig
@@ -44,25 +44,19 @@ class Collector:
         ]
 
     async def _play(self, group: str, index: int, prompt: Prompt, sampling: SamplingConfig) -> Episode:
-        turns = itertools.count()
-
-        async def sample(context: Ids) -> Turn:
-            key = f"{self.seed}/{group}/{index}/{next(turns)}"
-            request = Request(
-                id=key,
-                context=context,
-                seed=int.from_bytes(hashlib.sha256(key.encode()).digest()[:8]) >> 1,
-                max_tokens=sampling.max_tokens,
-                temperature=sampling.temperature,
-                top_p=sampling.top_p,
-                top_k=sampling.top_k,
-                stop_ids=self.stop_ids | set(sampling.stop_ids),
-                stop=sampling.stop,
-                group=group,
-            )
-            return await self.engine.generate(request)
-
-        return await self.environment(prompt, sample)
+        template = Request(
+            id=f"{self.seed}/{group}/{index}",
+            context=(),
+            seed=0,
+            max_tokens=sampling.max_tokens,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            stop_ids=self.stop_ids | set(sampling.stop_ids),
+            stop=sampling.stop,
+            group=group,
+        )
+        return await self.environment(prompt, template)
 
 
 def responses(prompts: Iterable[tuple[int, Prompt]]) -> list[Group]:
@@ -87,7 +81,7 @@ class Evaluation:
             if collector is None:
                 yield name, responses(enumerate(prompts))
                 continue
-            groups = collector.collect(f"eval/{name}", list(enumerate(prompts)), self.config.samples, self.config)
+            groups = collector.start(f"eval/{name}", list(enumerate(prompts)), self.config.samples, self.config)()
             # Prefixes left in the cache would change the rounding of what is sampled next.
             collector.background.run(collector.engine.flush())
             yield name, groups

@@ -1,17 +1,17 @@
 """What happens between a prompt and its reward."""
 
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from treadle.protocols import Grader
-from treadle.records import Episode, Ids, Prompt, Turn
+from treadle.protocols import Engine, Grader
+from treadle.records import Episode, Prompt, Request
 
 
 @dataclass(frozen=True)
 class SingleTurn:
     """One completion, graded."""
 
+    engine: Engine
     grader: Grader
 
-    async def __call__(self, prompt: Prompt, sample: Callable[[Ids], Awaitable[Turn]]) -> Episode:
-        return await self.grader(prompt, [await sample(prompt.ids)])
+    async def __call__(self, prompt: Prompt, template: Request) -> Episode:
+        return await self.grader(prompt, [await self.engine.generate(template.for_turn(0, prompt.ids))])

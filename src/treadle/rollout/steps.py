@@ -2,7 +2,9 @@
 
 import math
 import statistics
-from dataclasses import dataclass, replace
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 from treadle.config.algorithm import AlgorithmConfig
 from treadle.config.schema import BatchConfig, SamplingConfig
@@ -18,26 +20,35 @@ class Rollout:
     batch: BatchConfig
     sampling: SamplingConfig
     options: AlgorithmConfig
+    staleness: int = 0
+    steps: int = sys.maxsize
+    _ahead: dict[int, Callable[[], list[Group]]] = field(default_factory=dict)  # By step: those that have been started.
 
     def collect(self, step: int) -> Sampled:
+        """The next `staleness` steps are started too, so none has a token more than that many versions old."""
+        for coming in range(step, min(step + self.staleness, self.steps) + 1):
+            if coming not in self._ahead:
+                self._ahead[coming] = self._start(self.batch.prompts, is_on_policy(coming, self.options.on_policy))
+        groups = self._ahead.pop(step)()
         if not is_on_policy(step, self.options.on_policy):
-            return Sampled(responses(self.draws.take(self.batch.prompts)))
-        groups = self._sample(self.batch.prompts)
+            return Sampled(groups)
         sampled = self._without_flat(groups) if self.options.dynamic_sampling else Sampled(groups)
         if not self.options.overlong_buffer:
             return sampled
         groups = [replace(group, episodes=tuple(map(self._penalised, group.episodes))) for group in sampled.groups]
         return replace(sampled, groups=groups)
 
-    def _sample(self, count: int) -> list[Group]:
-        assert self.collector is not None
-        return self.collector.collect("train", self.draws.take(count), self.batch.samples, self.sampling)
+    def _start(self, count: int, samples: bool = True) -> Callable[[], list[Group]]:
+        prompts = self.draws.take(count)
+        if not (samples and self.collector):
+            return lambda: responses(prompts)
+        return self.collector.start("train", prompts, self.batch.samples, self.sampling)
 
     def _without_flat(self, groups: list[Group]) -> Sampled:
         wanted = self.batch.prompts
         for _ in range(self.options.redraws):
             if missing := wanted - sum(not group.flat for group in groups):
-                groups = groups + self._sample(missing)
+                groups = groups + self._start(missing)()
         ranked = sorted(groups, key=lambda group: group.flat)
         self.draws.trained(group.draw for group in ranked[wanted:])
         rewards = [episode.reward for group in groups for episode in group.episodes if episode.reward is not None]
@@ -45,7 +56,7 @@ class Rollout:
         return Sampled(ranked[:wanted], {"dropped_groups": len(groups) - wanted, "sampled_reward": mean})
 
     def _penalised(self, episode: Episode) -> Episode:
-        buffer, longest = self.options.overlong_buffer, max(len(turn.ids) for turn in episode.turns)
+        buffer, longest = self.options.overlong_buffer, max((len(turn.ids) for turn in episode.turns), default=0)
         penalty = max(min((self.sampling.max_tokens - buffer - longest) / buffer, 0.0), -1.0)
         reward = None if episode.reward is None else episode.reward + penalty
         return replace(episode, reward=reward, scores={**episode.scores, "overlong": penalty})

@@ -30,7 +30,7 @@ _PROMPT_CHARACTERS = 4000
 class Display(logging.Handler):
     """While it is open, it also shows what any part of Treadle logs."""
 
-    def __init__(self) -> None:
+    def __init__(self, live: bool = True) -> None:
         super().__init__(logging.INFO)
         self._notes: set[str] = set()
         self._console = Console(stderr=True, soft_wrap=True)
@@ -46,7 +46,7 @@ class Display(logging.Handler):
         )
         self._task = self._bar.add_task("starting", total=None)
         logging.getLogger("treadle").addHandler(self)
-        if self._console.is_terminal:
+        if live and self._console.is_terminal:
             self._bar.start()
 
     def close(self) -> None:
@@ -64,6 +64,8 @@ class Display(logging.Handler):
         self._console.print(Text(printable(text), style))
 
     def prompt(self, prompt: Prompt, rendered: str) -> None:
+        if not prompt.ids:  # The agent makes its own.
+            return
         if (extra := len(rendered) - _PROMPT_CHARACTERS) > 0:
             half = _PROMPT_CHARACTERS // 2
             rendered = f"{rendered[:half]}\n[{extra} characters are not shown]\n{rendered[-half:]}"

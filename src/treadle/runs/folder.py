@@ -16,7 +16,7 @@ from treadle.runs import lock
 from treadle.runs.logs import Events, Logs
 
 FORMAT = 1
-_HARMLESS = {".DS_Store", "lost+found", lock.NAME, ".run.json.draft"}
+_HARMLESS = {".DS_Store", "lost+found", lock.NAME, ".run.json.draft", "logs", "services.json", ".services.json.draft"}
 
 
 @dataclass(frozen=True)

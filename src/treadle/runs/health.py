@@ -55,7 +55,7 @@ class Health:
                 "was nothing to learn. If it lasts, the task is solved, too hard or misgraded: read samples.jsonl, "
                 "then try other prompts, partial credit or more batch.samples."
             )
-        if line["truncated"] > 0.5 and self._config.rewards:
+        if line["truncated"] > 0.5 and self._config.rewarded:
             advice["truncated"] = (
                 f"{line['truncated']:.0%} of completions were cut off at sampling.max_tokens "
                 f"({self._config.sampling.max_tokens}), so the reward saw unfinished text. "
@@ -73,4 +73,5 @@ class Health:
 
 
 def always_fails(label: str, groups: Sequence[Group]) -> str:
-    return f"The reward `{label}` fails on every call. The last failure:\n{groups[-1].episodes[-1].failures[label]}"
+    what = "Every episode fails" if label == "agent" else f"The reward `{label}` fails on every call"
+    return f"{what}. The last failure:\n{groups[-1].episodes[-1].failures[label]}"

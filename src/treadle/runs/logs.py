@@ -59,7 +59,7 @@ class Logs:
     def read(self, name: str) -> list[dict[str, Any]]:
         with self._lock:
             text = path.read_bytes() if (path := self._path(name)).exists() else b""
-        return [json.loads(line) for line in text.splitlines() if line.strip()]
+        return [json.loads(line) for line in text.split(b"\n")[:-1] if line.strip()]  # The last may be half written.
 
     def held_out(self) -> dict[int, float]:
         """The mean over the sets, at each step that was evaluated, of the reward or else minus the divergence."""

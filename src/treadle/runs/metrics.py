@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle.chat.codec import Codec
 from treadle.config.schema import EvalConfig
-from treadle.records import Group
+from treadle.records import Group, Turn
 
 
 def _mean(values: Iterable[float | None]) -> float | None:
@@ -18,14 +18,15 @@ def _mean(values: Iterable[float | None]) -> float | None:
 def describe(groups: Sequence[Group]) -> dict[str, Any]:
     """Means are over the episodes that have a value, and shares are of all of them."""
     episodes = [episode for group in groups for episode in group.episodes]
-    labels = list(episodes[0].scores)
+    labels = list(dict.fromkeys(label for episode in episodes for label in episode.scores))
     return {
         "reward": _mean(episode.reward for episode in episodes),
-        **{f"rewards/{label}": _mean(episode.scores[label] for episode in episodes) for label in labels},
+        **{f"rewards/{label}": _mean(episode.scores.get(label) for episode in episodes) for label in labels},
         **{f"failures/{label}": _mean(label in episode.failures for episode in episodes) for label in labels},
         "unscored": _mean(episode.reward is None for episode in episodes),
         "completion_tokens": sum(episode.length for episode in episodes),
-        "truncated": _mean(episode.turns[-1].finish_reason == "length" for episode in episodes),
+        "truncated": _mean(episode.truncated for episode in episodes),
+        **({"turns": _mean(len(episode.turns) for episode in episodes)} if "agent" in labels else {}),
     }
 
 
@@ -36,8 +37,8 @@ def describe_eval(
     if divergence is not None:
         line["divergence"] = divergence
     if (samples := config.samples) > 1 and groups[0].episodes[0].scores:
-        first = next(iter(groups[0].episodes[0].scores))
-        scores = [[episode.scores[first] for episode in group.episodes] for group in groups]
+        first = "agent" if line.get("rewards/agent") is not None else next(iter(groups[0].episodes[0].scores))
+        scores = [[episode.scores.get(first) for episode in group.episodes] for group in groups]
         passes = [sum(score is not None and score >= config.pass_score for score in group) for group in scores]
         for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
             line[f"pass@{k}"] = _mean(pass_at(k, samples, passed) for passed in passes)
@@ -54,19 +55,33 @@ def transcripts(
 ) -> Iterator[dict[str, Any]]:
     for index, group in enumerate(groups):
         for sample, episode in enumerate(group.episodes):
-            turn = episode.turns[-1]
+            turns = [_transcript(turn, codec) for turn in episode.turns or [Turn((), (), (), (), "abort")]]
             yield {
                 "group": group.draw,
                 "sample": sample,
-                "prompt": codec.verbatim(turn.context),
-                "completion": codec.text(turn.ids),
                 "answer": group.prompt.answer,
                 "reward": episode.reward,
                 "rewards": episode.scores,
                 **({"advantage": advantages[index][sample]} if advantages else {}),
                 **({"failures": episode.failures} if episode.failures else {}),
-                "finish_reason": turn.finish_reason,
-                "prompt_ids": turn.context,
-                "completion_ids": turn.ids,
-                "logprobs": turn.logprobs,
+                **turns[-1],
+                **({"turns": turns[: len(episode.turns)]} if "agent" in episode.scores else {}),
             }
+
+
+def _transcript(turn: Turn, codec: Codec) -> dict[str, Any]:
+    return {
+        "prompt": codec.verbatim(turn.context),
+        "completion": codec.text(turn.ids),
+        "finish_reason": turn.finish_reason,
+        "prompt_ids": turn.context,
+        "completion_ids": turn.ids,
+        "logprobs": turn.logprobs,
+        "versions": turn.versions,
+    }
+
+
+def staleness(step: int, groups: Sequence[Group]) -> float | None:
+    """How many versions the mean token is behind the weights that train on it."""
+    turns = (turn for group in groups for episode in group.episodes for turn in episode.turns)
+    return _mean(step - 1 - version for turn in turns for version in turn.versions)

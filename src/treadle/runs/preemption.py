@@ -13,7 +13,8 @@ _AT_ONCE: dict[int, Any] = {signal.SIGINT: signal.default_int_handler, signal.SI
 
 
 class Preemption:
-    def __init__(self) -> None:
+    def __init__(self, notice: str = "Saving, then stopping.") -> None:
+        self._notice = notice
         self._received: int | None = None
 
     @contextlib.contextmanager
@@ -26,7 +27,7 @@ class Preemption:
             self._received = number
             _install(_AT_ONCE)
             with contextlib.suppress(OSError):  # Not through the display, which this may have interrupted.
-                os.write(2, b"\nSaving, then stopping. A second signal stops at once.\n")
+                os.write(2, f"\n{self._notice} A second signal stops at once.\n".encode())
 
         _install(dict.fromkeys(wanted, receive))
         try:

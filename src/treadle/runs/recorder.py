@@ -15,7 +15,7 @@ from treadle.records import Group, Outcome, Sampled
 from treadle.runs.display import Display
 from treadle.runs.folder import Result, RunFolder
 from treadle.runs.health import Health
-from treadle.runs.metrics import describe, describe_eval, transcripts
+from treadle.runs.metrics import describe, describe_eval, staleness, transcripts
 
 
 class Recorder:
@@ -64,6 +64,8 @@ class Recorder:
         self._keep("samples", {"step": step}, transcripts(groups, self._codec, outcome.advantages))
         line = {"step": step, **describe(groups), **sampled.metrics, **outcome.metrics}
         line["flat_groups"] = statistics.fmean(group.flat for group in groups)
+        if self._config.rollout.staleness:
+            line["staleness"] = staleness(step, groups)
         now = time.perf_counter()
         line["seconds"] = now - self._last_line - self._seconds.pop("eval", 0) - self._seconds.pop("save", 0)
         line |= {f"seconds/{name}": seconds for name, seconds in self._seconds.items()}

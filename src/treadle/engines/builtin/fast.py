@@ -68,7 +68,10 @@ class FastDecoder:
 
     def release(self, sample: Sample) -> None:
         seat = self._seats.pop(sample)
-        self._slots.give_back(seat.own[: seat.used])
+        if sample.request.continues and seat.used:
+            self._slots.keep(sample.tokens[: len(seat.prefix) + seat.used], seat.own[: seat.used])
+        else:
+            self._slots.give_back(seat.own[: seat.used])
         self._slots.release(seat.node)
 
     def logits(self, samples: Sequence[Sample]) -> Tensor:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.errors import RunError
-from treadle.records import Request
+from treadle.records import Likeliest, Request
 
 BLOCK = 256
 LIKELY = 512  # How many ids top-p looks at before it sorts them all.
@@ -34,6 +34,11 @@ def draw(logits: Tensor, requests: Sequence[Request], positions: Sequence[int]) 
     if not np.isfinite(chosen).all():
         raise RunError("The model's logits are not finite. If it has been training, lower optimizer.lr.")
     return tokens.tolist(), chosen
+
+
+def likeliest(logits: Tensor, request: Request) -> Likeliest:
+    logprobs, ids = (logits / (request.temperature or 1)).log_softmax(0).topk(request.alternatives)
+    return tuple(zip(ids.tolist(), logprobs.tolist(), strict=True))
 
 
 def _truncate(probs: Tensor, requests: Sequence[Request]) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from treadle.engines.builtin.sampler import draw
+from treadle.engines.builtin.sampler import draw, likeliest
 from treadle.engines.sample import Detokenize, Sample
 from treadle.records import FinishReason
 
@@ -64,11 +64,12 @@ class Scheduler:
         """One more token for each running sample. Returns those that it ended."""
         self._schedule()
         running = self._running
-        tokens, logprobs = draw(
-            self._decoder.logits(running), [s.request for s in running], [len(s.ids) for s in running]
-        )
-        for sample, token, logprob in zip(running, tokens, logprobs, strict=True):
+        logits = self._decoder.logits(running)
+        tokens, logprobs = draw(logits, [s.request for s in running], [len(s.ids) for s in running])
+        for row, (sample, token, logprob) in enumerate(zip(running, tokens, logprobs, strict=True)):
             sample.add(token, logprob, version)
+            if sample.request.alternatives:
+                sample.alternatives.append(likeliest(logits[row], sample.request))
         ended = [(sample, reason) for sample in running if (reason := sample.finish_reason(self._detokenize))]
         for sample, _ in ended:
             self.remove(sample)

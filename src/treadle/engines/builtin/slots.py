@@ -66,6 +66,15 @@ class Slots:
         child = node.children[tokens[0]] = Node(node, tokens, self.take(len(tokens)), users=1)
         return child
 
+    def keep(self, tokens: Ids, last: NDArray[np.int64]) -> None:
+        """Store the slots of the last of these tokens. The others' are held already."""
+        node, stored = self.hold(tokens)
+        known = len(last) - (len(tokens) - stored)
+        self.give_back(last[:known])
+        if stored < len(tokens):
+            node.children[tokens[stored]] = node = Node(node, tokens[stored:], last[known:].copy(), users=1)
+        self.release(node)
+
     def release(self, node: Node) -> None:
         for held in node.upward():
             held.users -= 1

@@ -1,6 +1,7 @@
 """What differs between one kind of server and another: how it is launched, and its routes."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from treadle.config.roles import EngineConfig
 from treadle.engines.servers.link import Link
 from treadle.model.source import ModelSource
-from treadle.records import FinishReason, Ids, Request
+from treadle.records import FinishReason, Ids, Likeliest, Request
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,12 @@ class Generated:
     ids: Ids
     logprobs: tuple[float, ...]
     finish_reason: FinishReason
-    experts: NDArray[np.int16] | None = None
+    experts: NDArray[np.int16] | None
+    alternatives: list[Likeliest]
 
 
-Likeliest = list[tuple[float, int]]  # Log-probabilities and their ids, in any order.
+def ranked(logprobs: Iterable[tuple[int, float]], count: int) -> Likeliest:
+    return tuple(sorted(dict(logprobs).items(), key=lambda pair: -pair[1])[:count])
 
 
 class Dialect(ABC):

@@ -91,8 +91,8 @@ class ServerEngine:
         scores: Scores[NDArray[Any]] = Scores(logprob, np.full_like(logprob, np.nan))
         if not (top_k and rows):
             return scores
-        likeliest = np.array([sorted(top, reverse=True)[:top_k] for _, top in rows])
-        return replace(scores, at_ids=likeliest[..., 0].astype(np.float32), ids=likeliest[..., 1].astype(np.int64))
+        likeliest = np.array([top for _, top in rows])
+        return replace(scores, at_ids=likeliest[..., 1].astype(np.float32), ids=likeliest[..., 0].astype(np.int64))
 
     async def _complete(self, entry: _Open) -> Turn:
         setbacks = 0
@@ -145,6 +145,7 @@ class ServerEngine:
             sample.add(token, logprob, version)
             if reason := sample.finish_reason(self._detokenize):
                 break
+        sample.alternatives = (sample.alternatives + generated.alternatives)[: len(sample.ids)]
         if (experts := generated.experts) is not None:
             layers = self._routed_layers if experts.shape[1] > len(self._routed_layers) else slice(None)
             sample.experts.append(experts[known : len(sample.tokens) - 1][:, layers])

@@ -38,12 +38,12 @@ PULSE_SECONDS = 2
 class ServerWorker:
     """What a rollout replica and a teacher have in common."""
 
-    def __init__(self, config: Config, longest: int, role: str, model: str) -> None:
+    def __init__(self, config: Config, longest: int, role: str, model: str, synced: bool = False) -> None:
         self.device = pick_device()
         self._config, self._role = config, role
         source = find_model(model, config.trust_remote_code)
         self._skeleton = empty_model(source, torch.float32)
-        self.server: Server | None = start_server(config, role, source, longest, self.device)
+        self.server: Server | None = start_server(config, role, source, longest, self.device, synced)
         if self.server:
             detokenize = functools.partial(verbatim, source.tokenizer)
             self.engine = ServerEngine(self.server.dialect, detokenize, routed_layers(self._skeleton))
@@ -59,14 +59,16 @@ class ServerWorker:
 
 
 class ServerReplica(ServerWorker, Receiving):
-    def __init__(self, config: Config, longest: int) -> None:
-        super().__init__(config, longest, "rollout", config.model)
+    def __init__(self, config: Config, longest: int, synced: bool = True) -> None:
+        super().__init__(config, longest, "rollout", config.model, synced)
+        self.verified = None if synced else 0
+        self._probe: Turn | None = None
         if self.server:
             self._exchange = Exchange(self.engine)
         self._staging: staging.Staging | None = None
         self._pulse = 0.0
 
-    async def exchange(self, requests: Sequence[Request], aborts: Iterable[str]) -> tuple[Ended, int]:
+    async def exchange(self, requests: Sequence[Request], aborts: Iterable[str]) -> tuple[Ended, int | None]:
         assert self.server is not None
         async with self._minding():
             ended = await self._exchange.exchange(requests, aborts)
@@ -75,7 +77,15 @@ class ServerReplica(ServerWorker, Receiving):
             if self.server.serving and time.monotonic() - self._pulse > PULSE_SECONDS:
                 await self.server.dialect.load(timeout=self._config.recovery.silence)
                 self._pulse = time.monotonic()
-        return ended, self.engine.passes
+        return ended, self.engine.passes if self._exchange.up else None
+
+    async def status(self) -> dict[str, Any]:
+        assert self.server is not None
+        status = self._exchange.status() | {"url": self.server.dialect.link.url}
+        try:
+            return status | {"load": await self.server.dialect.load(PULSE_SECONDS)} if self._exchange.up else status
+        except RunError:
+            return status | {"state": "down"}
 
     async def flush(self) -> None:
         async with self._minding():
@@ -92,6 +102,7 @@ class ServerReplica(ServerWorker, Receiving):
         self.verified = None if level == 2 else self.verified
         if self.server:
             async with self._minding():
+                self._exchange.state = "down"
                 await self.server.sleep(level)
 
     async def wake_weights(self) -> None:
@@ -105,10 +116,11 @@ class ServerReplica(ServerWorker, Receiving):
         if self.server:
             async with self._minding():
                 await self.server.wake()
-                _check_probe(self._probe, (await self.engine.score([self._probe], 0)).logprob, self.server.exact)
-                await self.server.check_tempering(self._probe.context)
+                if probe := self._probe:
+                    _check_probe(probe, (await self.engine.score([probe], 0)).logprob, self.server.exact)
+                    await self.server.check_tempering(probe.context)
                 await self.engine.serve(version)
-                self._exchange.paused = False
+                self._exchange.resume(version)
 
     def expect(self, probe: Turn) -> None:
         """Tokens with the trainer's log-probabilities, at a temperature of 1."""

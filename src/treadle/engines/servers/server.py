@@ -1,9 +1,9 @@
 """One server's state. Both kinds hang or refuse when asked for a change that they have already made, so none is."""
 
 import asyncio
-import math
 import os
 import secrets
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -67,8 +67,9 @@ class Server:
     async def check_tempering(self, context: Ids) -> None:
         """Once, for a server that we did not start: its log-probabilities must follow the temperature."""
         if not self._tempers:
-            drawn = await self.dialect.generate(secrets.token_hex(16), Request("", context, 0, 1, temperature=100))
-            if abs(drawn.logprobs[0] + math.log(self.dialect.launch.source.config.vocab_size)) > 0.5:
+            drawn = await self.dialect.generate(secrets.token_hex(16), Request("", context[:1], 0, 8, temperature=2))
+            raw = await self.dialect.score(context[:1], drawn.ids, 0)
+            if statistics.fmean(abs(ours - it[0]) for ours, it in zip(drawn.logprobs, raw, strict=True)) < 0.05:
                 raise InputError(
                     f"{self.dialect.link.url} ignores sampling.temperature in its log-probabilities. "
                     "Start vLLM with --logprobs-mode processed_logprobs, or SGLang with its defaults."
@@ -89,7 +90,9 @@ class Server:
         return self.process.close() if self.process else ""
 
 
-def start_server(config: Config, name: str, source: ModelSource, longest: int, device: torch.device) -> Server | None:
+def start_server(
+    config: Config, name: str, source: ModelSource, longest: int, device: torch.device, synced: bool
+) -> Server | None:
     """In a worker of the role `name`. It is None unless the worker is on the first of a server's devices."""
     role, rollout, rank = config.roles[name], name == "rollout", int(os.environ.get("RANK", 0))
     assert isinstance(role, EngineConfig)
@@ -100,7 +103,7 @@ def start_server(config: Config, name: str, source: ModelSource, longest: int, d
         cuda=device.type == "cuda",
         longest=longest,
         sleeps=config.colocated if rollout else (name,) not in config.pools,
-        synced=rollout,
+        synced=synced,
         temperature=config.sampling.temperature if rollout else 1,
         top_k=getattr(role, "top_k", None) or 0,
         experts=rollout and config.algorithm.router_replay == "r3",

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from treadle.engines.servers.dialect import Dialect, Generated, Likeliest
-from treadle.records import Ids, Request
+from treadle.engines.servers.dialect import Dialect, Generated, ranked
+from treadle.records import Ids, Likeliest, Request
 
 _CACHE = ["kv_cache", "cuda_graph"]
 _ON_A_CPU = {
@@ -76,7 +76,11 @@ class Sglang(Dialect):
             "stop_token_ids": sorted(request.stop_ids),
             "ignore_eos": not request.stop_ids,  # It would ignore those too.
         }
-        wanted = {"return_logprob": True, "return_routed_experts": self.launch.experts}
+        wanted = {
+            "return_logprob": True,
+            "top_logprobs_num": request.alternatives,
+            "return_routed_experts": self.launch.experts,
+        }
         body = {"rid": name, "input_ids": request.context, "sampling_params": sampling, **wanted}
         reply = await self.link.post("/generate", body)
         facts, ids = reply["meta_info"], tuple(reply.get("output_ids") or ())
@@ -86,7 +90,8 @@ class Sglang(Dialect):
             if ids and self.launch.experts
             else None
         )
-        return Generated(ids, logprobs, facts["finish_reason"]["type"], experts)
+        tops = [_ranked(top) for top in facts.get("output_top_logprobs") or ()] if request.alternatives else []
+        return Generated(ids, logprobs, facts["finish_reason"]["type"], experts, tops)
 
     def _experts(self, text: str, tokens: int) -> NDArray[np.int16]:
         shape = self.launch.source.config
@@ -102,7 +107,7 @@ class Sglang(Dialect):
         facts = (await self.link.post("/generate", body))["meta_info"]
         tops = facts["input_top_logprobs"][1:] if top_k else [[]] * len(ids)
         rows = zip(facts["input_token_logprobs"][1:], tops, strict=True)
-        return [(own[0], [(logprob, token) for logprob, token, _ in top]) for own, top in rows]
+        return [(own[0], _ranked(top)) for own, top in rows]
 
     async def flush(self) -> None:
         await self.link.post(f"/flush_cache?timeout={min(self.link.timeout, 60)}")
@@ -137,3 +142,7 @@ class Sglang(Dialect):
 
     async def reload(self, folder: Path) -> None:
         await self.link.post("/update_weights_from_disk", {"model_path": str(folder), "load_format": "auto"})
+
+
+def _ranked(top: list[Any]) -> Likeliest:
+    return ranked(((token, logprob) for logprob, token, _ in top), len(top))

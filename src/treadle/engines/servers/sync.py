@@ -16,7 +16,7 @@ PROBE_TOKENS = 128
 
 def make_probe(learner: Learner, prompt: Ids) -> Callable[[], Turn]:
     """The end of a real prompt: rounding is larger on random tokens."""
-    tokens = (prompt * 2)[-max(min(len(prompt), PROBE_TOKENS), 2) :]
+    tokens = prompt[-PROBE_TOKENS:] if len(prompt) > 8 else tuple(range(100, 132))
     turn = Turn(tokens[:1], tokens[1:], (), (), "stop")
     return lambda: replace(turn, logprobs=tuple(learner.score([turn], Ask(temperature=1)).logprob.tolist()))
 

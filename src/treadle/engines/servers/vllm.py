@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from treadle.engines.servers.dialect import Dialect, Generated, Likeliest
-from treadle.records import Ids, Request
+from treadle.engines.servers.dialect import Dialect, Generated, ranked
+from treadle.records import Ids, Likeliest, Request
 
 _LOAD = re.compile(r"^vllm:num_requests_(?:running|waiting)\{.*\} (\S+)$", re.MULTILINE)
 
@@ -77,15 +77,16 @@ class Vllm(Dialect):
             "stop_token_ids": sorted(request.stop_ids),
             "ignore_eos": True,
             "detokenize": bool(request.stop),
-            "logprobs": 0,
+            "logprobs": request.alternatives,
         }
         body = {"request_id": name, "token_ids": request.context, "sampling_params": sampling}
         (choice,) = (await self.link.post("/inference/v1/generate", body))["choices"]
         ids, experts = tuple(choice["token_ids"] or ()), None
-        logprobs = tuple(entry["logprob"] for entry in choice["logprobs"]["content"]) if ids else ()
+        rows, count = choice["logprobs"]["content"] if ids else [], request.alternatives
+        tops = [ranked(((it["token_id"], it["logprob"]) for it in row["top_logprobs"]), count) for row in rows if count]
         if ids and self.launch.experts:
             experts = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"]))).astype(np.int16)
-        return Generated(ids, logprobs, choice["finish_reason"], experts)
+        return Generated(ids, tuple(row["logprob"] for row in rows), choice["finish_reason"], experts, tops)
 
     async def abort(self, name: str) -> None:
         await self.link.post("/abort_requests", {"request_ids": [f"generate-tokens-{name}"]})
@@ -96,7 +97,10 @@ class Vllm(Dialect):
             "/inference/v1/generate", {"token_ids": context + ids, "sampling_params": sampling}
         )
         rows = zip(ids, reply["prompt_logprobs"][-len(ids) :], strict=True)
-        return [(row[str(own)]["logprob"], [(it["logprob"], int(i)) for i, it in row.items()]) for own, row in rows]
+        return [
+            (row[str(own)]["logprob"], ranked(((int(i), it["logprob"]) for i, it in row.items()), top_k))
+            for own, row in rows
+        ]
 
     async def flush(self) -> None:
         await self.link.post("/reset_prefix_cache?reset_running_requests=true")

@@ -1,0 +1,18 @@
+"""`treadle serve`."""
+
+from typing import Annotated
+
+import typer
+
+from treadle.cli.arguments import Overrides
+
+
+def serve(
+    model: Annotated[str, typer.Argument(metavar="MODEL_OR_RUN", help="A hub id, a model's folder or a run's.")],
+    overrides: Overrides = None,
+    port: Annotated[int, typer.Option(metavar="N", help="0 picks one.")] = 8000,
+) -> None:
+    """Serve the OpenAI API, and print its base URL when it is ready."""
+    from treadle.launch import serving
+
+    serving.serve(model, [f"gateway.port={port}", *(overrides or ())])

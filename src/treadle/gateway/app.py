@@ -1,0 +1,208 @@
+"""The routes, and what guards them."""
+
+import asyncio
+import hmac
+import json
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from treadle.chat.session import LimitReached, Session
+from treadle.errors import InputError, RunError, summary
+from treadle.gateway import shapes
+from treadle.gateway.bodies import Body, ChatBody, TextBody
+from treadle.gateway.completions import Completions, Progress
+from treadle.records import Service
+
+MAX_BODY = 16 << 20
+EPISODE_KEY = "episode-"  # How every episode's key starts.
+
+
+class Routes:
+    def __init__(
+        self,
+        completions: Completions,
+        model: str,
+        key: str,
+        max_requests: int,
+        services: Callable[[], Sequence[Service]],
+    ) -> None:
+        self.sessions: dict[str, Session] = {}
+        self._completions = completions
+        self._model = model
+        self._key = key
+        self._max_requests = max_requests
+        self._services = services
+        self._open: dict[asyncio.Task[None], Session | None] = {}
+        self._statuses: Counter[int] = Counter()
+        self.app = app = FastAPI(openapi_url=None)
+        app.add_route("/v1/chat/completions", self._chat, ["POST"])
+        app.add_route("/v1/completions", self._text, ["POST"])
+        for kind in (HTTPException, InputError, RunError, ValidationError, ClientDisconnect):
+            app.add_exception_handler(kind, self._refuse)
+        app.add_route("/v1/models", self._models)
+        app.add_route("/v1/models/{name:path}", self._models)
+        app.add_route("/v1/services", self._list_services)
+        app.add_route("/health", self._health)
+        app.add_route("/metrics", self._metrics)
+
+    def end(self, key: str) -> None:
+        """An episode's key stops working, and its calls that are still open are aborted."""
+        session = self.sessions.pop(key)
+        for task, owner in self._open.items():
+            if owner is session:
+                task.cancel()
+
+    async def _chat(self, request: Request) -> Response:
+        return await self._complete(request, ChatBody)
+
+    async def _text(self, request: Request) -> Response:
+        return await self._complete(request, TextBody)
+
+    async def _complete(self, request: Request, kind: type[Body]) -> Response:
+        self._admit(request)
+        body = kind.model_validate_json(await _read(request))
+        session = self._admit(request)  # Again, since its episode may have ended meanwhile.
+        if session is None and sum(owner is None for owner in self._open.values()) >= self._max_requests:
+            raise HTTPException(429, "Too many requests are open. Try again soon.", {"Retry-After": "1"})
+        choices, shaper = (
+            self._completions.plan(body, session),
+            shapes.Shaper(body, self._model, self._completions.codec),
+        )
+        news: asyncio.Queue[Progress | None] = asyncio.Queue()
+        task = asyncio.create_task(self._completions.run(choices, session, news.put_nowait, body.stream))
+        watcher = asyncio.create_task(_cancel_on_disconnect(request, task))
+        self._open[task] = session
+
+        def ended(_: object) -> None:
+            del self._open[task]
+            watcher.cancel()
+            news.put_nowait(None)
+
+        task.add_done_callback(ended)
+        received = await _drain(news, first_only=body.stream)  # So that an early error still has its status.
+        if not received:
+            raise (
+                HTTPException(499, "The request was abandoned.") if task.cancelled() else task.exception() or RunError()
+            )
+        self._statuses[200] += 1
+        if body.stream:
+            return StreamingResponse(_events(received, news, task, shaper, body), media_type="text/event-stream")
+        return JSONResponse(shaper.response(received))
+
+    def _admit(self, request: Request) -> Session | None:
+        given = request.headers.get("authorization", "").partition(" ")[2]
+        if given in self.sessions:
+            return self.sessions[given]
+        if given.startswith(EPISODE_KEY):
+            raise HTTPException(401, "This key's episode has ended.")
+        if self._key and not hmac.compare_digest(given.encode(), self._key.encode()):
+            raise HTTPException(401, "The API key is missing or wrong.")
+        return None
+
+    async def _refuse(self, request: Request, error: Exception) -> Response:
+        status, message, param, code = 400, str(error), None, None
+        if isinstance(error, HTTPException):
+            status, message = error.status_code, error.detail
+        elif isinstance(error, ValidationError):
+            first = error.errors(include_input=False)[0]
+            param = str(first["loc"][0]) if first["loc"] else None
+            problem = (
+                "This parameter, or this value of it, is not supported"
+                if first["type"] == "extra_forbidden"
+                else first["msg"]
+            )
+            message = f"{'.'.join(map(str, first['loc']))[:200] or 'The body'}: {problem}."
+        elif isinstance(error, RunError):
+            status = 500
+        elif isinstance(error, LimitReached) or "context length" in message:
+            code = "episode_limit" if isinstance(error, LimitReached) else "context_length_exceeded"
+        self._statuses[status] += 1
+        return JSONResponse(shapes.error(message, status, param, code), status, getattr(error, "headers", None))
+
+    async def _models(self, request: Request) -> Response:
+        self._admit(request)
+        model = {"id": self._model, "object": "model", "created": 0, "owned_by": "treadle"}
+        return JSONResponse(model if request.path_params else {"object": "list", "data": [model]})
+
+    async def _list_services(self, request: Request) -> Response:
+        self._admit(request)
+        return JSONResponse({"object": "list", "data": [asdict(service) for service in self._services()]})
+
+    async def _health(self, request: Request) -> Response:
+        return JSONResponse({"status": "ok"})
+
+    async def _metrics(self, request: Request) -> Response:
+        self._admit(request)
+        counts, replicas = self._completions.counts, {f'{{replica="{it.name}"}}': it for it in self._services()}
+        families: dict[str, dict[str, Any]] = {
+            "requests_total": {f'{{status="{status}"}}': count for status, count in self._statuses.items()},
+            "tokens_total": {f'{{kind="{kind}"}}': counts[kind] for kind in ("prompt", "completion")},
+            "requests_open": {"": len(self._open)},
+            "episodes_open": {"": len(self.sessions)},
+            "replica_up": {labels: int(it.state == "up") for labels, it in replicas.items()},
+            "replica_load": {labels: it.load for labels, it in replicas.items()},
+            "replica_version": {labels: it.version for labels, it in replicas.items() if it.version is not None},
+        }
+        lines = []
+        for name, samples in families.items():
+            lines.append(f"# TYPE treadle_{name} {'counter' if name.endswith('_total') else 'gauge'}\n")
+            lines += [f"treadle_{name}{labels} {value}\n" for labels, value in samples.items()]
+        return PlainTextResponse("".join(lines), media_type="text/plain; version=0.0.4")
+
+
+async def _read(request: Request) -> bytearray:
+    too_large = HTTPException(413, f"The body is larger than the limit of {MAX_BODY >> 20} MiB.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY:
+            raise too_large
+    return body
+
+
+async def _cancel_on_disconnect(request: Request, task: asyncio.Task[None]) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    task.cancel()
+
+
+async def _drain(news: asyncio.Queue[Progress | None], first_only: bool) -> list[Progress]:
+    received: list[Progress] = []
+    while not (received and first_only) and (progress := await news.get()):
+        received.append(progress)
+    return received
+
+
+async def _events(
+    received: list[Progress],
+    news: asyncio.Queue[Progress | None],
+    task: asyncio.Task[None],
+    shaper: shapes.Shaper,
+    body: Body,
+) -> AsyncIterator[str]:
+    try:
+        while received:
+            yield "".join(map(_event, shaper.chunks(received[0])))
+            received = await _drain(news, first_only=True)
+        if task.cancelled() or task.exception():
+            cause = "The request was abandoned." if task.cancelled() else summary(task.exception() or RunError())
+            yield _event(shapes.error(cause, 500))
+        elif body.stream_options.get("include_usage"):
+            yield _event(shaper.response([]))
+        yield "data: [DONE]\n\n"
+    finally:
+        task.cancel()
+
+
+def _event(data: shapes.Json) -> str:
+    return f"data: {json.dumps(data)}\n\n"

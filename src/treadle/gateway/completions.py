@@ -1,0 +1,164 @@
+"""One request's choices, sampled by the engine: whole, or a few tokens at a time."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from treadle.chat.codec import Codec
+from treadle.chat.conversation import Context, Conversation
+from treadle.chat.replies import OPENINGS, Reader, Reply
+from treadle.chat.session import Session
+from treadle.config.schema import SamplingConfig
+from treadle.errors import InputError
+from treadle.gateway.bodies import Body, ChatBody, TextBody
+from treadle.protocols import Engine
+from treadle.records import Request, Turn
+
+log = logging.getLogger(__name__)
+
+FIRST_PIECE, LARGEST_PIECE = 2, 16  # Tokens. A stream is a request that is extended again and again.
+
+
+@dataclass(frozen=True)
+class Progress:
+    """All that one choice has so far."""
+
+    index: int
+    turn: Turn
+    reply: Reply
+    done: bool
+
+
+@dataclass(frozen=True)
+class Choice:
+    context: Context
+    reader: Reader
+    request: Request
+    opening: str = ""  # The start of a tool call that the request forced, which is the end of the context.
+
+
+@dataclass
+class Completions:
+    engine: Engine
+    codec: Codec
+    defaults: SamplingConfig
+    stop_ids: frozenset[int]
+    vocabulary: int
+    longest: int
+    tool_format: str | None
+    counts: Counter[str] = field(default_factory=Counter)
+    _warned: bool = False
+
+    def plan(self, body: Body, session: Session | None) -> list[Choice]:
+        """Raises for all that can be known to be wrong before anything is sampled."""
+        conversation = session.conversation if session else Conversation(self.codec, self.longest)
+        opening, stop = "", (*self.defaults.stop, *body.stop)
+        if isinstance(body, ChatBody):
+            reader, opening = self._reading(body, stop)
+            text = conversation.render([message.plain() for message in body.messages], body.tools)
+            reader = replace(reader, thinking=text.rstrip().endswith("<think>") and not opening)
+            contexts = [conversation.context(text + opening)]
+        else:
+            assert isinstance(body, TextBody)
+            reader = Reader(stop=stop, verbatim=True)
+            contexts = [conversation.context(it) if isinstance(it, str) else self._of_ids(it) for it in body.prompts]
+        if session:
+            self._warn_once(body, session.template)
+        name = secrets.token_hex(12)
+        seed = secrets.randbits(63) if body.seed is None else body.seed
+        return [
+            Choice(context, reader, self._request(body, name, seed, at * body.n + n, context, bool(session)), opening)
+            for at, context in enumerate(contexts)
+            for n in range(body.n)
+        ]
+
+    async def run(
+        self, choices: list[Choice], session: Session | None, report: Callable[[Progress], None], stream: bool
+    ) -> None:
+        """The choices join the engine together. Cancelling this aborts them all."""
+        with contextlib.ExitStack() as stack:
+            calls = [stack.enter_context(session.calling(it.request)) if session else (0, it.request) for it in choices]
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    sampled = [
+                        tasks.create_task(self._sample(index, choice, request, report, stream))
+                        for index, (choice, (_, request)) in enumerate(zip(choices, calls, strict=True))
+                    ]
+            except ExceptionGroup as errors:
+                if session:
+                    session.broken = errors.exceptions[0]
+                raise errors.exceptions[0] from None
+        for choice, (number, request), task in zip(choices, calls, sampled, strict=True):
+            last = task.result()
+            self.counts.update(prompt=len(last.turn.context), completion=len(last.turn.ids))
+            if session:
+                session.turns[number] = last.turn
+                session.conversation.remember(choice.context, last.turn, last.reply, choice.opening, request.stop_ids)
+            report(last)
+
+    async def _sample(
+        self, index: int, choice: Choice, request: Request, report: Callable[[Progress], None], stream: bool
+    ) -> Progress:
+        turn, piece = None, FIRST_PIECE if stream else request.max_tokens
+        while True:
+            limit = min((len(turn.ids) if turn else 0) + piece, request.max_tokens)
+            turn = await self.engine.generate(replace(request, max_tokens=limit, begun=turn))
+            text = choice.opening + self.codec.text([token for token in turn.ids if token not in request.stop_ids])
+            if turn.finish_reason != "length" or limit == request.max_tokens:
+                return Progress(index, turn, choice.reader.whole(text), done=True)
+            report(Progress(index, turn, choice.reader.so_far(text), done=False))
+            piece = min(piece + 1, LARGEST_PIECE)
+
+    def _reading(self, body: ChatBody, stop: tuple[str, ...]) -> tuple[Reader, str]:
+        if not body.tools or (wanted := body.tool_choice) == "none":
+            return Reader(stop=stop), ""
+        if self.tool_format is None:
+            raise InputError("It is not known how this model writes tool calls. Set gateway.tool_format.")
+        any_tool, named = OPENINGS[self.tool_format]
+        opening = (
+            {"auto": "", "required": any_tool}[wanted]
+            if isinstance(wanted, str)
+            else named.replace("NAME", wanted.function.name)
+        )
+        return Reader(False, stop, body.tools, self.tool_format), opening
+
+    def _of_ids(self, ids: list[int]) -> Context:
+        if not all(0 <= token < self.vocabulary for token in ids):
+            raise InputError(f"A prompt's ids go from 0 to {self.vocabulary - 1}.")
+        return Context(self.codec.verbatim(ids[: self.longest]), tuple(ids))
+
+    def _request(self, body: Body, name: str, seed: int, index: int, context: Context, in_episode: bool) -> Request:
+        defaults, room = self.defaults, self.longest - len(context.ids)
+        if not context.ids:
+            raise InputError("The prompt is empty.")
+        if room < (1 if in_episode else body.max_tokens or 1):
+            raise InputError(
+                f"This model's maximum context length is {self.longest} tokens, but the prompt has {len(context.ids)}"
+                f"{f' and max_tokens is {body.max_tokens}' if body.max_tokens else ''}."
+            )
+        return Request(
+            id=f"{name}/{index}",
+            context=context.ids,
+            seed=Request.seed_of(f"{seed}/{index}"),
+            max_tokens=min(body.max_tokens or defaults.max_tokens, room),
+            temperature=defaults.temperature if body.temperature is None else body.temperature,
+            top_p=body.top_p or defaults.top_p,
+            top_k=body.top_k or defaults.top_k,
+            stop_ids=self.stop_ids | set(defaults.stop_ids),
+            stop=(*defaults.stop, *body.stop),
+            group=name,
+            alternatives=min(body.alternatives or 0, self.vocabulary),
+            continues=True,
+        )
+
+    def _warn_once(self, body: Body, own: Request) -> None:
+        keys = ("temperature", "top_p", "top_k", "seed")
+        differing = [key for key in keys if getattr(body, key) not in (None, getattr(own, key))]
+        differing += ["max_tokens"] * ((body.max_tokens or 0) > own.max_tokens)
+        if differing and not self._warned:
+            self._warned = True
+            log.warning(f"The agent sets {' and '.join(differing)}, but the config's sampling overrides the agent's.")

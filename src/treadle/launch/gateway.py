@@ -1,0 +1,96 @@
+"""The gateway and the agents that call it. Their libraries are imported only if a run has them."""
+
+import functools
+import importlib.util
+import os
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+from treadle.chat.codec import Codec
+from treadle.chat.conversation import Conversation
+from treadle.chat.replies import format_of
+from treadle.config import Config
+from treadle.config.agents import GatewayConfig
+from treadle.devices.threads import Background
+from treadle.errors import InputError
+from treadle.model.source import ModelSource
+from treadle.protocols import Engine, Environment, Grader, Sessions
+from treadle.records import Service
+from treadle.rollout.agents.environment import AgentEnvironment
+from treadle.rollout.agents.pool import AgentPool
+
+KEY = "TREADLE_API_KEY"
+
+
+@dataclass(frozen=True)
+class Front:
+    """What the gateway needs, checked before any weights load. Its socket outlives a restart of the workers."""
+
+    config: Config
+    source: ModelSource
+    codec: Codec
+    longest: int
+    listener: socket.socket
+
+    def start(
+        self, engine: Engine, services: Callable[[], Sequence[Service]], background: Background, stack: ExitStack
+    ) -> Sessions:
+        from treadle.gateway.app import Routes
+        from treadle.gateway.completions import Completions
+        from treadle.gateway.server import Gateway
+
+        config, source, settings = self.config, self.source, self.config.gateway
+        form = format_of(self.codec.template) if settings.tool_format == "auto" else settings.tool_format
+        completions = Completions(
+            engine, self.codec, config.sampling, source.stop_ids, source.config.vocab_size, self.longest, form
+        )
+        routes = Routes(completions, config.model, os.environ.get(KEY, ""), settings.max_requests, services)
+        return stack.enter_context(
+            closing(Gateway(routes, self.listener, f"{settings.url or self._url()}/v1", background))
+        )
+
+    def agents(self, gateway: Sessions, grader: Grader, stack: ExitStack) -> Environment:
+        pool = stack.enter_context(closing(_pool(self.config)))
+        conversation = functools.partial(Conversation, self.codec, self.longest)
+        return AgentEnvironment(pool, gateway, conversation, grader, self.config.episode)
+
+    def _url(self) -> str:
+        host, port = self.listener.getsockname()[:2]
+        host = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+        return f"http://{host}:{port}"
+
+
+def check_front(config: Config, source: ModelSource, codec: Codec, context: int | None, stack: ExitStack) -> Front:
+    for name in ("fastapi", "uvicorn", *(("openai", "aiohttp") if config.door else ())):
+        if importlib.util.find_spec(name) is None:
+            raise InputError(
+                f"The gateway needs {name}, which is not installed. Install Treadle with its `agents` extra."
+            )
+    if config.tools and config.gateway.tool_format == "auto" and not format_of(codec.template):
+        raise InputError("tools: it is not known how this model writes tool calls. Set gateway.tool_format.")
+    listener = stack.enter_context(_listen(config.gateway))
+    if config.door:
+        with closing(Background()) as background, closing(_pool(config)) as pool:
+            background.run(pool.check())
+    return Front(
+        config, source, codec, min(config.gateway.max_context, context or config.gateway.max_context), listener
+    )
+
+
+def _pool(config: Config) -> AgentPool:
+    assert config.door is not None
+    return AgentPool(config.door, getattr(config, config.door), config.episode)
+
+
+def _listen(settings: GatewayConfig) -> socket.socket:
+    if not settings.on_loopback and not os.environ.get(KEY):
+        raise InputError(f"gateway.host is {settings.host}, which other machines can reach. Put a key in {KEY}.")
+    address = (settings.host, settings.port or 0)
+    try:
+        return socket.create_server(
+            address, family=socket.AF_INET6 if ":" in settings.host else socket.AF_INET, backlog=4096
+        )
+    except OSError as error:
+        raise InputError(f"The gateway cannot listen on {address[0]}, port {address[1]}: {error.strerror}.") from None

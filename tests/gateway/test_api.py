@@ -1,0 +1,195 @@
+"""The gateway, through the real `openai` client."""
+
+import json
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests import tiny
+from tests.gateway.scripted import ADD, CONTEXT, Scripted
+from tests.processes import eventually
+from treadle.chat.replies import Reader
+
+HELLO = {"model": "whatever", "messages": [{"role": "user", "content": "Hi"}]}
+
+
+@pytest.fixture(scope="module")
+def gateway():
+    with Scripted(max_requests=3) as gateway:
+        yield gateway
+
+
+def raw(gateway, route, body=None, **headers):
+    request = urllib.request.Request(gateway.url.removesuffix("/v1") + route, body, headers)
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=20) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, json.load(error)["error"]["message"]
+
+
+def streamed(client, **options):
+    with client.chat.completions.stream(**HELLO, stream_options={"include_usage": True}, **options) as stream:
+        pieces = [event.delta for event in stream if event.type == "content.delta"]
+        return pieces, stream.current_completion_snapshot
+
+
+@pytest.mark.parametrize(
+    ("said", "options", "content", "reason"),
+    [
+        ("Grüße, 世界 🌍! And so on.", {}, "Grüße, 世界 🌍! And so on.", "stop"),
+        ("one two END three", {"stop": ["END", "tw0"]}, "one two ", "stop"),
+        ("abcdefghijkl", {"max_completion_tokens": 9}, "abcdefghi", "length"),
+        ("<think>Hm.</think>\nYes, surely so.", {}, "Yes, surely so.", "stop"),
+    ],
+)
+def test_whole_and_streamed_say_the_same(gateway, said, options, content, reason):
+    gateway.say(said)
+    whole = gateway.client().chat.completions.create(**HELLO, n=2, logprobs=True, **options)
+    pieces, joined = streamed(gateway.client(), n=2, logprobs=True, **options)
+    assert len(pieces) > 4 and "\ufffd" not in "".join(pieces)
+    for response in (whole, joined):
+        assert [(it.index, it.message.content, it.finish_reason) for it in response.choices] == [
+            (n, content, reason) for n in (0, 1)
+        ]
+        assert response.usage.prompt_tokens == 7
+        assert response.usage.completion_tokens == 2 * len(response.choices[1].logprobs.content)
+        assert getattr(response.choices[0].message, "reasoning_content", None) == ("Hm." if "think" in said else None)
+
+
+@pytest.mark.parametrize(
+    ("template", "said"),
+    [
+        (tiny.TEMPLATE, '<tool_call>\n{"name":"add" ,"arguments": {"a": 1, "b": "2"}}\n</tool_call>'),
+        (tiny.TEMPLATE + "{# tools ipython #}", '{"name": "add", "parameters": {"a": 1, "b": "2"}}'),
+        (
+            tiny.TEMPLATE + "{# tools <function= #}",
+            "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n<parameter=b>\n2\n</parameter>\n</function>\n</tool_call>",
+        ),
+    ],
+    ids=["hermes", "llama3", "qwen_xml"],
+)
+def test_tool_calls(template, said):
+    with Scripted(tiny.make_tokenizer(template)) as gateway:
+        gateway.say(said)
+        client = gateway.client()
+        for response in (
+            client.chat.completions.create(**HELLO, tools=[ADD]),
+            streamed(client, tools=[ADD | {"function": ADD["function"] | {"strict": True}}])[1],
+        ):
+            ((call,), choice) = response.choices[0].message.tool_calls, response.choices[0]
+            assert (call.function.name, json.loads(call.function.arguments)) == ("add", {"a": 1, "b": "2"})
+            assert choice.finish_reason == "tool_calls" and not choice.message.content
+        gateway.say(broken := said[:30])
+        choice = client.chat.completions.create(**HELLO, tools=[ADD]).choices[0]
+        assert (choice.message.content, choice.message.tool_calls, choice.malformed_tool_call) == (broken, None, True)
+
+
+def test_a_named_tool_is_written_for_the_model(gateway):
+    gateway.say(' {"a": 5}}</tool_call>')
+    named = {"type": "function", "function": {"name": "add"}}
+    (call,) = (
+        gateway.client().chat.completions.create(**HELLO, tools=[ADD], tool_choice=named).choices[0].message.tool_calls
+    )
+    assert (call.function.name, call.function.arguments) == ("add", '{"a": 5}')
+
+
+@given(
+    st.lists(
+        st.sampled_from(
+            ["<think>", "</think>", "<tool_call>", '{"name":"a"}', "</tool_call>", " ", "x", "<", "EN", "D", "{"]
+        )
+    ),
+    st.booleans(),
+    st.sampled_from([None, "hermes", "llama3"]),
+)
+def test_what_is_streamed_is_never_taken_back(parts, thinking, form):
+    reader, text = Reader(thinking, ["END"], [ADD] if form else [], form), "".join(parts)
+    seen = [*(reader.so_far(text[:end]) for end in range(len(text) + 1)), reader.whole(text)]
+    for at, early in enumerate(seen):
+        assert all(
+            late.content.startswith(early.content) and late.reasoning.startswith(early.reasoning) for late in seen[at:]
+        )
+
+
+def test_text_completions_models_health_and_metrics(gateway):
+    gateway.say("<think>ab")
+    client = gateway.client()
+    response = client.completions.create(model="x", prompt=["one", "three"], logprobs=0)
+    assert [it.text for it in response.choices] == ["<think>ab"] * 2 and response.usage.prompt_tokens == 8
+    assert response.choices[0].logprobs.text_offset[:3] == [0, 1, 2]
+    assert (
+        "".join(it.choices[0].text for it in client.completions.create(model="x", prompt=[5, 6], stream=True))
+        == "<think>ab"
+    )
+    assert [model.id for model in client.models.list()] == ["tiny"] and raw(gateway, "/health")[0] == 200
+    assert 'treadle_replica_version{replica="rollout-0"} 3\n' in raw(gateway, "/metrics")[1]
+    assert json.loads(raw(gateway, "/v1/services")[1])["data"][0]["state"] == "up"
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "message"),
+    [
+        (b"{not json", 400, "Invalid JSON"),
+        (b"[" * 100_000, 400, "Invalid JSON"),
+        (b"[]", 400, "The body"),
+        (HELLO | {"presence_penalty": 1}, 400, "presence_penalty: This parameter"),
+        (HELLO | {"n": 10**6}, 400, "n: "),
+        (HELLO | {"tools": [{"type": "function"}]}, 400, "function"),
+        (HELLO | {"tool_choice": "required"}, 400, "not in tools"),
+        (HELLO | {"max_tokens": CONTEXT}, 400, "maximum context length"),
+        ({"messages": []}, 400, "messages"),
+        ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "Invalid JSON"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "messages.0.content"),
+        ({"messages": [{"role": "user", "content": "x" * 10**7}]}, 400, "context length"),
+    ],
+    ids=range(12),
+)
+def test_bad_requests(gateway, body, status, message):
+    found = raw(gateway, "/v1/chat/completions", body if isinstance(body, bytes) else json.dumps(body).encode())
+    assert found[0] == status and message in found[1]
+
+
+def test_an_oversized_body_an_unknown_route_and_a_wrong_key(gateway):
+    assert raw(gateway, "/v1/completions", b"{}", **{"Content-Length": str(10**9)})[0] == 413
+    assert raw(gateway, "/v1/embeddings", b"{}")[0] == 404
+    with Scripted(key="secret") as locked:
+        assert [raw(locked, route)[0] for route in ("/health", "/metrics", "/v1/models")] == [200, 401, 401]
+        assert locked.client("secret").models.list().data
+        with pytest.raises(openai.AuthenticationError):
+            locked.client("wrong").chat.completions.create(**HELLO)
+
+
+def test_a_full_queue_gets_429_and_a_client_that_leaves_frees_its_place(gateway):
+    gateway.say("ok")
+    gateway.stalled, create = True, gateway.client().chat.completions.create
+    with ThreadPoolExecutor() as threads:
+        patient = threads.submit(create, **HELLO)
+        leaving = [threads.submit(create, **HELLO, timeout=1.5, stream=stream) for stream in (False, True)]
+        eventually(lambda: gateway.open == 3)
+        with pytest.raises(openai.RateLimitError):
+            create(**HELLO)
+        assert all(isinstance(it.exception(), openai.APITimeoutError) for it in leaving)
+        eventually(lambda: gateway.open == 1)
+        gateway.stalled = False
+        assert patient.result().choices[0].message.content == "ok"
+
+
+def test_episodes_keep_apart_stop_at_their_limits_and_sample_as_the_config_says(gateway, caplog):
+    gateway.say("abcdef")
+    (first, ours), (second, theirs) = gateway.episode("a", turns=2), gateway.episode("b", tokens=3)
+    for client in (ours, ours, theirs, gateway.client()):
+        client.chat.completions.create(**HELLO, temperature=0)
+    for client in (ours, theirs):
+        with pytest.raises(openai.BadRequestError, match="has used all"):
+            client.chat.completions.create(**HELLO)
+    assert [[len(turn.ids) for turn in it.turns.values()] for it in (first, second)] == [[7, 7], [3]]
+    assert caplog.text.count("The agent sets temperature") == 1
+    del gateway.routes.sessions["episode-a"]
+    with pytest.raises(openai.AuthenticationError):
+        ours.chat.completions.create(**HELLO)
