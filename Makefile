@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: quickstart distil interview test test-trl test-engines test-slow test-nodes chaos lint bench bench-sync bench-checkpoint bench-agents docs
+.PHONY: quickstart distil interview test test-trl test-engines test-slow test-nodes test-parallel chaos lint bench bench-sync bench-checkpoint bench-agents docs
 
 quickstart: .venv/installed
 	$(BIN)/python examples/quickstart/run.py $(ARGS)
@@ -15,10 +15,11 @@ interview: .venv/installed-agents
 	$(BIN)/python examples/interview/interview.py runs/interview-data
 	$(BIN)/treadle train examples/interview/config.yaml $(ARGS)
 
+# The models are tiny, so a process for each core is faster than threads.
 test: lint
-	$(BIN)/pytest -q $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile $(ARGS)
 
-test-slow test-nodes: test-%: .venv/installed-dev
+test-slow test-nodes test-parallel: test-%: .venv/installed-dev
 	$(BIN)/pytest -q -m $* $(ARGS)
 
 test-trl: .venv/installed-dev .venv/installed-bench

@@ -21,7 +21,7 @@ from treadle.algorithms.packing import pack
 from treadle.config import load_config
 from treadle.model.source import find_model
 from treadle.records import Batch, Turn
-from treadle.trainer.torch import scorer
+from treadle.trainer import scorer
 from treadle.trainer.torch.rank import TrainerRank
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

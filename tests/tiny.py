@@ -61,6 +61,8 @@ _LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_
 _GROUPED = {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2, "first_k_dense_replace": 1}
 # For particular tests. DeepSeek's router has a buffer that checkpoints store.
 OTHERS = {
+    "qwen2": _SHAPE | _WINDOWS | {"use_sliding_window": True},
+    "mistral": _SHAPE | {"sliding_window": 6},
     "deepseek_v3": _SHAPE | _LATENT | _GROUPED | {"num_key_value_heads": 4, "moe_intermediate_size": 16},
     "granitemoe": _SHAPE | {"num_local_experts": 4, "num_experts_per_tok": 2},
 }

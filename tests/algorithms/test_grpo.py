@@ -8,32 +8,21 @@ import pytest
 import torch
 
 from tests import tiny
+from tests.algorithms import naive
+from tests.trainer.test_equivalence import rank_of
 from treadle.algorithms.grpo import Algorithm
 from treadle.algorithms.models import Models
 from treadle.config import load_config
-from treadle.config.roles import TrainConfig
-from treadle.config.schema import OptimizerConfig
-from treadle.model.loading import load_policy
-from treadle.model.source import find_model
 from treadle.records import Batch, Episode, Group
-from treadle.trainer.torch.learner import TorchLearner
 
 
-class Watched(TorchLearner):
-    """Remembers each update's batch and gradient. Weights would not do: Adam hides a wrong scale."""
-
-    def __init__(self, folder, budget=1000, lr=0.0):
-        source = find_model(folder)
-        policy = load_policy(source, torch.float32, tiny.CPU)
-        optimizer = OptimizerConfig(lr=lr, max_grad_norm=None, eps=1e-3)
-        super().__init__(source, policy, TrainConfig(micro_batch_tokens=budget), optimizer, 1.0, steps=1)
-        self.batches, self.gradients = [], []
-
-    def backward(self, batch, loss):
-        result = super().backward(batch, loss)
-        self.batches.append(batch)
-        self.gradients.append({n: m.grad.clone() for n, m in self.optimizer.masters.items() if m.grad is not None})
-        return result
+def watched(folder, budget=1000, lr=0.0):
+    """A learner that remembers each update's batch and gradient."""
+    rank = naive.watch(rank_of(folder, f"train.micro_batch_tokens={budget}", optimizer={"lr": lr, "eps": 1e-3}))
+    learner, backward = rank.learner, rank.learner.backward
+    learner.batches, learner.gradients = [], rank.seen
+    learner.backward = lambda batch, loss: learner.batches.append(batch) or backward(batch, loss)
+    return learner
 
 
 def groups_with(*rewards):
@@ -54,7 +43,7 @@ def step(learner, groups):
 
 @pytest.mark.parametrize("budget", [1, 1000])
 def test_the_mean_is_over_tokens_and_not_over_micro_batches(model_of, budget):
-    learner = Watched(model_of("llama"), budget)
+    learner = watched(model_of("llama"), budget)
     step(learner, [Group(0, None, (Episode((tiny.turn([5], [6]),), 1), Episode((tiny.turn([5], [7, 8, 9]),), 0)))])
     batch = Batch(learner.batches[0].turns, {**learner.batches[0].columns, "x": np.float32([4, 1, 1, 1])})
     assert learner.update(batch, lambda scores, columns: columns["x"] + 0 * scores.logprob, 1).loss == 1.75
@@ -63,7 +52,7 @@ def test_the_mean_is_over_tokens_and_not_over_micro_batches(model_of, budget):
 def test_an_unscored_episode_is_in_neither_the_sum_nor_the_denominator(model_of):
     live = (Episode((tiny.turn([5], [6]),), 1), Episode((tiny.turn([5], [7]),), 0))
     poisoned = [Episode((tiny.turn([5], [9] * 6, logprob),), None) for logprob in (math.nan, -math.inf)]
-    learner = Watched(model_of("llama"))
+    learner = watched(model_of("llama"))
     clean, dirty = (step(learner, [Group(0, None, episodes)]) for episodes in (live, (*live, *poisoned)))
     assert dirty.metrics == clean.metrics
     torch.testing.assert_close(*learner.gradients, atol=0, rtol=0)
@@ -72,7 +61,7 @@ def test_an_unscored_episode_is_in_neither_the_sum_nor_the_denominator(model_of)
 
 @pytest.mark.parametrize("rewards", [[None, None], [0.7] * 7, [None, 1]])
 def test_with_nothing_to_learn_the_gap_is_still_measured_and_adamw_still_steps(model_of, rewards):
-    learner = Watched(model_of("llama"), lr=0.01)
+    learner = watched(model_of("llama"), lr=0.01)
     step(learner, groups_with([0, 1]))
     before = learner.optimizer.masters["model.norm.weight"].detach().clone()
     metrics = step(learner, groups_with(rewards)).metrics
@@ -85,7 +74,7 @@ def test_with_nothing_to_learn_the_gap_is_still_measured_and_adamw_still_steps(m
 def test_groups_are_found_by_their_draw_in_any_order(model_of):
     a, b = groups_with([1, 3], [5])
     unit = pytest.approx(1 / (math.sqrt(2) + 1e-4))
-    learner = Watched(model_of("llama"))
+    learner = watched(model_of("llama"))
     assert step(learner, [a, b]).advantages[::-1] == step(learner, [b, a]).advantages
     (low, high), (alone,) = step(learner, [a, b]).advantages
     assert (-low, high, alone) == (unit, unit, 0)
@@ -93,7 +82,7 @@ def test_groups_are_found_by_their_draw_in_any_order(model_of):
 
 def test_an_episode_of_several_turns_counts_once(model_of):
     forked = Episode(tuple(tiny.turn([5, n], [6]) for n in (7, 8, 9)), 1)
-    learner = Watched(model_of("llama"))
+    learner = watched(model_of("llama"))
     step(learner, [Group(0, None, (forked, Episode((tiny.turn([5], [6]),), 0)))])
     centred = learner.batches[0].columns["advantage"] * (math.sqrt(0.5) + 1e-4)
     assert centred == pytest.approx([0.5, 0.5, 0.5, -0.5])

@@ -1,5 +1,6 @@
 """A user's own algorithm, in one process. test_on_ray.py runs the example on Ray."""
 
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples/custom_algorithm/best_of_n.py"
 @pytest.fixture(autouse=True)
 def own_registry(monkeypatch):
     monkeypatch.setattr(registry, "_REGISTERED", dict(registry._REGISTERED))
+    monkeypatch.setattr(sys, "path", sys.path[:])
 
 
 def test_the_example_is_short_and_learns(config):

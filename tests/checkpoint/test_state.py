@@ -1,5 +1,7 @@
 """A real trainer's state, out to a checkpoint's names and back."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from tests import tiny
 from treadle.checkpoint import export
+from treadle.checkpoint.tensors import Shard
 from treadle.config import load_config
 from treadle.devices.files import write_files
 from treadle.model.loading import describe
@@ -47,18 +50,18 @@ def test_the_optimizer_loads_whole_even_while_gradients_exist(config, tmp_path):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_any_split_of_rows_gives_boxes_that_tile_the_tensors_on_disk(model_of, family):
+def test_any_split_gives_boxes_that_tile_the_tensors_on_disk(model_of, family):
     model, disk = tiny.stock(model_of(family)), load_file(f"{model_of(family)}/model.safetensors")
     parts = checkpoint_parts(model)
-    for ranks in (1, 3, 5):
+    for ranks, axis in itertools.product((1, 3, 5), (0, -1)):
         found = {name: torch.zeros_like(tensor) for name, tensor in disk.items()}
         for name, tensor in stored_tensors(model).items():
-            size = -(-len(tensor) // ranks)
-            for first, part in ((size * rank, part) for rank in range(ranks) for part in parts[name]):
-                if held := part.among(tensor.detach()[first : first + size].clone(), first):
-                    found[part.name][tuple(slice(a, a + n) for a, n in zip(held[0], held[1].shape, strict=True))] += (
-                        held[1]
-                    )
+            start = [0] * tensor.ndim
+            for box in tensor.detach().chunk(ranks, axis):
+                for part in parts[name]:
+                    if held := part.within(box.clone(), start, tensor.shape):
+                        found[part.name][Shard("", (), *held).box] += held[1]
+                start[axis] += box.shape[axis]
         torch.testing.assert_close(found, disk, atol=0, rtol=0)
 
 

@@ -69,7 +69,7 @@ def test_a_sync_that_did_not_take_is_never_served(fake, tmp_path, fault, kind, m
         (
             "1.0.1",
             ["rollout.devices=4", "rollout.tensor=3"],
-            "does not divide the role's 4 devices. Use one of: 1, 2, 4",
+            "does not divide the 4 devices that it has. Use one of: 1, 2, 4",
         ),
         ("1.0.1", ["rollout.devices=3", "rollout.tensor=3"], "the model has 4 attention heads"),
         ("1.0.1", ["rollout.args.host=0.0.0.0"], "is set by Treadle"),

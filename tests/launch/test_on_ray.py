@@ -18,8 +18,8 @@ from treadle.launch.export import export
 TWO = ["train.devices=2", "rollout.devices=2"]
 
 
-def assert_same_run(ours, theirs):
-    for log in ("samples", "eval_samples") if theirs.evals else ("samples",):
+def assert_same_run(ours, theirs, evals=True):
+    for log in ("samples", "eval_samples") if evals and theirs.evals else ("samples",):
         assert [s["completion_ids"] for s in rows(ours, log)] == [s["completion_ids"] for s in rows(theirs, log)]
     for key in ("grad_norm", "loss"):
         assert [m[key] for m in ours.metrics] == pytest.approx([m[key] for m in theirs.metrics], rel=1e-4, abs=1e-6)

@@ -53,7 +53,7 @@ def test_gradients_the_adapter_and_the_synced_weights_are_pefts(config, model_of
     np.testing.assert_allclose(scores.logprob, expected.detach(), atol=1e-4)
     gradients = {name.replace(".default", ""): p.grad for name, p in theirs.named_parameters() if p.requires_grad}
     assert relative_error({name: m.grad for name, m in rank.learner.optimizer.masters.items()}, gradients) < 1e-4
-    assert rank.frozen["reference"].policy is rank.policy and np.abs(reference - scores.logprob).mean() > 0.1
+    assert rank.frozen["reference"].body.policy is rank.policy and np.abs(reference - scores.logprob).mean() > 0.1
     np.testing.assert_allclose(reference, logprobs_of(tiny.stock(model_of(family))).detach(), atol=1e-4)
     theirs.merge_and_unload().save_pretrained(tmp_path / "merged")
     torch.testing.assert_close(dict(rank.stream()), weights(tmp_path / "merged"))

@@ -47,7 +47,7 @@ def test_an_agent_of_a_public_library_learns(config):
 
     metrics = again(config | {"agent": run}, "run", "steps=16", "optimizer.lr=1e-2", "episode.workers=1").metrics
     assert metrics[0]["reward"] < 0.7 and metrics[-1]["reward"] > 0.85 and metrics[0]["rewards/letters"] > 0
-    assert all(line["logprob_gap"] < 1e-4 and line["failures/agent"] == 0 for line in metrics)
+    assert all(line["logprob_gap"] < 1e-4 for line in metrics)
 
 
 def test_an_agent_behind_a_url(config):

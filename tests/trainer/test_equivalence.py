@@ -5,24 +5,25 @@ import pytest
 import torch
 
 from tests import tiny
-from treadle.config.roles import TrainConfig
-from treadle.config.schema import OptimizerConfig
+from treadle.config import load_config
 from treadle.devices import kernels, matmul
 from treadle.model import attention, probe
-from treadle.model.loading import load_policy
 from treadle.model.source import find_model
 from treadle.records import Batch
-from treadle.trainer.torch.learner import TorchLearner
+from treadle.trainer.torch.rank import TrainerRank
 
 TEMPERATURE = 0.7
 TURNS = tuple(tiny.tangled_turns())
 WEIGHTS = np.random.default_rng(0).normal(size=sum(len(turn.ids) for turn in TURNS)).astype(np.float32) / 50
 
 
-def gradients(folder, dtype=torch.float32, device=tiny.CPU, **train):
-    source = find_model(folder)
-    policy = load_policy(source, dtype, device)
-    learner = TorchLearner(source, policy, TrainConfig(**train), OptimizerConfig(), TEMPERATURE, steps=1)
+def rank_of(folder, *overrides, **keys):
+    config = load_config({"model": folder, "data": {"train": "unread"}, "rewards": "f1", **keys}, overrides)
+    return TrainerRank(config, find_model(folder), steps=1)
+
+
+def gradients(folder, precision="fp32", **train):
+    learner = rank_of(folder, f"sampling.temperature={TEMPERATURE}", precision=precision, train=train).learner
     _, scores = learner.backward(Batch(TURNS, {"weight": WEIGHTS}), lambda scores, _: scores.logprob)
     np.testing.assert_allclose(learner.score(TURNS).logprob, scores.logprob, atol=1e-5)
     return scores, {name: master.grad.cpu() for name, master in learner.optimizer.masters.items()}
@@ -119,7 +120,7 @@ def test_the_indexing_of_the_variable_length_call(model_of, family, monkeypatch,
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 def test_bf16_adds_up_gradients_in_fp32(model_of, family, device, caplog):
-    scores, ours = gradients(model_of(family), torch.bfloat16, torch.device(device), micro_batch_tokens=40)
+    scores, ours = gradients(model_of(family), "bf16", micro_batch_tokens=40)
     logprob, _, theirs = stock_gradients(model_of(family))
     assert {grad.dtype for grad in ours.values()} == {torch.float32}
     assert np.abs(scores.logprob - logprob.numpy()).mean() < 0.05
@@ -130,4 +131,4 @@ def test_bf16_adds_up_gradients_in_fp32(model_of, family, device, caplog):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_fp32_on_a_gpu(model_of, family):
-    assert_equals_stock(model_of(family), device=torch.device("cuda"), micro_batch_tokens=40)
+    assert_equals_stock(model_of(family), micro_batch_tokens=40)

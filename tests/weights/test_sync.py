@@ -12,7 +12,7 @@ from treadle.devices.accelerator import pick_device
 from treadle.engines.sync import Sync
 from treadle.weights.buckets import Spec
 from treadle.weights.channels import Route
-from treadle.weights.ends import Receiving, Sending
+from treadle.weights.ends import Receiving, Sending, Target
 
 
 class Sender(Sending):
@@ -36,7 +36,7 @@ class Receiver(Receiving):
         self.held = {name: torch.zeros(rows, 32, dtype=torch.bfloat16, device=self.device) for name in names}
 
     def targets(self):
-        return self.held
+        return {name: Target.whole(tensor) for name, tensor in self.held.items()}
 
     def receive(self, number):
         time.sleep(0.1 * int(os.environ["RANK"]))

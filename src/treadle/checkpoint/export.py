@@ -15,6 +15,7 @@ from treadle.devices.files import replacing
 from treadle.errors import InputError, RunError
 
 WEIGHTS = "weights/"  # How the names of the model's own tensors start, in a checkpoint.
+MOMENTS = ("exp_avg", "exp_avg_sq")
 FILE_BYTES = 5 * 10**9
 Specs = Mapping[str, tuple[Shape, torch.dtype]]
 Write = Callable[[Checkpoint, Path], None]

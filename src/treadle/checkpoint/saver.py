@@ -66,7 +66,7 @@ class Saving(ABC):
         """The shards have been overwritten. Bring whatever follows from them up to date."""
 
     def stage(self) -> None:
-        shards = self.shards()
+        shards = [shard for shard in self.shards() if shard.saved]
         if self._staging is None:
             release_memory()
             self._staging = Staging(shards)

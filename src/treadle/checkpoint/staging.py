@@ -18,6 +18,7 @@ _ALIGNMENT = 64
 class Staged:
     """Where a `Shard` lies in the staging buffer."""
 
+    name: str
     shape: Shape
     offsets: Shape
     sizes: Shape
@@ -32,7 +33,7 @@ class Staged:
 @dataclass(frozen=True)
 class Job:
     folder: Path  # Its name is used once, so it also names this save's process group.
-    staged: dict[str, Staged]
+    staged: list[Staged]
     seconds: float
     rank: int
     size: int
@@ -42,22 +43,18 @@ class Staging:
     """One buffer, used for every save."""
 
     def __init__(self, shards: Sequence[Shard]) -> None:
-        self.staged: dict[str, Staged] = {}
-        end = 0
+        self.staged: list[Staged] = []
         for shard in shards:
-            start = -(-end // _ALIGNMENT) * _ALIGNMENT
-            self.staged[shard.name] = Staged(
-                shard.shape, shard.offsets, (*shard.tensor.shape,), shard.tensor.dtype, start
+            start = -(-self.staged[-1].end // _ALIGNMENT) * _ALIGNMENT if self.staged else 0
+            self.staged.append(
+                Staged(shard.name, shard.shape, shard.offsets, (*shard.tensor.shape,), shard.tensor.dtype, start)
             )
-            end = self.staged[shard.name].end
         self._device = shards[0].tensor.device
-        self.buffer = SharedBuffer(end, self._device)
-        self._places = {
-            name: self.buffer.bytes[it.start : it.end].view(it.dtype).view(it.sizes) for name, it in self.staged.items()
-        }
+        self.buffer = SharedBuffer(self.staged[-1].end, self._device)
+        self._places = [self.buffer.bytes[it.start : it.end].view(it.dtype).view(it.sizes) for it in self.staged]
 
     @torch.no_grad()
     def copy(self, shards: Sequence[Shard]) -> None:
-        for shard in shards:
-            self._places[shard.name].copy_(shard.tensor, non_blocking=True)
+        for place, shard in zip(self._places, shards, strict=True):
+            place.copy_(shard.tensor, non_blocking=True)
         synchronize(self._device)

@@ -42,6 +42,11 @@ class Shard:
     shape: Shape  # Of the whole tensor.
     offsets: Shape
     tensor: Tensor  # A view of the rank's own memory.
+    saved: bool = True  # False if other ranks save the same values, in boxes that may differ.
+
+    @property
+    def box(self) -> tuple[slice, ...]:
+        return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.tensor.shape, strict=True))
 
 
 def header(tensors: Iterable[tuple[str, Shape, torch.dtype]]) -> bytes:

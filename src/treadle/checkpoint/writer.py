@@ -12,6 +12,7 @@ import signal
 import sys
 import warnings
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import timedelta
@@ -41,10 +42,12 @@ class _Planner(dcp.DefaultSavePlanner):
 
     def create_local_plan(self) -> dcp.SavePlan:
         items = []
-        for name, staged in self._job.staged.items():
+        for staged in self._job.staged:
             chunk = dcp.ChunkStorageMetadata(torch.Size(staged.offsets), torch.Size(staged.sizes))
             data = TensorWriteData(chunk, TensorProperties(staged.dtype), torch.Size(staged.shape))
-            items.append(dcp.WriteItem(MetadataIndex(name, staged.offsets), WriteItemType.SHARD, tensor_data=data))
+            items.append(
+                dcp.WriteItem(MetadataIndex(staged.name, staged.offsets), WriteItemType.SHARD, tensor_data=data)
+            )
         return dcp.SavePlan(items)
 
 
@@ -55,9 +58,11 @@ class _Storage(dcp.StorageWriter):
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future[list[WriteResult]]:
         results, path = [], self._job.folder / f"rank-{self._job.rank:05}.safetensors"
-        ours = [(item.index, self._job.staged[item.index.fqn]) for item in plan.items]
+        by_place = {MetadataIndex(it.name, it.offsets): it for it in self._job.staged}
+        ours = [(item.index, by_place[item.index]) for item in plan.items]
+        uses = Counter(staged.name for _, staged in ours)
         with path.open("wb") as file:
-            file.write(header((index.fqn, staged.sizes, staged.dtype) for index, staged in ours))
+            file.write(header((it.name + f"@{it.offsets}" * (uses[it.name] > 1), it.sizes, it.dtype) for _, it in ours))
             for index, staged in ours:
                 start, crc = file.tell(), 0
                 for at in range(staged.start, staged.end, _BLOCK):

@@ -39,6 +39,7 @@ class WorkerGroup:
         self.role = recipe.role
         self.timeout = recipe.timeout
         self.span = 1  # How many workers in a row serve as one. The first of them speaks for the rest.
+        self.stages = 1  # Of a pipeline, each an equal run of the workers.
         self.lives = [0] * self.size  # How many processes each rank has had.
         self._recipe = recipe
         self._placement = placement

@@ -29,6 +29,7 @@ def check_layout(config: "Config") -> None:
     if config.runtime == "embedded" and config.on_ray:
         need = f"needs {config.devices} devices" if config.devices > 1 else "sets ray.address"
         need = "has a server for an engine" if config.servers else need
+        need = "trains on Megatron" if config.train.backend == "megatron" else need
         raise KeyProblem("runtime", f"is embedded, which is one device in this process, but this run {need}.")
     _check_servers(config)
     if (colocated := config.colocated) and config.rollout.staleness:

@@ -41,7 +41,7 @@ def _require_divisor(key: str, value: int | str, devices: int) -> None:
     if isinstance(value, int) and devices % value:
         divisors = ", ".join(str(n) for n in range(1, min(devices, 4096) + 1) if devices % n == 0)
         raise KeyProblem(
-            key, f"is {value}, which does not divide the role's {devices} devices. Use one of: {divisors}."
+            key, f"is {value}, which does not divide the {devices} devices that it has. Use one of: {divisors}."
         )
 
 
@@ -55,26 +55,49 @@ class LoraConfig(Section):
 
 
 class TrainConfig(RoleConfig):
-    backend: Literal["torch"] = "torch"
+    backend: Literal["torch", "megatron"] = "torch"
     """What computes the gradients."""
-    pipeline: Literal[1] = 1
-    """Degree of pipeline parallelism."""
-    context: Literal[1] = 1
+    pipeline: PositiveInt = 1
+    """Degree of pipeline parallelism, on Megatron."""
+    context: PositiveInt = 1
     """Degree of context parallelism."""
     micro_batch_tokens: PositiveInt | Literal["auto"] = "auto"
     """Tokens in one forward pass. It changes memory and speed, never the gradient. One sample is never split."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
     shards: PositiveInt | Literal["auto"] = "auto"
-    """How many devices share one copy of the model. `auto` is a node's, if nodes have several each, or all."""
+    """On torch: how many devices share one copy of the model. `auto` is a node's, if it has several, or all."""
     lora: LoraConfig | None = None
 
     @model_validator(mode="after")
-    def _shards_fit(self) -> Self:
+    def _degrees_fit(self) -> Self:
+        left = self.devices
+        for key in ("tensor", "pipeline", "context"):
+            _require_divisor(key, getattr(self, key), left)
+            left //= getattr(self, key)
+        _require_divisor("expert", self.expert, self.devices // self.pipeline)
         _require_divisor("shards", self.shards, self.devices)
-        if beyond := {"tensor", "expert"} & set(self.changed()):
-            raise KeyProblem(min(beyond), "is above 1, which the trainer does not support.")
+        if self.backend == "megatron" and self.shards != "auto":
+            raise KeyProblem("shards", "is for FSDP, which train.backend megatron does not use.")
         return self
+
+    @model_validator(mode="after")
+    def _torch_can(self) -> Self:
+        if self.backend != "torch":
+            return self
+        if self.pipeline > 1 or (self.lora and self.tensor > 1):
+            key, what = ("pipeline", "is above 1") if self.pipeline > 1 else ("tensor", "is above 1 with train.lora")
+            raise KeyProblem(key, f"{what}, which needs train.backend: megatron.")
+        if self.expert > 1 and self.expert % self.tensor:
+            raise KeyProblem("expert", f"must be a multiple of train.tensor, {self.tensor}, on the torch back end.")
+        if self.shards != "auto" and self.shards % (unit := max(self.tensor, self.expert)):
+            raise KeyProblem("shards", f"must be a multiple of train.tensor and train.expert, so of {unit}.")
+        return self
+
+    @property
+    def span(self) -> int:
+        """The devices in a row that work on the same tokens."""
+        return self.tensor * self.context
 
 
 class EngineConfig(RoleConfig):
@@ -98,7 +121,7 @@ class EngineConfig(RoleConfig):
     @model_validator(mode="after")
     def _nothing_ignored(self) -> Self:
         changed = set(self.changed())
-        if self.engine == "builtin" and (idle := changed & {"args", "python", "urls", "data", "expert", "tensor"}):
+        if self.engine == "builtin" and (idle := changed & {"args", "python", "urls", "data", "expert"}):
             raise KeyProblem(
                 min(idle), "is for a server, and the built-in engine is none. Set `engine` to sglang or vllm."
             )
@@ -156,8 +179,12 @@ class TeacherConfig(EngineConfig):
     def _has_replicas(self) -> Self:
         if not self.workers and (idle := set(self.changed()) - {"model", "top_k"}):
             raise KeyProblem(min(idle), "is for replicas, but the teacher is inside the trainer. Set teacher.devices.")
-        if self.engine == "builtin" and (idle := set(self.changed()) & {"memory", "cache_tokens", "max_running"}):
-            raise KeyProblem(min(idle), "has no effect: built-in teachers only score, and keep no cache.")
+        if self.engine == "builtin" and (
+            idle := set(self.changed()) & {"memory", "cache_tokens", "max_running", "tensor"}
+        ):
+            raise KeyProblem(
+                min(idle), "has no effect: a built-in teacher is whole on each device, and keeps no cache."
+            )
         return self
 
 

@@ -306,7 +306,8 @@ class Config(Section):
 
     @property
     def on_ray(self) -> bool:
-        return self.runtime == "ray" or self.devices > 1 or self.ray.address is not None or bool(self.servers)
+        workers = self.devices > 1 or bool(self.servers) or self.train.backend == "megatron"
+        return workers or self.runtime == "ray" or self.ray.address is not None
 
     @property
     def joins_a_cluster(self) -> bool:

@@ -78,7 +78,8 @@ class Linear(nn.Linear):
 def use_fastest(model: nn.Module) -> None:
     """Turn a model's plain fp32 linear layers on the CPU into `Linear`. Their parameters stay as they are."""
     for module in model.modules():
-        if type(module) is nn.Linear and module.weight.is_cpu and module.weight.dtype == torch.float32:
+        plain = type(module) is nn.Linear and "forward" not in vars(module)  # Tensor parallelism wraps its own.
+        if plain and module.weight.is_cpu and module.weight.dtype == torch.float32:
             module.__class__ = Linear
 
 

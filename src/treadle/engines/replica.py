@@ -1,10 +1,13 @@
 """The built-in engine in a worker's process, with its own copy of the weights."""
 
 import functools
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from treadle.chat.codec import verbatim
 from treadle.cluster.host import compute_thread
@@ -13,12 +16,13 @@ from treadle.devices.accelerator import pick_dtype, prepare_device, release_devi
 from treadle.devices.offload import Offload
 from treadle.engines.builtin.engine import BuiltinEngine
 from treadle.engines.exchange import Ended, Exchange
-from treadle.errors import RunError
+from treadle.errors import InputError, RunError
+from treadle.model import parallel
 from treadle.model.loading import load_policy
-from treadle.model.names import checkpoint_parts, stored_tensors
+from treadle.model.names import boxes, checkpoint_parts, stored_tensors
 from treadle.model.source import find_model
 from treadle.records import Request
-from treadle.weights.ends import Receiving
+from treadle.weights.ends import Receiving, Target
 
 
 class Replica(Receiving):
@@ -26,11 +30,15 @@ class Replica(Receiving):
         """Unless it is `synced`, the weights that it loads are version 0."""
         self.verified = None if synced else 0
         source, self.device = find_model(config.model, config.trust_remote_code), prepare_device()
-        self.policy = load_policy(source, pick_dtype(config.precision, self.device), self.device)
+        mesh = _tensor_mesh(config.rollout.tensor, self.device)
+        split = functools.partial(parallel.split, tensor=mesh, expert=mesh) if mesh else None
+        self.policy = load_policy(source, pick_dtype(config.precision, self.device), self.device, split)
         detokenize = functools.partial(verbatim, source.tokenizer)
         # It serves nothing until the first sync, since the checkpoint need not be what the trainer holds.
         experts = config.algorithm.router_replay == "r3"
         self.engine = BuiltinEngine(self.policy, detokenize, config.rollout, longest, compute_thread, None, experts)
+        if mesh:
+            self.engine.in_lockstep(mesh.get_group())
         self._weights = Offload(keep=False)
         self._exchange = Exchange(self.engine)
 
@@ -65,7 +73,21 @@ class Replica(Receiving):
         await self.engine.serve(version)
         self._exchange.resume(version)
 
-    def targets(self) -> Mapping[str, Tensor]:
-        parameters = stored_tensors(self.policy.model)
+    def targets(self) -> Mapping[str, Target]:
         parts = checkpoint_parts(self.policy.model)
-        return {part.name: part.of(parameters[name].detach()) for name in parameters for part in parts[name]}
+        held = {part.name: box for part, box in boxes(stored_tensors(self.policy.model), parts)}
+        return {
+            part.name: Target(part.geometry[0], *held.get(part.name, ())) for group in parts.values() for part in group
+        }
+
+
+def _tensor_mesh(degree: int, device: torch.device) -> DeviceMesh | None:
+    if degree == 1:
+        return None
+    if (here := int(os.environ["LOCAL_WORLD_SIZE"])) % degree:
+        raise InputError(
+            f"rollout.tensor needs {degree} devices on one node, and a node has {here}. Set rollout.nodes."
+        )
+    return init_device_mesh(device.type, (dist.get_world_size() // degree, degree), mesh_dim_names=("replica", "tp"))[
+        "tp"
+    ]

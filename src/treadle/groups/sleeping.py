@@ -49,6 +49,8 @@ class SleepingGroup(Identity):
     def _forward(self, name: str, *args: Any, **kwargs: Any) -> Any:
         if self._inner is None:
             raise RuntimeError(f"{name} was called on process group {self.getGroupName()}, which is asleep.")
+        if name == "all_to_all_single":  # Megatron gives its sizes as arrays.
+            args = (*args[:2], *([int(size) for size in sizes] for sizes in args[2:4]), *args[4:])
         tensors = list(_tensors(args))
         if any(tensor.device.type != self.device.type or (rehearsing() and on_host(tensor)) for tensor in tensors):
             raise RuntimeError(f"{name} was given a host tensor on a device group. Use the CPU group, or move it.")

@@ -12,6 +12,7 @@ from treadle.config import Config
 from treadle.config.schema import SamplingConfig
 from treadle.data.prompts import Extras, fingerprint, load_prompts
 from treadle.errors import InputError
+from treadle.launch.degrees import check_degrees, check_megatron
 from treadle.launch.gateway import Front, check_front
 from treadle.launch.models import check_model, find_teacher
 from treadle.launch.servers import check_servers
@@ -46,7 +47,9 @@ def read_inputs(config: Config, stack: ExitStack, training: bool = True) -> Inpu
     source = find_model(config.model, config.trust_remote_code)
     teacher, adapter = find_teacher(config, source), check_model(config, source)
     if training:
-        check_servers(config, {"rollout": source, "teacher": teacher})
+        check_servers(config)
+        check_megatron(config)
+        check_degrees(config, source, teacher)
     codec = Codec(source.tokenizer, config.data)
     grader = stack.enter_context(closing(RewardGrader(config.rewards, codec, config.sampling.max_tokens)))
     grader.start()

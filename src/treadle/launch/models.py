@@ -24,6 +24,8 @@ def check_model(config: Config, source: ModelSource) -> dict[str, bytes] | None:
         )
     if not adapters:
         return None
+    if config.train.backend == "torch":
+        lora.check_installed()
     tensors = [lora.factor_names(f"{layer}.weight")[0] for layer in lora.targets(model, adapters)]
     return lora.adapter_config(config.portable.model, adapters, tensors)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from treadle.cluster.connection import Cluster
 from treadle.cluster.pool import Pool
@@ -22,9 +22,10 @@ from treadle.launch.inputs import Inputs
 from treadle.launch.roles import Roles
 from treadle.runs.folder import RunFolder
 from treadle.runs.restarts import Restarts
+from treadle.trainer.megatron import start as megatron
 from treadle.trainer.remote import RemoteLearner, RemoteScorer, RemoteState
-from treadle.trainer.torch.frozen import TeacherReplica
 from treadle.trainer.torch.rank import start_rank
+from treadle.trainer.torch.teacher import TeacherReplica
 from treadle.weights.channels import Route
 
 AUTO_BUCKET_MB = {"cuda": 512, "cpu": 64}
@@ -79,18 +80,25 @@ def _start_groups(config: Config, inputs: Inputs, folder: RunFolder, pools: dict
     theirs, once_seen, groups = config.portable, folder.lock.proof().before, {}
     for name, pool in pools.items():
         make = servers.worker(name) if name in config.servers else _WORKERS[name]
+        make = megatron.start_rank if name == "train" and config.train.backend == "megatron" else make
         groups[name] = pool.start(
             functools.partial(once_seen, make),
             theirs,
             inputs.steps if name == "train" else inputs.longest,
             role=name,
-            backend="auto" if name == "train" else None,
+            backend=backend_of(config, name),
             timeout=config.ray.timeout,
             silence=config.recovery.silence,
             wait=False,
         )
         groups[name].span = getattr(config.roles[name], "span", 1)
+    groups["train"].stages = config.train.pipeline
     return groups
+
+
+def backend_of(config: Config, name: str) -> Literal["auto"] | None:
+    """Workers that are in no process group can be replaced one by one."""
+    return "auto" if name == "train" or (name not in config.servers and config.roles[name].tensor > 1) else None
 
 
 def _route(config: Config, device: str, folder: Path) -> Route:

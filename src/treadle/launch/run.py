@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from treadle.algorithms.measures import held_out_divergence
 from treadle.config import Config, ConfigSource, load_config
-from treadle.devices.accelerator import pick_dtype, prepare_device, release_memory
+from treadle.devices.accelerator import release_memory
 from treadle.devices.threads import Background
 from treadle.errors import InputError, RunError
 from treadle.launch import embedded
@@ -19,8 +19,9 @@ from treadle.runs.display import Display
 from treadle.runs.folder import Result, RunFolder
 from treadle.runs.health import always_fails
 from treadle.runs.metrics import describe_eval
-from treadle.trainer.torch.frozen import load_frozen
-from treadle.trainer.torch.sharding import ALONE
+from treadle.trainer.frozen import offloaded
+from treadle.trainer.scorer import BodyScorer
+from treadle.trainer.torch.rank import load_frozen
 
 
 class Run:
@@ -81,11 +82,10 @@ def evaluate(config: ConfigSource, overrides: Sequence[str] = ()) -> list[dict[s
         inputs = read_inputs(config, stack, training=False)
         first = next(iter(inputs.held_out.values()))[0]
         display.prompt(first, inputs.codec.verbatim(first.ids))
-        dtype = pick_dtype(config.precision, device := prepare_device())
-        student = load_frozen(config, config.model, dtype, device, ALONE, offload=False)
+        student = BodyScorer(body := load_frozen(config, config.model), config.sampling.temperature)
         if config.teacher:
-            student.teacher = load_frozen(config, config.teacher.model, dtype, device, ALONE)
-        if engine := embedded.start_engine(config, inputs, background, student.policy):
+            student.teacher = offloaded(load_frozen(config, config.teacher.model), config.sampling.temperature)
+        if engine := embedded.start_engine(config, inputs, background, body.policy):
             engine.publish(0)
         stack.callback(background.cancel_all)
         sampler, _ = start_sampling(config, inputs, engine, background, stack)

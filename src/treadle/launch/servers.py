@@ -8,7 +8,6 @@ from treadle.cluster.workers import WorkerGroup
 from treadle.config import Config
 from treadle.engines.servers.installed import check_client, check_installed
 from treadle.engines.sync import Syncing
-from treadle.errors import InputError
 from treadle.model.loading import describe
 from treadle.model.source import ModelSource
 from treadle.records import Ids
@@ -16,7 +15,7 @@ from treadle.trainer.remote import RemoteLearner
 from treadle.weights.channels import Route
 
 
-def check_servers(config: Config, sources: dict[str, ModelSource | None]) -> None:
+def check_servers(config: Config) -> None:
     for name, role in config.servers.items():
         check_client(name)
         from treadle.engines.servers.process import check_args
@@ -25,11 +24,6 @@ def check_servers(config: Config, sources: dict[str, ModelSource | None]) -> Non
         check_args(name, DIALECTS[role.engine], role.args)
         if not role.urls and not config.joins_a_cluster:  # There, the engine may be on the other nodes alone.
             check_installed(name, role)
-        if (source := sources[name]) and (heads := source.config.num_attention_heads) % role.tensor:
-            fitting = ", ".join(str(n) for n in range(1, heads + 1) if heads % n == 0)
-            raise InputError(
-                f"{name}.tensor is {role.tensor}, but the model has {heads} attention heads. Use one of: {fitting}."
-            )
 
 
 def worker(role: str) -> Callable[..., Any]:

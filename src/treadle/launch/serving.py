@@ -19,9 +19,11 @@ from treadle.engines.replica import Replica
 from treadle.engines.shared import SharedEngine
 from treadle.errors import InputError, Preempted, WorkerLost
 from treadle.launch import servers
+from treadle.launch.degrees import check_engine
 from treadle.launch.export import export
 from treadle.launch.gateway import Front, check_front
 from treadle.launch.inputs import usable_context
+from treadle.launch.on_ray import backend_of
 from treadle.model.loading import load_policy
 from treadle.model.source import find_model
 from treadle.protocols import Replicas
@@ -49,7 +51,8 @@ def serve(name: str, overrides: Sequence[str]) -> None:
         stack.enter_context(closing(Display(live=False)))
         config = _configure(name, overrides, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="treadle-"))))
         source = find_model(config.model, config.trust_remote_code)
-        servers.check_servers(config, {"rollout": source})
+        servers.check_servers(config)
+        check_engine(config, source)
         shown = config.model_copy(update={"model": name})
         front = check_front(shown, source, Codec(source.tokenizer, config.data), usable_context(config, source), stack)
         background = stack.enter_context(closing(Background()))
@@ -101,11 +104,15 @@ def _on_ray(config: Config, front: Front, stack: ExitStack) -> Replicas:
     pool = cluster.reserve(role.workers, None if role.nodes == "auto" else role.nodes, "rollout", cpu=bool(role.urls))
     make = functools.partial(servers.worker("rollout") if config.servers else Replica, synced=False)
     waits: dict[str, Any] = {"timeout": config.ray.timeout, "silence": config.recovery.silence}
-    engines = pool.start(make, config.portable, front.longest, role="rollout", backend=None, **waits)
+    engines = pool.start(
+        make, config.portable, front.longest, role="rollout", backend=backend_of(config, "rollout"), **waits
+    )
     engines.span = role.span
     engines.call("resume", 0)
 
     def mend(lost: WorkerLost, still_lost: Any) -> None:
+        if not engines.can_replace([rank for _, rank in lost.lost]):
+            raise lost
         restarts.allow(lost, "the engine is replaced, and its requests are redone.")
         engines.replace(sorted(rank for _, rank in lost.lost))
         engines.ready().call("resume", 0)

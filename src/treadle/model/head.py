@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -20,6 +21,15 @@ ABSENT = -30.0  # A teacher's log-probability of an id that only the student's h
 
 
 @dataclass(frozen=True)
+class Vocabulary:
+    """This rank's part of one that is sharded by rows. The last rank's rows may end in padding."""
+
+    start: int
+    size: int  # Of the whole.
+    group: Any
+
+
+@dataclass(frozen=True)
 class Head:
     """logits = softcap(scale x (hidden @ weight.T + bias)) / temperature."""
 
@@ -28,9 +38,11 @@ class Head:
     scale: float = 1.0
     softcap: float | None = None
     temperature: float = 1.0
+    vocabulary: Vocabulary | None = None  # Then each rank has its own part of the gradient of the hidden states.
 
     def logits(self, hidden: Tensor, ids: slice = slice(None)) -> Tensor:
         """[P, C] in fp32, outside autograd."""
+        ids = self.rows(ids)
         if self.weight is None:
             return hidden[:, ids].float() / self.temperature
         logits = product(hidden.to(self.weight.dtype), self.weight[ids]).float()
@@ -60,6 +72,13 @@ class Head:
             logits, found = self.logits(hidden, part).topk(min(count, part.stop - part.start), sorted=False)
             best, kept = (both := torch.cat([best, logits], dim=1)).topk(min(count, both.shape[1]))
             ids = torch.cat([ids, found + part.start], dim=1).gather(1, kept)
+        if self.vocabulary:
+            missing = (0, count - ids.shape[1])
+            best, ids = (
+                self.side_by_side(F.pad(best, missing, value=-torch.inf)),
+                self.side_by_side(F.pad(ids, missing)),
+            )
+            return ids.gather(1, best.topk(count).indices)
         return ids
 
     @torch.no_grad()
@@ -69,9 +88,34 @@ class Head:
         return torch.stack(by_slice, dim=1).logsumexp(1, keepdim=True)
 
     def slices(self, hidden: Tensor) -> Iterator[slice]:
-        width = hidden.shape[1] if self.weight is None else len(self.weight)
+        """Of this rank's ids."""
+        rows = hidden.shape[1] if self.weight is None else len(self.weight)
+        first, end = (self.vocabulary.start, self.vocabulary.size) if self.vocabulary else (0, rows)
         size = max(MIN_SLICE, tile_elements(hidden.device) // max(len(hidden), 1) // MIN_SLICE * MIN_SLICE)
-        return (slice(start, min(start + size, width)) for start in range(0, width, size))
+        end = min(first + rows, end)
+        return (slice(start, min(start + size, end)) for start in range(first, end, size))
+
+    def rows(self, ids: slice) -> slice:
+        return slice(ids.start - self.vocabulary.start, ids.stop - self.vocabulary.start) if self.vocabulary else ids
+
+    def side_by_side(self, values: Tensor, dim: int = 1) -> Tensor:
+        """Each rank's, joined."""
+        if self.vocabulary is None:
+            return values
+        parts = [torch.empty_like(values) for _ in range(dist.get_world_size(self.vocabulary.group))]
+        dist.all_gather(parts, values.contiguous(), self.vocabulary.group)
+        return torch.cat(parts, dim)
+
+    def summed(self, values: Tensor) -> Tensor:
+        """Over the ranks."""
+        return self.side_by_side(values[None], 0).sum(0) if self.vocabulary else values
+
+    @torch.no_grad()
+    def whole_copy(self) -> "Head":
+        weight, bias = (None if it is None else it.clone() for it in (self.weight, self.bias))
+        if self.vocabulary and weight is not None:
+            weight = self.side_by_side(weight, 0)[: self.vocabulary.size]
+        return replace(self, weight=weight, bias=bias, vocabulary=None)
 
 
 class Target:
@@ -89,6 +133,11 @@ class Target:
         with torch.enable_grad():
             sums = self._terms(teacher, student := student.detach().requires_grad_()).sum(1)
             return sums.detach(), torch.autograd.grad(sums.sum(), student)[0]
+
+
+def _combined(normalisers: Tensor, means: Tensor) -> tuple[Tensor, Tensor]:
+    """Those of several parts of the vocabulary, in columns, give those of all of them."""
+    return normalisers.logsumexp(1, keepdim=True), (normalisers.softmax(1) * means).sum(1, keepdim=True)
 
 
 def _within(ids: Tensor, part: slice) -> tuple[Tensor, Tensor]:
@@ -114,15 +163,16 @@ class _Score(torch.autograd.Function):
             total = masses.sum(1, keepdim=True)
             normalisers.append(peak + total.log())
             means.append(peak + masses.mul_(logits).sum(1, keepdim=True) / total)
-        by_slice = torch.cat(normalisers, dim=1)
-        normaliser = by_slice.logsumexp(1, keepdim=True)
-        entropy = (by_slice.softmax(1) * (normaliser - torch.cat(means, dim=1))).sum(1)
+        normaliser, mean = _combined(torch.cat(normalisers, dim=1), torch.cat(means, dim=1))
+        normaliser, mean = _combined(head.side_by_side(normaliser), head.side_by_side(mean))
+        chosen, entropy = head.summed(chosen), (normaliser - mean)[:, 0]
         divergence, pull = torch.zeros_like(entropy), torch.zeros_like(entropy)
         if teacher:
             for part in head.slices(hidden):
                 sums, slopes = teacher.compare(head.logits(hidden, part).sub_(normaliser), part)
                 divergence += sums
                 pull += slopes.sum(1)
+            divergence, pull = head.summed(divergence), head.summed(pull)
         ctx.save_for_backward(hidden, weight, bias, ids, normaliser, entropy, pull)
         ctx.head, ctx.teacher = replace(head, weight=None, bias=None), teacher
         ctx.set_materialize_grads(False)
@@ -133,7 +183,9 @@ class _Score(torch.autograd.Function):
         hidden, weight, bias, *saved = ctx.saved_tensors
         head = replace(ctx.head, weight=weight, bias=bias)
         for_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        for_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        for_weight = (
+            (torch.zeros_like if head.vocabulary else torch.empty_like)(weight) if ctx.needs_input_grad[1] else None
+        )
         for_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         grads = tuple(None if grad is None else grad * (head.scale / head.temperature) for grad in grads)
         for part in head.slices(hidden):
@@ -144,7 +196,7 @@ class _Score(torch.autograd.Function):
             if weight is None:
                 for_hidden[:, part] = for_logits
                 continue
-            for_logits = for_logits.to(weight.dtype)
+            for_logits, part = for_logits.to(weight.dtype), head.rows(part)
             for_hidden += product(for_logits, weight[part].T)
             if for_weight is not None:
                 for_weight[part] = product(for_logits.T, hidden.T)

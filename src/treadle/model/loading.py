@@ -16,7 +16,7 @@ from treadle.model.policy import Policy
 from treadle.model.probe import probe
 from treadle.model.source import ModelSource
 
-Adapt = Callable[[Any], None]  # Adds adapters to a model that has just been made.
+Adapt = Callable[[Any], object]  # Changes a model that has just been made: it adds adapters, or splits it.
 
 
 def load_model(source: ModelSource, dtype: torch.dtype | str, mapped: bool = False) -> Any:

@@ -18,10 +18,13 @@ _NAME = "default"
 _PREFIX = "base_model.model."
 
 
-def targets(model: Any, config: LoraConfig) -> list[str]:
-    """The full names of the layers to adapt."""
+def check_installed() -> None:
     if importlib.util.find_spec("peft") is None:
         raise InputError("train.lora needs peft, which is not installed. Install Treadle with its `lora` extra.")
+
+
+def targets(model: Any, config: LoraConfig) -> list[str]:
+    """The full names of the layers to adapt."""
     spared = {model.get_output_embeddings(), *(inner for router in routers(model) for inner in router.modules())}
     names = [name for name, it in model.named_modules() if type(it) in (nn.Linear, Conv1D) and it not in spared]
     found = {end: [name for name in names if f".{name}".endswith(f".{end}")] for end in config.targets}
@@ -36,18 +39,29 @@ def targets(model: Any, config: LoraConfig) -> list[str]:
 
 def adapt(model: Any, config: LoraConfig, seed: int) -> None:
     """Freeze a model that is on the CPU or nowhere, and add fp32 adapters that change nothing yet."""
-    names = targets(model, config)
+    names, initial = targets(model, config), initial_factors(model, config, seed)
     import peft
 
     transposed = isinstance(model.get_submodule(names[0]), Conv1D)
     options = peft.LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=names, fan_in_fan_out=transposed)
     peft.inject_adapter_in_model(options, model, _NAME)
     model.eval()
-    generator = torch.Generator().manual_seed(seed % 2**63)
     for layer in adapted(model).values():
-        down, _ = layer.lora_A[_NAME].float(), layer.lora_B[_NAME].float()
-        if not down.weight.is_meta:  # As peft does it, but the same for every precision and layout.
-            nn.init.kaiming_uniform_(down.weight, a=5**0.5, generator=generator)
+        layer.lora_A.float()
+        layer.lora_B.float()
+    for name, tensor in adapter_tensors(model).items():
+        tensor.detach().copy_(initial[name])
+
+
+def initial_factors(model: Any, config: LoraConfig, seed: int) -> dict[str, Tensor]:
+    """Drawn as peft draws them, but the same for every precision, layout and back end."""
+    generator, factors = torch.Generator().manual_seed(seed % 2**63), {}
+    for name in targets(model, config):
+        layer, (down, up) = model.get_submodule(name), factor_names(f"{name}.weight")
+        outputs, inputs = layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1]
+        factors[down] = nn.init.kaiming_uniform_(torch.empty(config.rank, inputs), a=5**0.5, generator=generator)
+        factors[up] = torch.zeros(outputs, config.rank)
+    return factors
 
 
 def adapted(model: nn.Module) -> dict[str, Any]:

@@ -1,18 +1,22 @@
 """Where each tensor of the checkpoint lies in the model. In memory, experts are fused and some names differ."""
 
-import math
 import re
 from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from treadle.devices.offload import local
 from treadle.model.lora import is_adapter, stored_name
+from treadle.model.parallel import corner
 
 Geometry = tuple[tuple[int, ...], tuple[int, ...], int]  # Shape, strides and offset.
+Box = tuple[tuple[int, ...], Tensor]  # Where it starts, and a view of it.
 
 
 @dataclass(frozen=True)
@@ -30,18 +34,29 @@ class Part:
         assert parameter.is_contiguous()
         return parameter.as_strided(shape, strides, int(parameter.storage_offset()) + offset)
 
-    def among(self, rows: Tensor, first: int) -> tuple[tuple[int, ...], Tensor] | None:
-        """Given a parameter's rows from `first` on: where its share of them starts in this part, and a view."""
-        (shape, strides, offset), width = self.geometry, math.prod(rows.shape[1:])
-        row, count = offset // width, len(rows) if rows.ndim else 1
-        sizes, offsets, offset = list(shape), [0] * len(shape), offset - first * width
-        if across := _across_rows(self.geometry, width):
-            along, step = across[0], strides[across[0]] // width
-            start, stop = (min(max(-((row - end) // step), 0), shape[along]) for end in (first, first + count))
-            sizes[along], offsets[along], offset = stop - start, start, offset + start * strides[along]
-        if 0 in sizes or not (across or first <= row < first + count):
-            return None
-        return tuple(offsets), Part(self.name, (tuple(sizes), strides, offset)).of(rows)
+    def within(self, box: Tensor, start: Sequence[int], whole: Sequence[int]) -> Box | None:
+        """Given the box of a parameter of shape `whole` that begins at `start`: its share of this part, if any."""
+        shape, _, offset = self.geometry
+        axes, origin = _axes(self.geometry, whole), np.unravel_index(offset, whole)
+        assert axes is not None
+        sizes, offsets, strides, at = list(shape), [0] * len(shape), [1] * len(shape), 0
+        for axis, (low, length) in enumerate(zip(start, box.shape, strict=True)):
+            dim, step = axes.get(axis, (None, 1))
+            count, lead = 1 if dim is None else shape[dim], int(origin[axis]) - low
+            first, end = (min(max(-((lead - edge) // step), 0), count) for edge in (0, length))
+            if first == end:
+                return None
+            at += (lead + first * step) * box.stride(axis)
+            if dim is not None:
+                sizes[dim], offsets[dim], strides[dim] = end - first, first, step * box.stride(axis)
+        return tuple(offsets), box.as_strided(sizes, strides, int(box.storage_offset()) + at)
+
+
+def boxes(tensors: Mapping[str, Tensor], parts: Mapping[str, Sequence[Part]]) -> Iterator[tuple[Part, Box]]:
+    """What this rank holds of each part of tensors that may be sharded."""
+    for name, tensor in tensors.items():
+        ours, start = local(tensor), corner(tensor)
+        yield from ((part, box) for part in parts[name] if (box := part.within(ours, start, tensor.shape)))
 
 
 def stored_tensors(model: Any) -> dict[str, Tensor]:
@@ -95,16 +110,18 @@ def _geometries(model: Any, name: str, shape: torch.Size) -> list[Geometry]:
             return []
         found.append((tuple(part.shape), strides, first))
         covered += part.numel()
-    return found if covered == len(indices) and all(_divisible(it, shape[1:].numel()) for it in found) else []
+    return found if covered == len(indices) and all(_axes(it, shape) is not None for it in found) else []
 
 
-def _across_rows(geometry: Geometry, width: int) -> list[int]:
-    """A part's dimensions that lead from one of the parameter's rows to another."""
-    return [d for d, (size, stride) in enumerate(zip(*geometry[:2], strict=True)) if size > 1 and stride >= width]
-
-
-def _divisible(geometry: Geometry, width: int) -> bool:
-    """Whether any run of the parameter's rows holds a box of the part, so that a rank can save its own."""
-    (shape, strides, offset), across = geometry, _across_rows(geometry, width)
-    reach = offset % width + sum((shape[d] - 1) * strides[d] for d in range(len(shape)) if d not in across)
-    return reach < width and len(across) <= 1 and all(strides[d] % width == 0 for d in across)
+def _axes(geometry: Geometry, whole: Sequence[int]) -> dict[int, tuple[int, int]] | None:
+    """For each axis of the parameter that a part runs along: the part's own, and its step. None if it is no box."""
+    (shape, strides, offset), axes = geometry, {}
+    units, origin = _whole(torch.Size(whole))[1], np.unravel_index(offset, whole)
+    for dim in (dim for dim, size in enumerate(shape) if size > 1):
+        axis = next((axis for axis, unit in enumerate(units) if unit <= strides[dim] and whole[axis] > 1), None)
+        if axis is None or axis in axes or strides[dim] % units[axis]:
+            return None
+        axes[axis] = (dim, strides[dim] // units[axis])
+        if origin[axis] + (shape[dim] - 1) * axes[axis][1] >= whole[axis]:
+            return None
+    return axes

@@ -7,7 +7,7 @@ Shapes: T tokens, L routers, E experts a token.
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from treadle.errors import InputError
-from treadle.records import Forest
 
 
 def routers(model: nn.Module) -> list[Any]:
@@ -51,48 +50,34 @@ class Choices:
         return self.own.to(torch.int16).numpy(force=True)
 
 
-@dataclass(frozen=True)
-class Routes:
-    """The choices for a forest."""
-
-    choices: Choices
-    forest: Forest
-    places: Tensor  # Of the forest's tokens, among those that were routed.
-
-    def report(self, experts: bool) -> dict[str, Any]:
-        """The fields of `Scores` that concern routing."""
-        own, given = self.choices.own, self.choices.given
-        differs = own.sort(-1).values != (own if given is None else given).sort(-1).values
-        sources = self.places[torch.from_numpy(self.forest.sources).to(own.device)]
-        report: dict[str, Any] = {"rerouted": differs.any(-1).float().mean(1)[sources]}
-        if experts:
-            chosen = self.choices.array()[self.places.numpy(force=True)]
-            report["experts"] = tuple(chosen[path] for path in self.forest.paths)
-        return report
-
-
 class Routing:
-    def __init__(self, model: nn.Module) -> None:
-        self._choices: Choices | None = None
-        self._routers = routers(model)
-        for layer, router in enumerate(self._routers):
+    def __init__(self, by_layer: Mapping[int, Any], top_k: int) -> None:
+        """The routers' keys are their places among a turn's layers."""
+        self.choices: Choices | None = None
+        self._routers, self._top_k = by_layer, top_k
+        for layer, router in by_layer.items():
             router.forward = functools.partial(self._route, layer, router.forward)
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Routing":
+        return cls(dict(enumerate(found := routers(model))), found[0].top_k)
 
     @contextlib.contextmanager
     def watching(self, given: Tensor | None = None) -> Iterator[Choices]:
         """Around a forward pass and its backward pass, in which activation checkpointing routes again."""
-        self._choices = Choices(given)
+        self.choices = Choices(given)
         try:
-            yield self._choices
+            yield self.choices
         finally:
-            self._choices = None
+            self.choices = None
 
     def _route(self, layer: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._choices is None:
+        if self.choices is None:
             return forward(*args, **kwargs)
-        with _Choosing(self._choices, layer, self._routers[layer]):
+        experts = getattr(router := self._routers[layer], "num_experts", None) or len(next(router.parameters()))
+        with _Choosing(self.choices, layer, (experts, self._top_k)):
             output = forward(*args, **kwargs)
-        if layer not in self._choices.made:
+        if layer not in self.choices.made:
             raise InputError(
                 f"algorithm.router_replay cannot follow how {type(self._routers[layer]).__name__} chooses."
             )
@@ -102,10 +87,10 @@ class Routing:
 class _Choosing(TorchFunctionMode):
     """Inside one router, turns the `topk` over all its experts into a gather."""
 
-    def __init__(self, choices: Choices, layer: int, router: Any) -> None:
+    def __init__(self, choices: Choices, layer: int, shape: tuple[int, int]) -> None:
         super().__init__()
         self._choices, self._layer = choices, layer
-        self._shape = (getattr(router, "num_experts", None) or len(next(router.parameters())), router.top_k)
+        self._shape = shape  # How many it chooses from, and how many of them.
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

@@ -1,13 +1,13 @@
 """A trainer on other processes, as the algorithm sees it: a batch is dealt to the ranks, and their scores joined."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
-from treadle.algorithms.packing import deal, in_order
+from treadle.algorithms.packing import Hand, deal, in_order
 from treadle.cluster.waiting import wait
 from treadle.cluster.workers import WorkerGroup
 from treadle.protocols import Loss
@@ -20,20 +20,23 @@ class RemoteScorer:
     model: str = "policy"
 
     def score(self, turns: Sequence[Turn], ask: Ask = NOTHING_MORE) -> Scores[NDArray[Any]]:
-        hands = deal(turns, len(leaders := self.ranks.leaders))
-        parts = [hand.of(Batch(tuple(turns), ask=ask)) for hand in hands]
-        calls = [
-            self.ranks.send_to(rank, "score", it.turns, it.ask, self.model)
-            for rank, it in zip(leaders, parts, strict=True)
-        ]
-        return in_order(hands, wait(calls, "scoring"))
+        hands, scores = self._deal(
+            Batch(tuple(turns), ask=ask), "scoring", lambda it: ("score", it.turns, it.ask, self.model)
+        )
+        return in_order(hands, scores)
+
+    def _deal(self, batch: Batch, phase: str, call: Callable[[Batch], tuple[Any, ...]]) -> tuple[list[Hand], list[Any]]:
+        """All the ranks of one replica of the model get its hand, and the first of its last stage answers."""
+        ranks = self.ranks
+        hands = deal(batch.turns, ranks.size // (ranks.span * ranks.stages))
+        calls = [call(hand.of(batch)) for hand in hands]
+        replies = wait([ranks.send_to(n, *calls[n // ranks.span % len(hands)]) for n in range(ranks.size)], phase)
+        return hands, [replies[rank] for rank in ranks.leaders[-len(hands) :]]
 
 
 class RemoteLearner(RemoteScorer):
     def update(self, batch: Batch, loss: Loss, step: int) -> Update:
-        hands = deal(batch.turns, self.ranks.size)
-        calls = [self.ranks.send_to(rank, "update", hand.of(batch), loss, step) for rank, hand in enumerate(hands)]
-        updates: list[Update] = wait(calls, "the update")
+        hands, updates = self._deal(batch, "the update", lambda part: ("update", part, loss, step))
         scores = in_order(hands, [update.scores for update in updates])
         return replace(updates[0], loss=sum(update.loss for update in updates), scores=scores)
 

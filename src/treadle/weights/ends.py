@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from treadle.devices.accelerator import half_the_cores, synchronize
 from treadle.errors import RunError
-from treadle.weights.buckets import Spec, checksum
+from treadle.weights.buckets import Piece, Spec, checksum
 from treadle.weights.channels import CHANNELS, Route
 
 
@@ -59,42 +60,79 @@ class Sending(ABC):
         return torch.stack(self._sums).tolist() if self._sums else []
 
 
+@dataclass(frozen=True)
+class Target:
+    """The box of a tensor that a receiver holds, if it holds any."""
+
+    shape: tuple[int, ...]
+    offsets: tuple[int, ...] = ()
+    view: Tensor | None = None
+
+    @classmethod
+    def whole(cls, tensor: Tensor) -> "Target":
+        return cls(tuple(tensor.shape), (0,) * tensor.ndim, tensor)
+
+    def overlap(self, piece: Piece, received: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Of the view, and of a piece's rows."""
+        if self.view is None or not self.shape:
+            return None if self.view is None else (piece.of(self.view), received)
+        top, *starts = self.offsets
+        first, end = max(top, piece.start), min(top + len(self.view), piece.stop)
+        across = (slice(start, start + size) for start, size in zip(starts, self.view.shape[1:], strict=True))
+        return (
+            (self.view[first - top : end - top], received[first - piece.start : end - piece.start, *across])
+            if first < end
+            else None
+        )
+
+
 class Receiving(ABC):
     """What a worker inherits to receive weights."""
 
     device: torch.device
     verified: int | None = None  # The version that it is known to hold.
+    reuses_targets = False  # Whether each bucket takes the place of the one before.
 
     @abstractmethod
-    def targets(self) -> Mapping[str, Tensor]:
-        """The model's own tensors, or views of them. The sender must offer exactly these."""
+    def targets(self) -> Mapping[str, Target]:
+        """Views of the model's own tensors. The sender must offer exactly these."""
 
     def accept(self, specs: Sequence[Spec], route: Route, ticket: Any, rank: int, ends: int) -> Any:
         targets = self.targets()
-        check_names(specs, {name: tuple(target.shape) for name, target in targets.items()})
-        buckets = route.cut(specs)
+        check_names(specs, {name: target.shape for name, target in targets.items()})
         self._channel = CHANNELS[route.channel](route, self.device)
         self._channel.join(ticket, rank, ends)
         self._copies = [
-            [(piece, piece.of(targets[piece.spec.name]), piece.inside(self._channel.buffer(n))) for piece in pieces]
-            for n, pieces in enumerate(buckets)
+            [self._copy(it, it.inside(self._channel.buffer(n)), targets[it.spec.name]) for it in pieces]
+            for n, pieces in enumerate(route.cut(specs))
         ]
+
+    @staticmethod
+    def _copy(piece: Piece, received: Tensor, target: Target) -> tuple[Piece, Tensor, tuple[Tensor, Tensor] | None]:
+        return piece, received, target.overlap(piece, received)
 
     @torch.no_grad()
     @half_the_cores()
     def receive(self, number: int) -> None:
         copies, self.verified = self._copies[number], None
         self._channel.receive(number, copies[-1][0].end)
-        for _, target, place in copies:
-            target.copy_(place)
+        self._arrived: dict[Piece, Tensor] = self._arrived if number else {}
+        for piece, received, overlap in copies:
+            if overlap:
+                overlap[0].copy_(overlap[1])
+            if self.reuses_targets or not overlap or overlap[0].shape != received.shape:
+                self._arrived[piece] = checksum(received)  # There will be no whole copy of it to check afterwards.
         synchronize(self.device)  # Once this returns, the sender may fill the buffer again.
 
-    def checksums(self) -> list[Tensor]:
-        return [checksum(target.to(piece.spec.dtype)) for bucket in self._copies for piece, target, _ in bucket]
-
     def verify(self, expected: Sequence[int], version: int) -> None:
-        pieces = [piece for bucket in self._copies for piece, _, _ in bucket]
-        for piece, ours, theirs in zip(pieces, torch.stack(self.checksums()).tolist(), expected, strict=True):
+        copies = [copy for bucket in self._copies for copy in bucket]
+        sums = [
+            checksum(overlap[0].to(piece.spec.dtype))
+            if overlap and piece not in self._arrived
+            else self._arrived[piece]
+            for piece, _, overlap in copies
+        ]
+        for (piece, _, _), ours, theirs in zip(copies, torch.stack(sums).tolist(), expected, strict=True):
             if ours != theirs:
                 raise RunError(f"After the sync, the engine's {piece.spec.name} does not match the trainer's checksum.")
         self.verified = version

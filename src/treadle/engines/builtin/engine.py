@@ -3,9 +3,13 @@
 import asyncio
 import math
 from concurrent.futures import Executor
+from typing import Any
+
+import torch.distributed as dist
 
 from treadle.config.roles import RolloutConfig
 from treadle.devices.accelerator import total_memory
+from treadle.engines.builtin import lockstep
 from treadle.engines.builtin.fast import FastDecoder
 from treadle.engines.builtin.plain import PlainDecoder
 from treadle.engines.builtin.scheduler import Scheduler
@@ -34,11 +38,12 @@ class BuiltinEngine:
         self._vocabulary = policy.model.get_input_embeddings().weight.shape[0]
         self._executor = executor
         if experts:
-            policy.routing = policy.routing or Routing(policy)
+            policy.routing = policy.routing or Routing.of(policy)
         kind = FastDecoder if policy.abilities.packs else PlainDecoder
         decoder = kind(policy, _capacity(config, policy, longest), policy.routing if experts else None)
-        self._scheduler = Scheduler(decoder, detokenize, config.max_running)
+        self._scheduler: Scheduler | lockstep.Leading = Scheduler(decoder, detokenize, config.max_running)
         self.passes = 0
+        self._follows = False
         self._version = version or 0
         self._serving = version is not None
         self._open: dict[str, tuple[Sample, asyncio.Future[Turn]]] = {}
@@ -46,6 +51,15 @@ class BuiltinEngine:
         self._leaving: set[Sample] = set()
         self._between_passes = asyncio.Lock()
         self._pump: asyncio.Task[None] | None = None
+
+    def in_lockstep(self, group: Any) -> None:
+        """With the other ranks of a tensor-parallel group. Only the first then takes requests."""
+        assert isinstance(self._scheduler, Scheduler)
+        if dist.get_rank(group):
+            lockstep.follow(self._scheduler, lockstep.connect(group)[0], self._executor)
+            self._follows = True
+        else:
+            self._scheduler = lockstep.Leading(self._scheduler, lockstep.connect(group))
 
     async def generate(self, request: Request) -> Turn:
         check_request(request, self._serving, self._open, self._vocabulary, self._longest)
@@ -66,7 +80,8 @@ class BuiltinEngine:
 
     async def flush(self) -> None:
         async with self._between_passes:
-            self._scheduler.flush()
+            if not self._follows:  # A follower's scheduler does only what the first rank's does.
+                self._scheduler.flush()
 
     async def hold(self, drain: float = 0) -> None:
         """Stop admitting. What has not finished in `drain` seconds is set aside, with its tokens, until `serve`."""

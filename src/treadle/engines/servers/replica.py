@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from treadle.chat.codec import verbatim
 from treadle.config import Config
@@ -28,9 +27,9 @@ from treadle.model.names import checkpoint_parts
 from treadle.model.routing import routed_layers
 from treadle.model.source import find_model
 from treadle.records import Ask, Request, Scores, Turn
-from treadle.weights.buckets import Spec, checksum
+from treadle.weights.buckets import Spec
 from treadle.weights.channels import Route
-from treadle.weights.ends import Receiving, check_names
+from treadle.weights.ends import Receiving, Target, check_names
 
 PULSE_SECONDS = 2
 
@@ -59,6 +58,8 @@ class ServerWorker:
 
 
 class ServerReplica(ServerWorker, Receiving):
+    reuses_targets = True
+
     def __init__(self, config: Config, longest: int, synced: bool = True) -> None:
         super().__init__(config, longest, "rollout", config.model, synced)
         self.verified = None if synced else 0
@@ -135,18 +136,12 @@ class ServerReplica(ServerWorker, Receiving):
         super().accept(specs, route, ticket, rank, ends)
         return self._staging.ticket
 
-    def targets(self) -> Mapping[str, Tensor]:
+    def targets(self) -> Mapping[str, Target]:
         assert self._staging is not None
         room = self._staging.bytes
-        return {it.spec.name: it.inside(room).view(it.spec.shape) for bucket in self._buckets for it in bucket}
-
-    def receive(self, number: int) -> None:
-        """The next bucket takes this one's place, so it is checksummed now."""
-        super().receive(number)
-        self._sums: list[Tensor] = (self._sums if number else []) + [checksum(it) for _, it, _ in self._copies[number]]
-
-    def checksums(self) -> list[Tensor]:
-        return self._sums
+        return {
+            it.spec.name: Target.whole(it.inside(room).view(it.spec.shape)) for bucket in self._buckets for it in bucket
+        }
 
     async def load(self, number: int, tickets: Sequence[dict[str, Any]]) -> None:
         """Once every device has received the bucket."""
@@ -180,9 +175,10 @@ class ServerTeacher(ServerWorker):
         super().__init__(config, longest, "teacher", config.teacher.model)
         asyncio.run(self._rest())
 
-    async def score(self, turns: Sequence[Turn], ask: Ask, model: str) -> Scores[NDArray[Any]]:
+    async def score(self, turns: Sequence[Turn], ask: Ask, model: str) -> Scores[NDArray[Any]] | None:
         """At a temperature other than 1, `at_ids` are right only up to a constant, so they must be renormalised."""
-        assert self.server is not None
+        if self.server is None:
+            return None
         async with self._minding():
             await self.server.wake()
             scores = await self.engine.score(turns, ask.top_k)

@@ -2,16 +2,16 @@
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
+from treadle.checkpoint.export import MOMENTS
 from treadle.config.schema import OptimizerConfig
 from treadle.devices.offload import local
 from treadle.trainer.torch.sharding import ALONE, Ranks
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
@@ -29,10 +29,10 @@ class Optimizer:
         self.masters = {**parameters, **masters}
         for parameter, master in self._copies:
             parameter.register_post_accumulate_grad_hook(functools.partial(_hand_over, master))
-        groups = [
-            {"params": [m for m in self.masters.values() if m.ndim > 1], "weight_decay": config.weight_decay},
-            {"params": [m for m in self.masters.values() if m.ndim <= 1], "weight_decay": 0.0},
-        ]
+        alike = defaultdict(list)  # One fused step cannot span two meshes.
+        for master in self.masters.values():
+            alike[master.ndim > 1, getattr(master, "device_mesh", None)].append(master)
+        groups = [{"params": them, "weight_decay": config.weight_decay * decays} for (decays, _), them in alike.items()]
         self._adamw = torch.optim.AdamW(groups, betas=config.betas, eps=config.eps, fused=True)
         # Made now and not at the first step, so that a checkpoint always has somewhere to load them.
         for master in self.masters.values():
@@ -47,8 +47,9 @@ class Optimizer:
             if master.grad is None:
                 master.grad = torch.zeros_like(master)
         gradients = [local(master.grad) for master in self.masters.values() if master.grad is not None]
-        squares = torch.stack([_sum_of_squares(gradient) for gradient in gradients]).sum().item()
-        norm = math.sqrt(self._ranks.sum_over_shards(squares))
+        copies = [self._ranks.copies(master) for master in self.masters.values()]
+        squares = torch.stack([_sum_of_squares(it) / n for it, n in zip(gradients, copies, strict=True)]).sum().item()
+        norm = math.sqrt(self._ranks.sum(squares))
         if math.isfinite(norm):
             if self._max_norm and norm > self._max_norm:
                 for gradient in gradients:

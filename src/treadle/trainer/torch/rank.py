@@ -1,118 +1,57 @@
-"""One rank of the trainer: the learner, any frozen models, and their side of sleep, sync and checkpoints."""
+"""The PyTorch back end's parts, put together."""
 
 import functools
-import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from numpy.typing import NDArray
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from treadle.checkpoint.saver import Saving
-from treadle.checkpoint.tensors import Shard
 from treadle.config import Config
-from treadle.devices import matmul
 from treadle.devices.accelerator import pick_dtype, prepare_device
-from treadle.devices.offload import Offload
+from treadle.errors import InputError
 from treadle.groups.world import World
 from treadle.model import lora
-from treadle.model.names import stored_tensors
+from treadle.model.loading import load_model
 from treadle.model.routing import Routing
 from treadle.model.source import ModelSource, find_model
-from treadle.protocols import Loss
-from treadle.records import Ask, Batch, Scores, Turn, Update
-from treadle.trainer.torch.frozen import frozen_models
-from treadle.trainer.torch.learner import TorchLearner
-from treadle.trainer.torch.sharding import ALONE, ShardedRanks
-from treadle.weights.buckets import Spec
-from treadle.weights.ends import Sending
+from treadle.trainer.activations import recompute
+from treadle.trainer.frozen import frozen_models
+from treadle.trainer.learner import Learner
+from treadle.trainer.rank import Rank
+from treadle.trainer.scorer import BodyScorer
+from treadle.trainer.torch.body import TorchBody
+from treadle.trainer.torch.optimizer import Optimizer
+from treadle.trainer.torch.sharding import ALONE, Ranks, ShardedRanks
+from treadle.trainer.torch.state import NamedState
 
 
-class TrainerRank(Sending, Saving):
+class TrainerRank(Rank):
     def __init__(self, config: Config, source: ModelSource, steps: int, world: World | None = None) -> None:
-        device = self.device = prepare_device()
-        dtype, temperature = pick_dtype(config.precision, device), config.sampling.temperature
-        self._world = world
-        self._ranks = ALONE
-        if world and world.size > 1:
-            self.place, self._ranks = (world.rank, world.size), ShardedRanks(world, _shards(config, world), device)
-        adapters = config.train.lora
-        adapt = functools.partial(lora.adapt, config=adapters, seed=config.seed) if adapters else None
-        self.policy = self._ranks.load(source, dtype, device, trains=not adapters, adapt=adapt)
+        dtype, train = pick_dtype(config.precision, device := prepare_device()), config.train
+        ranks = self._ranks = ShardedRanks(world, train, device) if world and world.size > 1 else ALONE
+        adapt = functools.partial(lora.adapt, config=train.lora, seed=config.seed) if train.lora else None
+        policy = self.policy = ranks.load(source, dtype, device, trains=not train.lora, adapt=adapt)
         if config.algorithm.router_replay != "none":
-            self.policy.routing = Routing(self.policy)
-        self.frozen = frozen_models(config.portable, self.policy, self._ranks)
-        self.learner = TorchLearner(
-            source, self.policy, config.train, config.optimizer, temperature, steps, self._ranks
-        )
-        self.learner.scorer.teacher = self.frozen.get("teacher")
-        self._parameters = stored_tensors(self.policy.model)
-        self._model, self._optimizer = Offload(keep=True), Offload(keep=True)
+            policy.routing = Routing.of(policy)
+        if train.activation_checkpointing:
+            # transformers' own switch works only in training mode, which would also turn dropout on.
+            if not (layers := [it for it in policy.modules() if isinstance(it, GradientCheckpointingLayer)]):
+                raise InputError(
+                    f"train.activation_checkpointing: {type(policy.model).__name__} does not mark its layers."
+                )
+            recompute(layers)
+        body = TorchBody(policy, train, ranks)
+        frozen = frozen_models(config.portable, body, lambda name: load_frozen(config, name, ranks))
+        trained = {lora.stored_name(name): it for name, it in policy.model.named_parameters() if it.requires_grad}
+        optimizer = Optimizer(trained, _masters(source, trained), config.optimizer, ranks)
+        state = NamedState(policy, optimizer, ranks, train.lora)
+        learner = Learner(BodyScorer(body, config.sampling.temperature), optimizer, state, config.optimizer, steps)
+        super().__init__(learner, frozen, dtype, world)
 
     def facts(self) -> dict[str, Any]:
-        """What was chosen for this machine, and can change the rounding."""
-        return {
-            "device": self.device.type,
-            "precision": "bf16" if self.policy.dtype == torch.bfloat16 else "fp32",
-            "path": "fast" if self.policy.abilities.packs else "plain",
-            "micro_batch_tokens": self.learner.scorer.budget,
-            "shards": self._ranks.shards,
-            "threads": torch.get_num_threads(),
-            **({"matmul": matmul.choice()} if self.device.type == "cpu" else {}),
-        }
-
-    def update(self, batch: Batch, loss: Loss, step: int) -> Update:
-        return self.learner.update(batch, loss, step)
-
-    def score(self, turns: Sequence[Turn], ask: Ask, model: str) -> Scores[NDArray[Any]]:
-        return (self.learner if model == "policy" else self.frozen[model]).score(turns, ask)
-
-    def export(self, folder: Path, adapter: bool) -> OSError | None:
-        """A full disk is the driver's to explain."""
-        try:
-            self.learner.export(folder, adapter)
-        except OSError as error:
-            return error
-        return None
-
-    def shards(self) -> list[Shard]:
-        return self.learner.state.shards()
-
-    def loaded(self) -> None:
-        self.learner.optimizer.loaded()
-
-    def offload_optimizer(self) -> None:
-        self._optimizer.release(self.learner.optimizer.state())
-
-    def sleep(self) -> None:
-        self.offload_optimizer()
-        self._model.release(self.policy.parameters())
-        if self._world:
-            self._world.sleep()
-
-    def wake(self) -> None:
-        if self._world:
-            self._world.wake()
-        self._model.restore()
-        self._optimizer.restore()
-
-    def specs(self) -> list[Spec]:
-        return [
-            Spec(part.name, part.geometry[0], self._wire_dtype(parameter))
-            for name, parameter in self._parameters.items()
-            for part in self.learner.state.parts[name]
-        ]
-
-    def stream(self) -> Iterator[tuple[str, Tensor]]:
-        return self.learner.state.stream(self._parameters, self.policy.dtype)
-
-    def _wire_dtype(self, parameter: Tensor) -> torch.dtype:
-        """That of the computation. A sharded parameter is the fp32 master, and is cast each time it is gathered."""
-        return self.policy.dtype if isinstance(parameter, DTensor) else parameter.dtype
+        return super().facts() | {"shards": self._ranks.shards}
 
 
 def start_rank(config: Config, steps: int) -> TrainerRank:
@@ -120,9 +59,16 @@ def start_rank(config: Config, steps: int) -> TrainerRank:
     return TrainerRank(config, find_model(config.model, config.trust_remote_code), steps, World.current)
 
 
-def _shards(config: Config, world: World) -> int:
-    if config.train.shards != "auto":
-        return config.train.shards
-    here = int(os.environ["LOCAL_WORLD_SIZE"])
-    even = world.combine(here, dist.ReduceOp.MAX) == world.combine(here, dist.ReduceOp.MIN)
-    return here if even and here > 1 else world.size
+def load_frozen(config: Config, name: str, ranks: Ranks = ALONE) -> TorchBody:
+    """In the compute precision."""
+    dtype = pick_dtype(config.precision, device := prepare_device())
+    return TorchBody(
+        ranks.load(find_model(name, config.trust_remote_code), dtype, device, trains=False), config.train, ranks
+    )
+
+
+def _masters(source: ModelSource, trained: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The parameters that are not fp32, read again from the checkpoint so that none of its digits are lost."""
+    names = [name for name, parameter in trained.items() if parameter.dtype != torch.float32]
+    exact = dict(load_model(source, torch.float32).named_parameters()) if names else {}
+    return {name: exact[name].detach().to(trained[name].device) for name in names}

@@ -1,5 +1,10 @@
-"""One model over several ranks, with FSDP2: sharded within a node, and replicated across nodes."""
+"""One model over several ranks, with FSDP2: sharded within a node, and replicated across nodes.
 
+Ranks that are next to each other share a tensor-parallel group, and those groups a context-parallel one.
+"""
+
+import math
+import os
 from typing import Any
 
 import torch
@@ -7,10 +12,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
+from treadle.checkpoint.tensors import Shard
+from treadle.config.roles import TrainConfig
 from treadle.devices.matmul import use_fastest
+from treadle.devices.offload import local
 from treadle.groups.world import World
+from treadle.model import parallel
+from treadle.model.context import WHOLE, Context
 from treadle.model.loading import Adapt, empty_model, load_model, load_policy
 from treadle.model.policy import Policy
 from treadle.model.probe import probe
@@ -20,26 +30,23 @@ from treadle.model.source import ModelSource
 class Ranks:
     """What the ranks of a trainer must do together. This one is for a single rank, where that is nothing."""
 
-    size = 1
     shards = 1
+    averaged = 1  # What FSDP divides the gradients by. We want their sum.
     first = True
+    context = WHOLE
 
     def most(self, count: int) -> int:
         return count
 
-    def sum_over_shards(self, value: float) -> float:
+    def sum(self, value: float) -> float:
         return value
+
+    def copies(self, tensor: Tensor) -> int:
+        """How many ranks hold each of its elements."""
+        return 1
 
     def settle(self, model: nn.Module) -> None:
         """Put back what a forward pass gathered, if no backward pass follows."""
-
-    def gather(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        """A whole parameter. Where it has to travel, it is cast to `dtype` first."""
-        return tensor.detach()
-
-    def first_row(self, tensor: Tensor) -> int:
-        """Of those that this rank holds."""
-        return 0
 
     def load(
         self, source: ModelSource, dtype: torch.dtype, device: torch.device, trains: bool, adapt: Adapt | None = None
@@ -53,30 +60,39 @@ ALONE = Ranks()
 
 
 class ShardedRanks(Ranks):
-    def __init__(self, world: World, shards: int, device: torch.device) -> None:
-        self.size, self.shards, self.first = world.size, shards, world.rank == 0
-        self._world = world
-        self._device = device
-        shape, names = (self.size // shards, shards), ("replicate", "shard")
-        start = 0 if self.size > shards else 1
-        self._mesh: DeviceMesh = init_device_mesh(device.type, shape[start:], mesh_dim_names=names[start:])
+    def __init__(self, world: World, config: TrainConfig, device: torch.device) -> None:
+        self._world, self._device, self.first = world, device, world.rank == 0
+        self.averaged, self.shards = world.size // config.tensor, _shards(config, world)
+        copies, inside = self.averaged // self.shards, self.shards * config.tensor
+        dense = _mesh(device, replicate=copies, shard=self.shards, tp=config.tensor)
+        fsdp = ("replicate", "shard") if copies > 1 else ("shard",)
+        self._mesh, self._tensor = dense[fsdp], dense["tp"]
+        self._expert = self._expert_shards = None
+        self._expert_degree = config.expert
+        if config.expert > 1:
+            sparse = _mesh(device, replicate=copies, shard=inside // config.expert, ep=config.expert)
+            self._expert_shards, self._expert = sparse[fsdp], sparse["ep"]
+        if config.context > 1:
+            context = _mesh(device, data=self.averaged // config.context, context=config.context, tp=config.tensor)[
+                "context"
+            ]
+            self.context = Context(context.get_group(), context.get_local_rank(), config.context)
 
     def most(self, count: int) -> int:
         return int(self._world.combine(count, dist.ReduceOp.MAX))
 
-    def sum_over_shards(self, value: float) -> float:
-        return self._world.combine(value) / (self.size // self.shards)
+    def sum(self, value: float) -> float:
+        return self._world.combine(value)
+
+    def copies(self, tensor: Tensor) -> int:
+        assert isinstance(tensor, DTensor)
+        sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+        return self._world.size // math.prod(size for size, placement in sizes if not placement.is_replicate())
 
     def settle(self, model: nn.Module) -> None:
         for module in model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
-
-    def gather(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        return tensor.detach().to(dtype).full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
-
-    def first_row(self, tensor: Tensor) -> int:
-        return self._world.rank % self.shards * -(-len(tensor) // self.shards) if isinstance(tensor, DTensor) else 0
 
     def load(
         self, source: ModelSource, dtype: torch.dtype, device: torch.device, trains: bool, adapt: Adapt | None = None
@@ -89,6 +105,11 @@ class ShardedRanks(Ranks):
             if adapt:
                 adapt(copy)
         precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for experts in parallel.split(model, self._tensor, self._expert):
+            sharded: Any = fully_shard(experts, mesh=self._expert_shards, mp_policy=precision)
+            sharded.set_gradient_divide_factor(self.averaged)
+            # gloo cannot scale as it reduces. With nobody to reduce with, FSDP would then divide wrongly.
+            sharded.set_force_sum_reduction_for_comms(self.shards * self._tensor.size() > self._expert_degree)
         for layer in reversed([m for m in model.modules() if type(m).__name__ in (model._no_split_modules or ())]):
             fully_shard(layer, mesh=self._mesh, mp_policy=precision)
         # The root keeps the embeddings and the head gathered after its forward pass, which is when the head runs.
@@ -108,7 +129,18 @@ class ShardedRanks(Ranks):
             if loaded:
                 whole.copy_(values[name])
             dist.broadcast(whole, 0)
-            sharded = isinstance(target, DTensor)
-            target.copy_(
-                distribute_tensor(whole, self._mesh, target.placements, src_data_rank=None) if sharded else whole
-            )
+            local(target).copy_(whole[Shard(name, (), parallel.corner(target), local(target)).box])
+
+
+def _mesh(device: torch.device, **sizes: int) -> DeviceMesh:
+    return init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
+def _shards(config: TrainConfig, world: World) -> int:
+    """Over how many ranks FSDP spreads what one rank of a tensor-parallel group would hold."""
+    if config.shards != "auto":
+        return config.shards // config.tensor
+    here = int(os.environ["LOCAL_WORLD_SIZE"])
+    even = world.combine(here, dist.ReduceOp.MAX) == world.combine(here, dist.ReduceOp.MIN)
+    fits = even and here > 1 and here % config.tensor == here % config.expert == 0
+    return (here if fits else world.size) // config.tensor

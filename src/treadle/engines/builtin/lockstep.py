@@ -1,0 +1,83 @@
+"""Tensor parallelism for the built-in engine: each rank has a scheduler, and the first tells the rest its calls.
+
+Their logits are the same to the bit, so they draw the same tokens. The calls go over a socket and not a process group,
+since a follower may wait for the next one for any length of time.
+"""
+
+import secrets
+import tempfile
+import threading
+from concurrent.futures import Executor
+from multiprocessing.connection import Client, Connection, Listener
+from typing import Any
+
+import torch.distributed as dist
+
+from treadle.engines.builtin.scheduler import Scheduler
+from treadle.engines.sample import Sample
+from treadle.records import FinishReason
+
+
+def connect(group: Any) -> list[Connection]:
+    """The first rank's connections to the others, or another's one to the first. They are all on one node."""
+    if dist.get_rank(group) > 0:
+        dist.broadcast_object_list(invitation := [None, None], group=group, group_src=0)
+        return [Client(str(invitation[0]), authkey=invitation[1])]
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as folder,
+        Listener(f"{folder}/socket", backlog=64, authkey=(key := secrets.token_bytes())) as listener,
+    ):
+        dist.broadcast_object_list([listener.address, key], group=group, group_src=0)
+        return [listener.accept() for _ in range(dist.get_world_size(group) - 1)]
+
+
+class Leading:
+    """Stands in for the first rank's scheduler."""
+
+    def __init__(self, scheduler: Scheduler, followers: list[Connection]) -> None:
+        self._scheduler = scheduler
+        self._followers = followers
+
+    def add(self, sample: Sample) -> None:
+        self._tell("add", sample.request)
+        self._scheduler.add(sample)
+
+    def remove(self, sample: Sample) -> None:
+        self._tell("remove", sample.request.id)
+        self._scheduler.remove(sample)
+
+    def flush(self) -> None:
+        self._tell("flush")
+        self._scheduler.flush()
+
+    def reset(self) -> None:
+        self._tell("reset")
+        self._scheduler.reset()
+
+    def step(self, version: int) -> list[tuple[Sample, FinishReason]]:
+        self._tell("step", version)
+        return self._scheduler.step(version)
+
+    def _tell(self, *call: Any) -> None:
+        for follower in self._followers:
+            follower.send(call)
+
+
+def follow(scheduler: Scheduler, leader: Connection, executor: Executor) -> None:
+    samples: dict[str, Sample] = {}
+
+    def obey(method: str, *arguments: Any) -> None:
+        if method == "add":
+            arguments = (samples.setdefault(arguments[0].id, Sample(arguments[0])),)
+        elif method == "remove":
+            arguments = (samples.pop(arguments[0]),)
+        elif method == "reset":
+            samples.clear()
+        for sample, _ in getattr(scheduler, method)(*arguments) or ():
+            del samples[sample.request.id]
+
+    def listen() -> None:
+        while True:
+            executor.submit(obey, *leader.recv())
+
+    threading.Thread(target=listen, daemon=True).start()

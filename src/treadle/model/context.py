@@ -1,0 +1,106 @@
+"""Context parallelism: each rank holds a run of a pack's tokens, and for attention trades it for some heads of all.
+
+So any plan works unchanged. Shapes: T tokens, C ranks, H heads, D their width, P (source, target) pairs.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
+
+from treadle.model.attention import Layer, Plan
+from treadle.records import Branch, Forest
+
+
+@dataclass(frozen=True)
+class Context:
+    group: Any = None
+    rank: int = 0
+    size: int = 1
+    multiple: int = 1  # What each rank's number of tokens must be a multiple of.
+
+    def padded(self, forest: Forest) -> Forest:
+        """With one more branch, which predicts nothing."""
+        if not (extra := -(count := len(forest.tokens)) % (self.size * self.multiple)):
+            return forest
+        grown: dict[str, Any] = {
+            name: _repeat_first(getattr(forest, name), extra) for name in ("tokens", "positions", "experts")
+        }
+        return replace(forest, branches=(*forest.branches, Branch(extra, count + np.arange(extra))), **grown)
+
+    def own(self, forest: Forest) -> slice:
+        """This rank's tokens of a padded forest."""
+        each = len(forest.tokens) // self.size
+        return slice(self.rank * each, (self.rank + 1) * each)
+
+    def pairs(self, forest: Forest) -> NDArray[np.int64]:
+        """Those whose sources this rank has."""
+        own = self.own(forest)
+        return np.flatnonzero((own.start <= forest.sources) & (forest.sources < own.stop))
+
+    def plan(self, plan: Plan) -> Plan:
+        return plan if self.size == 1 else _TradingPlan(plan, self)
+
+    def join(self, values: Tensor, forest: Forest) -> Tensor:
+        """A value for each of this rank's pairs gives one for each of all P. The gradient is that of its own alone."""
+        if self.size == 1:
+            return values
+        pairs = torch.from_numpy(self.pairs(forest)).to(values.device)
+        ours = values.new_zeros(len(forest.sources), *values.shape[1:]).index_copy(0, pairs, values)
+        dist.all_reduce(all := ours.detach().clone(), group=self.group)
+        return all + (ours - ours.detach())
+
+    def gather(self, values: Tensor) -> Tensor:
+        """A value for each of this rank's tokens gives one for each of all T."""
+        if self.size > 1:
+            dist.all_gather(
+                parts := [torch.empty_like(values) for _ in range(self.size)], values.contiguous(), self.group
+            )
+            return torch.cat(parts)
+        return values
+
+
+WHOLE = Context()
+
+
+def _repeat_first(values: NDArray[Any] | None, count: int) -> NDArray[Any] | None:
+    return None if values is None else np.concatenate([values, values[:1].repeat(count, axis=0)])
+
+
+@dataclass(frozen=True)
+class _TradingPlan:
+    plan: Plan
+    context: Context
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        size, group = self.context.size, self.context.group
+        if (repeats := size // math.gcd(key.shape[1], size)) > 1:  # Too few to go round.
+            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+        if layer.sinks is not None:
+            layer = replace(layer, sinks=layer.sinks.chunk(size)[self.context.rank])
+        # [T/C, H, D] to [C, T/C, H/C, D], which the trade makes [T, H/C, D].
+        traded = (
+            _Trade.apply(it.unflatten(1, (size, -1)).transpose(0, 1), group).flatten(0, 1) for it in (query, key, value)
+        )
+        query, key, value = traded
+        output = self.plan.attend(query, key, value, layer).unflatten(0, (size, -1))
+        return _Trade.apply(output, group).transpose(0, 1).flatten(1, 2)
+
+
+class _Trade(torch.autograd.Function):
+    """An all-to-all over the first dimension, which is its own transpose."""
+
+    @staticmethod
+    def forward(ctx: Any, parts: Tensor, group: Any) -> Tensor:
+        ctx.group, parts = group, parts.contiguous()
+        dist.all_to_all_single(traded := torch.empty_like(parts), parts, group=group)
+        return traded
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _Trade.apply(grad, ctx.group), None

@@ -1,0 +1,103 @@
+"""The model in training: a batch and a loss go in, and the weights move. A back end supplies its parts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from treadle.checkpoint.export import Specs, write_adapter, write_weights
+from treadle.checkpoint.tensors import Shard
+from treadle.config.schema import OptimizerConfig
+from treadle.devices.accelerator import repeatable
+from treadle.errors import InputError
+from treadle.protocols import Loss
+from treadle.records import NOTHING_MORE, Ask, Batch, Forest, Scores, Turn, Update
+from treadle.trainer.schedule import learning_rate
+from treadle.trainer.scorer import BodyScorer
+
+Stream = Iterator[tuple[str, Tensor]]
+
+
+class Stepper(Protocol):
+    """An optimizer on fp32 master weights."""
+
+    def step(self, lr: float) -> float:
+        """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
+
+    def state(self) -> list[Tensor]:
+        """All that it holds apart from the model's own parameters."""
+
+    def loaded(self) -> None:
+        """After its shards have been overwritten."""
+
+
+class Named(Protocol):
+    """A learner's tensors under the names that they have on disk, so that neither layout nor back end shows."""
+
+    first: bool  # Whether this rank writes the files.
+
+    def shards(self) -> list[Shard]:
+        """This rank's part of all that training changes."""
+
+    def served(self) -> tuple[Specs, Stream]:
+        """The model in the compute precision, with any adapters merged in. All ranks must read the whole stream."""
+
+    def exact(self, adapter: bool) -> tuple[Specs, Stream]:
+        """The same from the master weights, or else the adapters alone."""
+
+
+@dataclass
+class Learner:
+    scorer: BodyScorer
+    optimizer: Stepper
+    state: Named
+    schedule: OptimizerConfig
+    steps: int
+
+    def score(self, turns: Sequence[Turn], ask: Ask = NOTHING_MORE) -> Scores[NDArray[Any]]:
+        return self.scorer.score(turns, ask)
+
+    def update(self, batch: Batch, loss: Loss, step: int) -> Update:
+        value, scores = self.backward(batch, loss)
+        lr = learning_rate(self.schedule, step, self.steps)
+        return Update(value, self.optimizer.step(lr), lr, scores)
+
+    def backward(self, batch: Batch, loss: Loss) -> tuple[float, Scores[NDArray[Any]]]:
+        """Add the batch's gradient to the master weights' own. Returns the loss and the scores."""
+        total = torch.zeros((), dtype=torch.float64, device=(device := self.scorer.body.device))
+
+        def weighted(forest: Forest, scores: Scores[Tensor]) -> Tensor:
+            total.add_((value := _weighted(loss, scores, batch, forest)).detach())
+            return value
+
+        with torch.enable_grad(), repeatable(device):
+            scores = self.scorer.run(batch.turns, batch.ask, weighted)
+        return total.item(), scores
+
+    def export(self, folder: Path, adapter: bool = False) -> None:
+        """In fp32, because the updates of a short run are smaller than bf16 can show."""
+        specs, tensors = self.state.exact(adapter)
+        specs = {
+            name: (shape, torch.float32 if kind.is_floating_point else kind) for name, (shape, kind) in specs.items()
+        }
+        try:
+            if self.state.first:
+                (write_adapter if adapter else write_weights)(folder, specs, lambda _: next(tensors)[1])
+        finally:
+            for _ in tensors:  # Every rank takes part in every gather, even after a full disk.
+                pass
+
+
+def _weighted(loss: Loss, scores: Scores[Tensor], batch: Batch, forest: Forest) -> Tensor:
+    if not forest.members:  # Padding, which a user's loss need not expect.
+        return scores.logprob.sum()
+    device = scores.logprob.device
+    columns = {name: torch.from_numpy(all[forest.places]).to(device) for name, all in batch.columns.items()}
+    values = loss(scores, columns)
+    if (shape := getattr(values, "shape", None)) != scores.logprob.shape:
+        raise InputError(f"A loss returns a value for each token, but this one gave {shape} for {len(forest.places)}.")
+    return (values * columns["weight"]).sum()

@@ -1,0 +1,105 @@
+"""Megatron's DDP and distributed optimizer, as a `learner.Stepper`. All use of their private names is in this file."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from megatron.core import optimizer as megatron
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from torch import Tensor
+
+from treadle.checkpoint.export import MOMENTS, WEIGHTS
+from treadle.checkpoint.tensors import Shard
+from treadle.config.schema import OptimizerConfig
+from treadle.groups.world import World
+from treadle.trainer.megatron.layout import Held
+
+_ROW = 1024  # One fp32 sum over a whole embedding would lose the fourth digit.
+
+
+class MegatronOptimizer:
+    def __init__(self, model: Any, trained: Sequence[Held], config: OptimizerConfig, world: World) -> None:
+        self._max_norm, self._world = config.max_grad_norm, world
+        options = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+        self.ddp = DistributedDataParallel(model.config, options, model)
+        settings = megatron.OptimizerConfig(
+            lr=config.lr,
+            weight_decay=config.weight_decay,
+            adam_beta1=config.betas[0],
+            adam_beta2=config.betas[1],
+            adam_eps=config.eps,
+            clip_grad=0.0,
+            bf16=model.config.bf16,
+            params_dtype=model.config.params_dtype,
+            use_distributed_optimizer=True,
+        )
+        self._chain = megatron.get_megatron_optimizer(settings, [self.ddp], use_gloo_process_groups=False)
+        self._parts = [it for it in self._chain.chained_optimizers if getattr(it, "optimizer", None)]
+        self._updates = torch.zeros((), device=trained[0].parameter.device)
+        self._masters = list(self._find_masters(trained))
+        self.ddp.zero_grad_buffer()
+
+    def _find_masters(self, trained: Sequence[Held]) -> Iterator[tuple[Held, int, Tensor, dict[str, Tensor]]]:
+        """Each run of a parameter's elements that this rank updates: where it starts, its master and Adam's state."""
+        for part in self._parts:
+            for held in (it for it in trained if it.parameter in part.model_param_group_index_map):
+                group, order = part.model_param_group_index_map[held.parameter]
+                state = part.optimizer.state[master := part.optimizer.param_groups[group]["params"][order]]
+                # Made now and not at the first step, so that a checkpoint always has somewhere to load them.
+                state |= {kind: torch.zeros_like(master) for kind in MOMENTS}
+                if isinstance(part.optimizer, torch.optim.Adam):  # Transformer Engine's counts by group.
+                    state["step"] = torch.zeros(())
+                yield held, part._get_model_param_range_map(held.parameter)["param"].start, master, state
+
+    @torch.no_grad()
+    def step(self, lr: float) -> float:
+        finalize_model_grads([self.ddp])
+        self._chain.prepare_grads()
+        gradients = [(held, master.grad) for held, _, master, _ in self._masters if master.grad is not None]
+        rows = [it for held, gradient in gradients if not held.repeated for it in _in_rows(gradient)]
+        squares = sum(torch.linalg.vector_norm(it, dim=-1).double().square().sum() for it in rows)
+        if math.isfinite(norm := math.sqrt(self._world.combine(float(squares)))):
+            for _, gradient in gradients if self._max_norm and norm > self._max_norm else ():
+                gradient.mul_((self._max_norm or norm) / norm)
+            for group in self._chain.param_groups:
+                group["lr"] = lr
+            self._chain.step_with_ready_grads()
+            self._updates += 1
+        self._clear()
+        return norm
+
+    def shards(self, kinds: Sequence[str] = (WEIGHTS, *MOMENTS)) -> list[Shard]:
+        shards: list[Shard] = []
+        for held, start, master, state in self._masters:
+            for kind in kinds:
+                shards += held.shards(
+                    (master if kind == WEIGHTS else state[kind]).detach(), start, f"{kind.rstrip('/')}/"
+                )
+        return [*shards, Shard("updates", (), (), self._updates)]
+
+    def state(self) -> list[Tensor]:
+        # In fp32 a master is a view of the parameter itself.
+        masters = [master for held, _, master, _ in self._masters if held.parameter.dtype != torch.float32]
+        gradients = [it.grad_data for it in (*self.ddp.buffers, *self.ddp.expert_parallel_buffers)]
+        return [*masters, *gradients, *(state[kind] for *_, state in self._masters for kind in MOMENTS)]
+
+    @torch.no_grad()
+    def loaded(self) -> None:
+        for *_, state in self._masters:
+            state.get("step", torch.zeros(())).fill_(self._updates.item())
+        for part in self._parts:
+            for group in () if isinstance(part.optimizer, torch.optim.Adam) else part.optimizer.param_groups:
+                group["step"] = int(self._updates)
+            part._copy_main_params_to_model_params()
+        self.ddp.start_param_sync(force_sync=True)
+        self._clear()
+
+    def _clear(self) -> None:
+        self.ddp.zero_grad_buffer()
+        self._chain.zero_grad()
+
+
+def _in_rows(flat: Tensor) -> tuple[Tensor, Tensor]:
+    whole = len(flat) // _ROW * _ROW
+    return flat[:whole].view(-1, _ROW), flat[whole:]

@@ -1,0 +1,69 @@
+"""The Megatron back end's parts, put together. Import it through `start`, which first makes a CPU do."""
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+
+from treadle.checkpoint.export import WEIGHTS
+from treadle.config import Config
+from treadle.devices.accelerator import pick_dtype, prepare_device
+from treadle.groups.world import World
+from treadle.model import lora
+from treadle.model.loading import empty_model
+from treadle.model.source import find_model
+from treadle.trainer.activations import recompute
+from treadle.trainer.frozen import frozen_models
+from treadle.trainer.learner import Learner
+from treadle.trainer.megatron.adapters import adapt
+from treadle.trainer.megatron.body import MegatronBody
+from treadle.trainer.megatron.optimizer import MegatronOptimizer
+from treadle.trainer.megatron.state import MegatronState, fill, parameter_shards, reading
+from treadle.trainer.rank import Rank
+from treadle.trainer.scorer import BodyScorer
+
+
+class MegatronRank(Rank):
+    def __init__(self, config: Config, steps: int, world: World) -> None:
+        train, dtype = config.train, pick_dtype(config.precision, device := prepare_device())
+        _make_groups(config)
+
+        def load(name: str, frozen: bool = True) -> MegatronBody:
+            body = MegatronBody(find_model(name), train, dtype, device, world)
+            if frozen:
+                with reading(name) as whole:
+                    fill(parameter_shards(body.held), whole)
+            return body
+
+        body, skeleton = (
+            load(config.model, frozen=bool(train.lora)),
+            empty_model(find_model(config.model), torch.float32),
+        )
+        initial = lora.initial_factors(skeleton, train.lora, config.seed) if train.lora else {}
+        adapters = adapt(body.model, body.held, initial, train.lora) if train.lora else []
+        if config.algorithm.router_replay != "none":
+            body.replay_routers()
+        if train.activation_checkpointing:
+            recompute(body.model.decoder.layers)
+        optimizer = MegatronOptimizer(body.model, adapters or body.held, config.optimizer, world)
+        body.wrapped = optimizer.ddp
+        with reading(config.model) as whole:  # Into the masters, so that none of the checkpoint's digits are lost.
+            masters = [shard for shard in optimizer.shards() if shard.name.startswith(WEIGHTS)]
+            fill(masters, (lambda shard: initial[shard.name.removeprefix(WEIGHTS)]) if initial else whole)
+        optimizer.loaded()
+        factors = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in initial.items()}
+        state = MegatronState(skeleton, body.held, adapters, optimizer, train.lora, factors)
+        learner = Learner(BodyScorer(body, config.sampling.temperature), optimizer, state, config.optimizer, steps)
+        super().__init__(learner, frozen_models(config.portable, body, load), dtype, world)
+
+
+def _make_groups(config: Config) -> None:
+    train = config.train
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=train.tensor,
+        pipeline_model_parallel_size=train.pipeline,
+        context_parallel_size=train.context,
+        expert_model_parallel_size=train.expert,
+        expert_tensor_parallel_size=1,
+        create_gloo_process_groups=False,  # Those would not sleep.
+    )
+    tensor_parallel.model_parallel_cuda_manual_seed(0)  # Nothing draws from it, but its layers ask for it.

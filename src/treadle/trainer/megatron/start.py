@@ -1,0 +1,21 @@
+"""The way in. megatron-core is imported only in a trainer's worker, and only after this."""
+
+import warnings
+
+import torch
+
+from treadle.config import Config
+from treadle.groups.world import World
+from treadle.trainer.megatron import stand_ins
+from treadle.trainer.rank import Rank
+
+
+def start_rank(config: Config, steps: int) -> Rank:
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # Megatron still uses them.
+    with warnings.catch_warnings(action="ignore"):  # It names each optional library that it lacks.
+        if not torch.cuda.is_available():
+            stand_ins.install()
+        from treadle.trainer.megatron.rank import MegatronRank
+
+        assert World.current is not None
+        return MegatronRank(config, steps, World.current)

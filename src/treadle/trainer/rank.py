@@ -1,0 +1,85 @@
+"""One rank of the trainer, on any back end: its models, and their side of sleep, sync and checkpoints."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from treadle.checkpoint.saver import Saving
+from treadle.checkpoint.tensors import Shard
+from treadle.devices import matmul
+from treadle.devices.offload import Offload
+from treadle.groups.world import World
+from treadle.protocols import Loss
+from treadle.records import Ask, Batch, Scores, Turn, Update
+from treadle.trainer.learner import Learner
+from treadle.trainer.scorer import BodyScorer
+from treadle.weights.buckets import Spec
+from treadle.weights.ends import Sending
+
+
+class Rank(Sending, Saving):
+    def __init__(
+        self, learner: Learner, frozen: dict[str, BodyScorer], dtype: torch.dtype, world: World | None
+    ) -> None:
+        self.learner, self.frozen, self._dtype, self._world = learner, frozen, dtype, world
+        self._body = learner.scorer.body
+        self.device = self._body.device
+        self.place = (world.rank, world.size) if world else (0, 1)
+        learner.scorer.teacher = frozen.get("teacher")
+        self._model, self._optimizer = Offload(keep=True), Offload(keep=True)
+
+    def facts(self) -> dict[str, Any]:
+        """What was chosen for this machine, and can change the rounding."""
+        return {
+            "device": self.device.type,
+            "precision": "bf16" if self._dtype == torch.bfloat16 else "fp32",
+            "path": "fast" if self._body.packs else "plain",
+            "micro_batch_tokens": self._body.budget,
+            "threads": torch.get_num_threads(),
+            **({"matmul": matmul.choice()} if self.device.type == "cpu" else {}),
+        }
+
+    def update(self, batch: Batch, loss: Loss, step: int) -> Update:
+        return self.learner.update(batch, loss, step)
+
+    def score(self, turns: Sequence[Turn], ask: Ask, model: str) -> Scores[NDArray[Any]]:
+        return (self.learner.scorer if model == "policy" else self.frozen[model]).score(turns, ask)
+
+    def export(self, folder: Path, adapter: bool) -> OSError | None:
+        """A full disk is the driver's to explain."""
+        try:
+            self.learner.export(folder, adapter)
+        except OSError as error:
+            return error
+        return None
+
+    def shards(self) -> list[Shard]:
+        return self.learner.state.shards()
+
+    def loaded(self) -> None:
+        self.learner.optimizer.loaded()
+
+    def offload_optimizer(self) -> None:
+        self._optimizer.release(self.learner.optimizer.state())
+
+    def sleep(self) -> None:
+        self.offload_optimizer()
+        self._model.release(self._body.parameters())
+        if self._world:
+            self._world.sleep()
+
+    def wake(self) -> None:
+        if self._world:
+            self._world.wake()
+        self._model.restore()
+        self._optimizer.restore()
+
+    def specs(self) -> list[Spec]:
+        return [Spec(name, *spec) for name, spec in self.learner.state.served()[0].items()]
+
+    def stream(self) -> Iterator[tuple[str, Tensor]]:
+        return self.learner.state.served()[1]

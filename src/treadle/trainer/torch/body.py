@@ -1,0 +1,76 @@
+"""A transformers model as the trainer's `Body`."""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from treadle.config.roles import TrainConfig
+from treadle.errors import InputError
+from treadle.model import lora
+from treadle.model.attention import TreePlan
+from treadle.model.policy import Policy
+from treadle.records import Forest
+from treadle.trainer.body import Finish
+from treadle.trainer.budget import micro_batch_tokens
+from treadle.trainer.torch.sharding import ALONE, Ranks
+
+
+class TorchBody:
+    def __init__(self, policy: Policy, config: TrainConfig, ranks: Ranks = ALONE) -> None:
+        self.policy, self.device, self.packs = policy, policy.device, policy.abilities.packs
+        self.context, self.most, self._ranks = ranks.context, ranks.most, ranks
+        if self.context.size > 1 and not self.packs:
+            raise InputError(f"train.context needs the fast path, which {policy.model.config.model_type} is not on.")
+        shape = policy.model.config.get_text_config(decoder=True)
+        self.budget = ranks.most(micro_batch_tokens(config, shape, policy.dtype, policy.parameters()))
+
+    def run(self, forests: Sequence[Forest], finish: Finish) -> list[NDArray[np.int16] | None]:
+        routes = [self._pass(forest, finish) for forest in forests]
+        if not torch.is_grad_enabled():
+            self._ranks.settle(self.policy)
+        return routes
+
+    def parameters(self) -> Iterable[Tensor]:
+        return self.policy.parameters()
+
+    def without_adapters(self) -> AbstractContextManager[Any]:
+        return lora.switched_off(self.policy)
+
+    def _pass(self, forest: Forest, finish: Finish) -> NDArray[np.int16] | None:
+        policy, context, own = self.policy, self.context, self.context.own(forest)
+        given = None if forest.experts is None else self._laid_out(forest.experts, forest).flatten(0, 1).long()
+        with policy.routing.watching(given) if policy.routing else contextlib.nullcontext() as choices:
+            tokens = self._laid_out(forest.tokens, forest)
+            if self.packs:
+                plan = context.plan(TreePlan(forest.branches, self.device))
+                hidden = policy.packed(tokens[0], self._laid_out(forest.positions, forest)[0], plan)
+            else:
+                hidden = policy.run(tokens, use_cache=False)[0].flatten(0, 1)
+            sources = self._places(forest)[forest.sources[context.pairs(forest)]] - own.start
+            value = finish(forest, hidden.index_select(0, torch.from_numpy(sources).to(self.device)), policy.head)
+            if value is not None:
+                (value * self._ranks.averaged).backward()
+        return context.gather(choices.own).to(torch.int16).numpy(force=True)[self._places(forest)] if choices else None
+
+    def _laid_out(self, values: NDArray[Any], forest: Forest) -> Tensor:
+        """One row of this rank's tokens or, off the fast path, one for each branch. No token looks ahead at padding."""
+        tensor = torch.from_numpy(values[self.context.own(forest)]).to(self.device)
+        return (
+            tensor[None]
+            if self.packs
+            else pad_sequence(list(tensor.split([it.length for it in forest.branches])), True)
+        )
+
+    def _places(self, forest: Forest) -> NDArray[np.int64]:
+        """Where each of the forest's tokens is, in those rows end to end."""
+        if self.packs:
+            return np.arange(len(forest.tokens))
+        lengths = [branch.length for branch in forest.branches]
+        return np.repeat(np.arange(len(lengths)) * max(lengths), lengths) + forest.positions
