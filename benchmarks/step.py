@@ -54,7 +54,6 @@ def run_treadle(options, folder):
 
 def treadles_prompts(options):
     from treadle.config.schema import Columns
-    from treadle.data.jsonl import read_rows
     from treadle.data.layouts import understand
     from treadle.data.prompts import Shuffled
 

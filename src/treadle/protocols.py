@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from treadle.records import NOTHING_MORE, Ask, Batch, Episode, Prompt, Request, Scores, Service, Turn, Update
+from treadle.records import NOTHING_MORE, Ask, Batch, Episode, Group, Prompt, Request, Scores, Service, Turn, Update
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -42,8 +42,11 @@ class Transport(Protocol):
 
 
 class Grader(Protocol):
-    async def __call__(self, prompt: Prompt, turns: Sequence[Turn]) -> Episode:
-        """Score an attempt at a prompt."""
+    async def __call__(self, prompt: Prompt, episode: Episode) -> Episode:
+        """Add the scores of the rewards that take one episode at a time."""
+
+    async def together(self, group: Group) -> Group:
+        """Add those of the rewards that take a batch."""
 
 
 class Environment(Protocol):

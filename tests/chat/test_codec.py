@@ -3,7 +3,7 @@ import pytest
 from tests import tiny
 from treadle import InputError
 from treadle.chat.codec import Codec
-from treadle.config.schema import DataConfig
+from treadle.config.data import DataConfig
 
 HELLO = [{"role": "user", "content": "hi"}]
 

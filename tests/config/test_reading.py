@@ -1,3 +1,4 @@
+import itertools
 from pathlib import Path
 
 import pytest
@@ -49,7 +50,7 @@ def test_overrides():
     )
     assert (config.steps, config.epochs, config.data.system) == (None, 2, "Answer: briefly # please")
     assert (config.output_dir, config.model) == ("2026-01-02", "007")
-    assert config.data.eval_files == {"a": "a.jsonl", "b": "b.jsonl"}
+    assert config.data.eval == {"a": "a.jsonl", "b": "b.jsonl"}
     assert config.data.template == {"enable_thinking": False}
     assert [(reward.name, reward.weight) for reward in config.rewards] == [("f1", 1), ("exact", -0.5)]
 
@@ -130,3 +131,27 @@ def test_any_override_gives_a_config_or_an_input_error(key, value):
         assert isinstance(load_config(MINIMAL, [f"{'.'.join(key)}={value}"]), Config)
     except InputError as error:
         assert "pydantic" not in str(error)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "a: &a [1]\n" + "".join(f"{b}: &{b} [{f'*{a}, ' * 9}]\n" for a, b in itertools.pairwise("abcdefghij")),
+            "20,000",
+        ),
+        ("a: &a [*a]", "20,000 values"),
+        ("a: " + "[" * 5000, "limit of 64"),
+        ("#" * 2_000_000, "limit of 1,048,576 characters"),
+    ],
+    ids=["aliases", "a loop", "depth", "size"],
+)
+def test_yaml_past_its_limits(text, message, tmp_path):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_config(tmp_path / "c.yaml")
+
+
+def test_an_override_of_the_length_replaces_the_files():
+    config = load_config({"model": "m", "data": {"train": "t"}, "rewards": "f1", "epochs": 2}, ["steps=3"])
+    assert (config.steps, config.epochs) == (3, None)

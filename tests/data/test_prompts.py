@@ -7,9 +7,12 @@ from hypothesis import strategies as st
 from tests import tiny
 from treadle import InputError
 from treadle.chat.codec import Codec
-from treadle.config.schema import Columns, DataConfig
+from treadle.config.data import Columns, DataConfig
+from treadle.data import prompts as sets
 from treadle.data.layouts import understand
-from treadle.data.prompts import Shuffled, load_prompts
+from treadle.data.prompts import Reader, TrainingSet, split
+from treadle.data.rows import Rows
+from treadle.rollout.draws import Draws
 
 USER, REPLY = {"role": "user", "content": "q"}, {"role": "assistant", "content": "5"}
 GOOD = b'{"question": "q", "answer": 1}\n'
@@ -20,9 +23,19 @@ def load(tmp_path):
     def load(content, room=None, **options):
         (path := tmp_path / "d.jsonl").write_bytes(content)
         data = DataConfig(train=path, **options)
-        return load_prompts(data.train, data, Codec(tiny.make_tokenizer(), data), room)
+        return (read := reader(data, room)).all(read.rows.chosen)
 
     return load
+
+
+def reader(data, room=None):
+    return Reader(Rows(data.train_sources, data), data, Codec(tiny.make_tokenizer(), data), room)
+
+
+def training_set(path, rows, **options):
+    read = reader(data := DataConfig(train=tiny.write_rows(path, rows), **options))
+    kept, held = split(read.rows, data)
+    return TrainingSet(read, kept, held_out := read.all(held)), held_out
 
 
 @pytest.mark.parametrize(
@@ -30,6 +43,7 @@ def load(tmp_path):
     [
         ({"question": "q", "answer": "5"}, "5"),
         ({"Question": "q", " ANSWER": 5.0}, "5"),
+        ({"question": "q", "ground_truth": "2 + 3 = 5\nA: 5"}, "5"),
         ({"question": "q", "answer": 0}, "0"),
         ({"question": "q", "answer": "1000+5=<<1000+5=1005>>1005\n#### 1,005"}, "1005"),
         ({"question": "q", "answer": "#### Steps\nAdd them."}, "#### Steps\nAdd them."),
@@ -38,6 +52,16 @@ def load(tmp_path):
         ({"problem": "q", "solution": "long", "answer": "5"}, "5"),
         ({"prompt": [USER], "solution": "long", "reward_model": {"ground_truth": "5"}}, "5"),
         ({"messages": [USER]}, None),
+        ({"messages": [USER], "solution": "<answer>5</answer>"}, "5"),
+        ({"problem": "q", "solution": r"Not $\boxed{1}$ but $\boxed{\frac{1}{2}}$."}, r"\frac{1}{2}"),
+        ({"problem": "q", "messages": [USER, {**REPLY, "content": r"So $\boxed{5}$."}, REPLY]}, "5"),
+        ({"prompt": [{**USER, "tool_calls": None}], "label": 5, "metadata": {}}, "5"),
+        ({"prompt": json.dumps([USER, REPLY])}, "5"),
+        ({"input": "q", "Ground Truth": "5"}, "5"),
+        ({"query": "q", "response": "5", "history": []}, "5"),
+        ({"instruction": "q", "input": "", "output": "5"}, "5"),
+        ({"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "5"}]}, "5"),
+        ({"conversation": [{"human": "q", "assistant": "5"}]}, "5"),
         ({"messages": [USER, REPLY]}, "5"),
         ({"messages": [USER, REPLY], "answer": "6"}, "6"),
         ({"messages": [{"role": "User", "content": [{"type": "text", "text": "q"}]}]}, None),
@@ -45,6 +69,18 @@ def load(tmp_path):
 )
 def test_layouts(row, answer):
     assert understand(row, Columns(), None) == ([USER], answer)
+
+
+def test_history_and_input_join_the_prompt():
+    row = {"instruction": "Add.", "input": "2, 3", "output": 5, "history": [["q", "5"]], "system_prompt": "s"}
+    expected = [{"role": "system", "content": "s"}, USER, REPLY, {"role": "user", "content": "Add.\n2, 3"}]
+    assert understand(row, Columns(), None) == (expected, "5")
+
+
+def test_a_row_has_its_own_tools_and_template_arguments(load):
+    row = {"question": "q", "tools": '[{"name": "add"}]', "chat_template_kwargs": {"enable_thinking": True}}
+    text = tiny.make_tokenizer().decode(load(json.dumps(row).encode())[0].ids)
+    assert '"add"' in text and text.endswith("a:<think>")
 
 
 def test_named_columns_win():
@@ -73,11 +109,18 @@ def test_files_as_people_save_them(load, encoding, newline):
         (b"\n \n", "d.jsonl: this file has no rows"),
         (GOOD + b'\n{"question": "q"', "d.jsonl:3: this is not valid JSON"),
         (GOOD + b"[1]", "d.jsonl:2: this line holds a list"),
-        (GOOD + b'{"text": "q"}', "d.jsonl:2: this row has no prompt. Its columns are: text"),
+        (GOOD + b'{"body": "q"}', "d.jsonl:2: this row has no prompt. Its columns are: body"),
         (GOOD + b'{"question": " "}', "d.jsonl:2: this row's prompt is empty"),
-        (GOOD + b'{"question": "caf\xe9"}', "d.jsonl:2: this is not UTF-8"),
+        (
+            GOOD + b'{"question": "\xcf\xf0\xe8\xe2\xe5\xf2"}',
+            "d.jsonl:2: this is not UTF-8 text. Save the file as UTF-8, or set data.enc",
+        ),
+        (GOOD + b'{"question": "<img>a.png</img>q"}', "d.jsonl:2: this row's prompt holds `image` content"),
+        (GOOD + b'{"question": [{"role": "user", "content": [{"type": "input_audio"}]}]}', "holds `audio` content"),
+        (GOOD + b'{"question": "q", "x": %s}' % (b"[" * 64 + b"]" * 64), "d.jsonl:2: this row is nested too deeply"),
+        (b"[" + GOOD, "d.jsonl:2: this is not valid JSON: the file ends before its array does"),
         (GOOD + b'{"question": "\\ud83d"}', "d.jsonl:2: this row holds half"),
-        (GOOD + b'{"messages": [{"from": "human"}]}', "d.jsonl:2: message 1 needs"),
+        (GOOD + b'{"messages": [{"from": "alien"}]}', "d.jsonl:2: message 1 needs"),
         (GOOD + b'{"question": "q", "images": ["a.png"]}', "d.jsonl:2: this row has `images`"),
         (b"[" * 100_000, "d.jsonl:1: this row is nested too deeply"),
     ],
@@ -103,7 +146,23 @@ def test_long_prompts_are_counted_and_never_cut(load, limit, caplog):
         load(long, **limit)
 
 
-names = st.sampled_from(["messages", "question", "answer", "role", "content", "text", "user", "assistant", "system"])
+names = st.sampled_from(
+    [
+        "messages",
+        "question",
+        "answer",
+        "role",
+        "content",
+        "text",
+        "user",
+        "assistant",
+        "system",
+        "history",
+        "from",
+        "instruction",
+        "input",
+    ]
+)
 values = st.recursive(names | st.none() | st.floats(), lambda v: st.lists(v) | st.dictionaries(names, v), max_leaves=8)
 
 
@@ -117,10 +176,42 @@ def test_any_row_is_understood_or_refused(row):
     assert messages[-1]["role"] != "assistant"
 
 
-def test_each_epoch_is_a_new_order_of_every_prompt():
+def test_each_epoch_is_a_new_order_of_every_prompt(tmp_path):
+    train, _ = training_set(tmp_path / "d.jsonl", [{"question": n} for n in range(20)])
+
     def epochs(seed):
-        return [[Shuffled(range(20), seed)(20 * epoch + n) for n in range(20)] for epoch in range(2)]
+        return [[train.shuffled(seed)(20 * epoch + n).line for n in range(20)] for epoch in range(2)]
 
     first, second = epochs(0)
-    assert sorted(first) == sorted(second) == list(range(20))
+    assert sorted(first) == sorted(second) == list(range(1, 21))
     assert first != second and epochs(0) == [first, second] != epochs(1)
+
+
+@pytest.mark.parametrize("large", [20_000, 10])
+def test_no_copy_of_a_held_out_prompt_is_trained_on(tmp_path, monkeypatch, large):
+    monkeypatch.setattr(sets, "LARGE", large)
+    train, held = training_set(
+        tmp_path / "d.jsonl", [{"question": n % 20, "answer": 1} for n in range(60)], holdout=0.1
+    )
+    drawn = {prompt.row["question"] for _, prompt in Draws(train.shuffled(0)).take(120)}
+    assert len(held) == 6 and drawn == set(range(20)) - {prompt.row["question"] for prompt in held}
+    with pytest.raises(InputError, match="leaves none of the 2 rows"):
+        training_set(tmp_path / "d.jsonl", [{"question": "q"}] * 2, holdout=2)
+
+
+def test_a_large_set_is_tokenised_as_it_is_drawn_and_passes_over_bad_rows(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(sets, "LARGE", 10)
+    monkeypatch.setattr(sets, "SAMPLE", 2)
+    rows = [{"question": n} for n in range(20)]
+    rows[3], rows[4], rows[5] = {"question": "x" * 99}, {"body": "q"}, {"question": "y" * 30}
+    train, _ = training_set(tmp_path / "d.jsonl", rows, max_prompt_tokens=50)
+    (tmp_path / "d.jsonl").unlink()
+    drawn = [prompt for _, prompt in Draws(train.shuffled(0)).take(18)]
+    assert len(train.checked) == 2 and sorted(prompt.line for prompt in drawn) == [1, 2, 3, *range(6, 21)]
+    assert max(len(prompt.ids) for prompt in drawn) <= train.longest <= 50
+    assert (
+        "d.jsonl:4: this prompt of 104 tokens is too long" in caplog.text
+        and "d.jsonl:5: this row has no" in caplog.text
+    )
+    assert training_set(tmp_path / "e.jsonl", rows)[0].fingerprint == train.fingerprint
+    assert training_set(tmp_path / "e.jsonl", [*rows[:-1], {"question": "new"}])[0].fingerprint != train.fingerprint

@@ -12,7 +12,8 @@ from treadle.chat.conversation import Conversation
 from treadle.chat.replies import format_of
 from treadle.chat.session import Session
 from treadle.config.agents import EpisodeConfig
-from treadle.config.schema import DataConfig, SamplingConfig
+from treadle.config.data import DataConfig
+from treadle.config.schema import SamplingConfig
 from treadle.devices.threads import Background
 from treadle.engines.sample import Sample
 from treadle.gateway.app import Routes

@@ -16,8 +16,9 @@ from tests import tiny
 from tests.processes import alive, descendants
 from treadle import InputError, RunError
 from treadle.chat.codec import Codec
-from treadle.config.schema import DataConfig, RewardConfig
-from treadle.records import Prompt
+from treadle.config.data import DataConfig
+from treadle.config.rewards import RewardConfig
+from treadle.records import Episode, Group, Prompt
 from treadle.rewards.grader import RewardGrader
 
 TOKENIZER = tiny.make_tokenizer()
@@ -28,7 +29,7 @@ PROMPT = Prompt((5,), [{"role": "user", "content": "q"}], "42", {"level": 3, "ex
 def grader_of(*rewards):
     configs = [RewardConfig.model_validate(reward) for reward in rewards]
     before = descendants()
-    with closing(RewardGrader(configs, Codec(TOKENIZER, DataConfig(train="t")), 8)) as grader:
+    with closing(RewardGrader(configs, Codec(TOKENIZER, DataConfig(train="t")), 8, 50)) as grader:
         grader.start()
         yield grader
     assert descendants() <= before
@@ -37,7 +38,8 @@ def grader_of(*rewards):
 def grade(rewards, *completions, prompt=PROMPT):
     async def all_at_once(grader):
         turns = [tiny.turn(prompt.ids, [*TOKENIZER(text)["input_ids"], tiny.EOS]) for text in completions]
-        return await asyncio.gather(*(grader(prompt, [turn]) for turn in turns))
+        episodes = await asyncio.gather(*(grader(prompt, Episode((turn,))) for turn in turns))
+        return (await grader.together(Group(3, prompt, tuple(episodes)))).episodes
 
     with grader_of(*rewards) as grader:
         grader.check([prompt])

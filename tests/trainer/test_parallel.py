@@ -9,6 +9,7 @@ from tests.algorithms import naive
 from tests.launch.test_train import weights
 from tests.trainer.test_equivalence import TURNS
 from tests.trainer.test_sharded import BATCH, Holder, links_between, logprob, usage
+from treadle.groups.world import World
 from treadle.model.source import find_model
 from treadle.trainer.megatron import start
 from treadle.trainer.remote import RemoteLearner, RemoteScorer, RemoteState
@@ -18,8 +19,17 @@ MORE = pytest.mark.parallel
 
 
 class Either(Holder):
+    megatrons = slice(0, 0)
+
     def build(self, config):
-        self.rank = (start.start_rank if config.train.backend == "megatron" else start_rank)(config, 20)
+        groups, megatron = World.current._groups, config.train.backend == "megatron"
+        # Megatron makes dozens of groups, and each has a thread that polls, so an earlier trainer's must go.
+        for group in groups[self.megatrons]:
+            group.shutdown()
+        del groups[self.megatrons]
+        before = len(groups)
+        self.rank = (start.start_rank if megatron else start_rank)(config, 20)
+        self.megatrons = slice(before, len(groups) if megatron else before)
 
 
 @pytest.fixture(scope="module")

@@ -3,13 +3,13 @@
 import datetime
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from treadle.chat.replies import Tools
 from treadle.chat.toolless import spelt_out
-from treadle.config.schema import DataConfig
+from treadle.config.data import DataConfig
 from treadle.config.text import read_text
 from treadle.errors import InputError, summary
 from treadle.records import Ids, Message
@@ -46,10 +46,10 @@ class Codec:
         bos = tokenizer.bos_token_id
         self._bos = bos if tokenizer("a")["input_ids"][:1] == [bos] else None
 
-    def encode(self, messages: Sequence[Message]) -> Ids:
-        return self.opening(self.render(messages))
+    def encode(self, messages: Sequence[Message], tools: Tools = (), arguments: Mapping[str, Any] = {}) -> Ids:
+        return self.opening(self.render(messages, tools, arguments))
 
-    def render(self, messages: Sequence[Message], tools: Tools = ()) -> str:
+    def render(self, messages: Sequence[Message], tools: Tools = (), arguments: Mapping[str, Any] = {}) -> str:
         """The text that asks for the next assistant turn. Without a template, a lone user message is raw text."""
         if "tools" not in self.template:
             messages, tools = spelt_out(messages, tools), ()
@@ -60,7 +60,7 @@ class Codec:
                 "this prompt has several messages, but the model has no chat template. "
                 "Name a template file in data.template.chat_template, or use plain text and no data.system."
             )
-        options = {**self._arguments, **({"tools": list(tools)} if tools else {})}
+        options = {**self._arguments, **arguments, **({"tools": list(tools)} if tools else {})}
         try:
             return self.tokenizer.apply_chat_template(
                 list(messages), chat_template=self.template, add_generation_prompt=True, tokenize=False, **options

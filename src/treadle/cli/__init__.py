@@ -4,25 +4,20 @@ import sys
 
 import typer
 
-from treadle.cli.evaluate import evaluate
-from treadle.cli.export import export
-from treadle.cli.serve import serve
-from treadle.cli.status import status
-from treadle.cli.train import train
+from treadle.cli import convert, data, evaluate, export, init, plan, report, schema, score, serve, status, train
 from treadle.errors import InputError, RunError, printable
 
 app = typer.Typer(
     help="Post-train language models by reinforcement learning.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command("train")(train)
-app.command("eval")(evaluate)
-app.command("export")(export)
-app.command("serve")(serve)
-app.command("status")(status)
+for command in (init.init, data.data, score.score, plan.plan, train.train, status.status, report.report):
+    app.command()(command)
+app.command("eval")(evaluate.evaluate)
+for other in (export.export, serve.serve, convert.convert, schema.schema):
+    app.command()(other)
 
 
 def main() -> None:

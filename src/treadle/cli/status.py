@@ -7,20 +7,18 @@ from typing import Annotated, Any
 import typer
 
 from treadle.cli.arguments import AsJson
-from treadle.errors import InputError, printable
+from treadle.errors import printable
 
 
 def status(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")], as_json: AsJson = False
 ) -> None:
     """Show how far a run has got, and what it serves."""
+    from treadle.runs.folder import read_facts
     from treadle.runs.logs import Logs
     from treadle.runs.services import read_services
 
-    try:
-        facts = json.loads(((run := run.expanduser()) / "run.json").read_bytes())
-    except (OSError, ValueError):
-        raise InputError(f"{run} is not a run's folder: it has no run.json that can be read.") from None
+    facts = read_facts(run := run.expanduser())
     live, last = read_services(run), (Logs(run).read("metrics") or [{}])[-1]
     state = "running" if live.pop("running") else "finished" if facts.get("finished") else "stopped"
     report = {

@@ -5,12 +5,14 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import yaml
+
 from treadle.config.schema import Config
 
 # Where a run is placed, how long it goes on, and how it is watched. The training data is compared by its content.
 _FREE = re.compile(
     r"(output_dir|trust_remote_code|steps|epochs|colocate|runtime|ray|sync|checkpoint|recovery|eval|log|gateway"
-    r"|data\.(train|eval)|rewards\.\d+\.(label|timeout|workers)|train\.(?!lora)\w+|rollout\.(?!staleness)\w+"
+    r"|data\.(train|eval|encoding|decimal)|rewards\.\d+\.(label|timeout|workers)|train\.(?!lora)\w+|rollout\.(?!staleness)\w+"
     r"|teacher\.(?!model|top_k)\w+|episode\.(seconds|concurrency|workers))(\..*)?"
 )
 
@@ -18,6 +20,10 @@ _FREE = re.compile(
 def resolved(config: Config) -> dict[str, Any]:
     """As plain JSON, with every default filled in."""
     return config.model_copy(update={"eval": config.evaluation}).model_dump(mode="json", fallback=_text)
+
+
+def as_yaml(config: Config) -> str:
+    return yaml.safe_dump(resolved(config), sort_keys=False, allow_unicode=True)
 
 
 def changes(before: Config, now: Config) -> list[str]:

@@ -4,96 +4,87 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from treadle.config import swift
+from treadle.config.data import DataConfig
+from treadle.config.rewards import RewardConfig
 from treadle.config.schema import Config
-from treadle.config.section import KeyProblem
-from treadle.config.text import read_text
+from treadle.config.section import KeyProblem, Section
+from treadle.config.yaml_text import Key, Origins, parse, read_file
 from treadle.errors import InputError
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
-Key = tuple[str, ...]
-
-
-class _Loader(yaml.SafeLoader):
-    """YAML as people expect it: `1e-6` is a number, and a repeated key is a mistake."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"`{key.value}` is set twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-_NUMBERS = {
-    "tag:yaml.org,2002:int": r"[-+]?(0|[1-9][\d_]*)$",
-    "tag:yaml.org,2002:float": r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+|\.inf|\.nan)$",
-}
-# YAML 1.1 would read `010` as 8, `1:30` as 90, and a folder called `2026-01-02` as a date.
-_Loader.yaml_implicit_resolvers = {
-    first: [(tag, form) for tag, form in resolvers if tag not in _NUMBERS and not tag.endswith("timestamp")]
-    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-}
-for _tag, _form in _NUMBERS.items():
-    _Loader.add_implicit_resolver(_tag, re.compile(_form), list("-+.0123456789"))
+AnySection = TypeVar("AnySection", bound=Section)
 
 
 def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     """Overrides look like `optimizer.lr=2e-5`, and apply in order."""
     if isinstance(source, Config) and not overrides:
         return source
-    origins: dict[Key, str] = {}
+    config, account = load_with_account(source, overrides)
+    swift.require_support(account)
+    return config
+
+
+def load_with_account(source: ConfigSource, overrides: Sequence[str] = ()) -> tuple[Config, list[swift.Entry]]:
+    """For a config of ms-swift's, also what became of each of its keys."""
+    origins: Origins = {}
+    defaults: dict[str, Any] = {"data": {}}
     if isinstance(source, Config):
         values = source.model_dump(exclude_unset=True) | {"rewards": [dict(reward) for reward in source.rewards]}
     elif isinstance(source, Mapping):
         values = dict(source)
     else:
-        values, origins = _read_file(Path(source))
-    for override in overrides:
-        key, value = _parse_override(override)
-        values = _with(values, key, value)
-        origins = {known: place for known, place in origins.items() if known[: len(key)] != key}
-        origins[key] = f"the override {override}"
+        values, origins = read_file(Path(source))
+        defaults["output_dir"] = f"runs/{Path(source).stem}"
+    account: list[swift.Entry] = []
+    if "rlhf_type" in values:
+        theirs = [it for it in overrides if swift.is_theirs(_parse_override(it)[0])]
+        overrides = [it for it in overrides if it not in theirs]
+        ours = {".".join(key): value for key, value in map(_parse_override, overrides)}
+        values, origins, account = swift.convert(*_overridden(values, origins, theirs), ours)
+    return _checked(Config, *_overridden(defaults | values, origins, overrides)), account
+
+
+class _Parts(Section):
+    """For commands that need no model."""
+
+    data: DataConfig = DataConfig(train="unused")
+    rewards: tuple[RewardConfig, ...] = ()
+
+
+def load_data_config(file: str, overrides: Sequence[str]) -> DataConfig:
+    return _checked(_Parts, *_overridden({"data": {"train": file}}, {}, overrides)).data
+
+
+def load_rewards(given: Sequence[str]) -> tuple[RewardConfig, ...]:
+    rewards = [_parse_override(f"rewards={text}")[1] for text in given]
+    return _checked(_Parts, {"rewards": rewards}, {}).rewards
+
+
+def _checked(kind: type[AnySection], values: Any, origins: Origins) -> AnySection:
     try:
-        return Config.model_validate(values := {"data": {}} | values)
+        return kind.model_validate(values)
     except ValidationError as error:
         raise InputError(_explain(error.errors(), values, origins)) from None
 
 
-def _read_file(path: Path) -> tuple[dict[str, Any], dict[Key, str]]:
-    text = read_text(path)
-    try:
-        values = yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        opened = f", {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
-        raise InputError(f"{path}:{line}: this is not valid YAML: {error.problem}{opened}.") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"{path}: this is not valid YAML: {error}") from None
-    if not isinstance(values, dict):
-        raise InputError(f"{path}: a config is a mapping with at least `model`, `data` and `rewards`.")
-    lines = _lines(yaml.compose(text, _Loader), (), set())
-    origins = {(): str(path)} | {key: f"{path}:{line}" for key, line in lines.items()}
-    return {"output_dir": f"runs/{path.stem}"} | values, origins
-
-
-def _lines(node: Any, above: Key, seen: set[int]) -> dict[Key, int]:
-    """The line of each key below `node`. An alias is not followed twice."""
-    if id(node) in seen or isinstance(node, yaml.ScalarNode):
-        return {}
-    seen.add(id(node))
-    lines: dict[Key, int] = {}
-    for index, item in enumerate(node.value):
-        name, mark, child = (item[0].value, *item) if isinstance(item, tuple) else (index, item, item)
-        key = (*above, str(name))
-        lines |= {key: mark.start_mark.line + 1} | _lines(child, key, seen)
-    return lines
+def _overridden(values: Any, origins: Origins, overrides: Sequence[str]) -> tuple[Any, Origins]:
+    changed = set()
+    for override in overrides:
+        key, value = _parse_override(override)
+        if value and (rival := {"steps": "epochs", "epochs": "steps"}.get(".".join(key))) and (rival,) not in changed:
+            values = {name: it for name, it in values.items() if name != rival}  # It replaces the file's length.
+        changed.add(key)
+        values = _with(values, key, value)
+        origins = {known: place for known, place in origins.items() if known[: len(key)] != key}
+        origins[key] = f"the override {override}"
+    return values, origins
 
 
 def _parse_override(override: str) -> tuple[Key, Any]:
@@ -105,7 +96,7 @@ def _parse_override(override: str) -> tuple[Key, Any]:
     if not structured and not re.fullmatch(r"[\w.+~-]*", text):
         return key, text  # Prose keeps its colons and hashes.
     try:
-        return key, yaml.load(text, _Loader)
+        return key, parse(text)
     except (yaml.YAMLError, ValueError, RecursionError):
         raise InputError(f"the override {override}: its value is not valid YAML.") from None
 
@@ -126,7 +117,7 @@ def _with(values: Any, key: Key, value: Any) -> Any:
     return {**values, head: _with(values.get(head), rest, value)}
 
 
-def _explain(errors: list[ErrorDetails], values: Any, origins: dict[Key, str]) -> str:
+def _explain(errors: list[ErrorDetails], values: Any, origins: Origins) -> str:
     """A line for each wrong key. pydantic reports each member of a union apart, so those are joined again."""
     problems: dict[Key, list[str]] = {}
     for error in errors:
@@ -161,7 +152,7 @@ def _user_key(error: ErrorDetails, values: Any) -> Key:
     return tuple(key)
 
 
-def _origin(key: Key, origins: dict[Key, str]) -> str:
+def _origin(key: Key, origins: Origins) -> str:
     """Where a key was set: at the key itself, in an override below it, or at the nearest key above it."""
     places = [origins.get(key)]
     places += [place for known, place in origins.items() if known[: len(key)] == key]

@@ -145,6 +145,11 @@ class EngineConfig(RoleConfig):
                 )
         return self
 
+    def share(self, colocated: bool = False) -> float:
+        """`memory`, with `auto` decided."""
+        usual = 0.25 if self.engine == "builtin" else 0.7 if colocated else 0.85
+        return usual if self.memory == "auto" else self.memory
+
     @property
     def span(self) -> int:
         """The devices of one replica."""
@@ -204,3 +209,7 @@ class SyncConfig(Section):
     """How weights reach the engines. `auto` is shared memory or CUDA IPC when colocated, and a broadcast when apart."""
     bucket_mb: PositiveFloat | Literal["auto"] = "auto"
     """MiB of weights that travel at a time. `auto` is 512 on a GPU and 64 on a CPU."""
+
+    def bucket_bytes(self, device: str) -> int:
+        usual = 512 if device == "cuda" else 64
+        return int((usual if self.bucket_mb == "auto" else self.bucket_mb) * 2**20)

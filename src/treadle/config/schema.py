@@ -1,8 +1,6 @@
-"""The config's keys, with their defaults and meanings. Those of `algorithm` and the `roles` have their own files."""
+"""The config's keys, with their defaults and meanings. The larger sections have their own files."""
 
-import datetime
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -11,14 +9,15 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    field_serializer,
     field_validator,
     model_validator,
 )
 
 from treadle.config.agents import Code, EpisodeConfig, GatewayConfig, check_agents, reference_to
 from treadle.config.algorithm import AlgorithmConfig, check_recipe
+from treadle.config.data import DataConfig
 from treadle.config.layout import check_layout
+from treadle.config.rewards import RewardConfig
 from treadle.config.roles import (
     EngineConfig,
     RayConfig,
@@ -28,67 +27,7 @@ from treadle.config.roles import (
     TeacherConfig,
     TrainConfig,
 )
-from treadle.config.section import Beta, File, KeyProblem, OneOrMany, Section, Share, Text
-
-
-class Columns(Section):
-    prompt: Text | None = None
-    """The column that holds the prompt, as text or messages. A dotted name reaches into an object."""
-    answer: Text | None = None
-    """The column that holds the gold answer."""
-    response: Text | None = None
-    """The column that holds a whole response, for distillation's off-policy steps."""
-
-
-class DataConfig(Section):
-    train: File
-    """A JSONL file of prompts."""
-    eval: File | dict[str, File] | None = None
-    """Held-out prompts: a file, or `{name: file, ...}`."""
-    system: str | None = None
-    """A system prompt, for rows that have none."""
-    columns: Columns = Columns()
-    max_prompt_tokens: PositiveInt | None = None
-    """Longer prompts are counted and left out, as are those that leave no room for `max_tokens` in the context."""
-    template: dict[str, Any] = {}
-    """Arguments of the chat template, such as `enable_thinking`. `chat_template` names a file that replaces it."""
-    date: datetime.date = datetime.date(2026, 1, 1)
-    """What a chat template is told when it asks for today's date."""
-
-    @property
-    def eval_files(self) -> dict[str, str]:
-        return {"eval": self.eval} if isinstance(self.eval, str) else self.eval or {}
-
-
-class RewardConfig(Section):
-    name: Text | Callable[..., Any]
-    """A built-in, `file.py:function` or `module:function`. From Python, also the function itself."""
-    label: Text | None = None
-    """Its name in the metrics, when that should not be the function's."""
-    args: dict[str, Any] = {}
-    """Fixed arguments for the function."""
-    weight: float = 1.0
-    """An episode's reward is the weighted sum of its scores."""
-    timeout: PositiveFloat = 30.0
-    """Seconds for one call, not counting its wait for a worker."""
-    workers: PositiveInt = 2
-    """Processes that run this reward, each one call at a time."""
-    on_failure: float | Literal["skip", "stop"] = "skip"
-    """What an exception or a timeout means: that score, leaving the episode out, or stopping the run."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_name(cls, given: Any) -> Any:
-        return {"name": given} if isinstance(given, str) or callable(given) else given
-
-    @field_serializer("name")
-    def _name_as_text(self, name: object) -> str:
-        return self.reference
-
-    @property
-    def reference(self) -> str:
-        """`name` as text, even when it is a function."""
-        return reference_to(self.name)
+from treadle.config.section import Beta, KeyProblem, OneOrMany, Section, Share, Text
 
 
 class BatchConfig(Section):
@@ -190,6 +129,8 @@ class RecoveryConfig(Section):
 class LogConfig(Section):
     samples: NonNegativeInt | Literal["all"] = 16
     """Episodes written to the run folder for each step, and for each set in an evaluation."""
+    to: Annotated[tuple[Literal["tensorboard", "wandb"], ...], OneOrMany] = ()
+    """Also send the metrics to `tensorboard`, `wandb` or both."""
 
 
 class Config(Section):
@@ -240,7 +181,7 @@ class Config(Section):
     @field_validator("eval")
     @classmethod
     def _eval_needs_data(cls, section: EvalConfig, info: Any) -> EvalConfig:
-        if section.every and "data" in info.data and not info.data["data"].eval_files:
+        if section.every and "data" in info.data and not info.data["data"].eval_sets:
             raise KeyProblem("every", "is set, but there is no data.eval to evaluate on.")
         return section
 
@@ -256,7 +197,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _can_pick_the_best(self) -> Self:
-        if self.checkpoint.best and not (self.data.eval_files and self.checkpoint.keep):
+        if self.checkpoint.best and not (self.data.eval_sets and self.checkpoint.keep):
             raise KeyProblem("checkpoint.best", "needs data.eval to judge by, and checkpoint.keep above 0.")
         return self
 

@@ -1,1 +1,5 @@
-"""Files to prompts: `jsonl` reads rows, `layouts` finds the prompt and the answer in one, `prompts` makes a set."""
+"""Files to prompts.
+
+`sources` finds the files, and `files` has each read by `objects`, `tables` or Arrow. `rows` keeps what they hold.
+`layouts` finds the `messages` and the answer in a row, and `prompts` makes a set of them.
+"""

@@ -1,138 +1,138 @@
 """Where a row keeps its prompt and its gold answer."""
 
+import contextlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from treadle.config.schema import Columns
+from treadle.chat.answers import last_box, untagged
+from treadle.config.data import Columns
+from treadle.data.columns import ANSWER, MEDIA, PROMPT, RESPONSE, SYSTEM, Row, column
+from treadle.data.messages import as_messages, as_text
 from treadle.errors import InputError
 from treadle.records import Message
 
-# The first that a row has wins.
-PROMPT_COLUMNS = ("messages", "prompt", "question", "problem", "query")
-ANSWER_COLUMNS = ("reward_model.ground_truth", "answer", "ground_truth", "solution", "label")
-RESPONSE_COLUMNS = ("response", "output", "completion")
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
 
-
-def understand(row: Mapping[str, Any], columns: Columns, system: str | None) -> tuple[list[Message], Any]:
+def understand(row: Row, columns: Columns, system: str | None) -> tuple[list[Message], Any]:
     """A row's messages, which end before the reply, and its gold answer or None."""
-    for name in _MEDIA_COLUMNS:
-        if row.get(name):
+    for name in MEDIA:
+        if column(row, name):
             raise InputError(f"this row has `{name}`, but Treadle trains on text alone.")
-    prompt = _pick(row, columns.prompt, PROMPT_COLUMNS, "prompt")
-    if prompt is None:
-        raise InputError(
-            f"this row has no prompt. Its columns are: {', '.join(row) or 'none'}. "
-            f"Call one of them {', '.join(PROMPT_COLUMNS)}, or name it in data.columns.prompt."
-        )
-    messages = _messages(prompt)
-    answer = _pick(row, columns.answer, ANSWER_COLUMNS, "answer")
-    if messages[-1]["role"] == "assistant":  # The worked answer, which must not leak into the prompt.
-        reply = messages.pop()["content"]
-        answer = reply if answer is None else answer
+    messages, reply = _conversation(row, columns)
     if not any(message["role"] == "user" and message["content"].strip() for message in messages):
         raise InputError("this row's prompt is empty: it needs a user message with some text.")
-    system = row["system"] if isinstance(row.get("system"), str) and row["system"] else system
+    own = _value(row, _first(row, SYSTEM))
+    system = as_text(own) if own not in (None, "") else system
     if system is not None and messages[0]["role"] not in ("system", "developer"):
         messages.insert(0, {"role": "system", "content": system})
-    return messages, _gold(answer)
+    return messages, answer_of(row, columns, reply)
 
 
-def has_prompt(row: Mapping[str, Any], columns: Columns) -> bool:
-    return _pick(row, columns.prompt, PROMPT_COLUMNS, "prompt") is not None
+def prompt_column(row: Row, columns: Columns) -> str | None:
+    return _named(row, columns.prompt, "prompt") or _first(row, PROMPT)
 
 
-def answer_of(row: Mapping[str, Any], columns: Columns) -> Any:
-    return _gold(_pick(row, columns.answer, ANSWER_COLUMNS, "answer"))
+def answer_column(row: Row, columns: Columns, has_reply: bool = False) -> str | None:
+    return _named(row, columns.answer, "answer") or _first(row, ANSWER if has_reply else (*ANSWER, *RESPONSE))
 
 
-def response_of(row: Mapping[str, Any], columns: Columns) -> str:
+def answer_of(row: Row, columns: Columns, reply: str | None = None) -> Any:
+    name = answer_column(row, columns, reply is not None)
+    return _gold(column(row, name) if name else reply)
+
+
+def response_of(row: Row, columns: Columns) -> str:
     """What a model should write for this row. A bare gold answer is not that, but a worked solution is."""
-    response = _pick(row, columns.response, RESPONSE_COLUMNS, "response")
-    last = _messages(_pick(row, columns.prompt, PROMPT_COLUMNS, "prompt"))[-1]
-    if last["role"] == "assistant" and not columns.response:
-        response = last["content"]
-    if response is None and not columns.response:
-        texts = (str(_column(row, name)) for name in ("solution", "answer"))
-        response = next((text for text in texts if "####" in text or "\\boxed" in text), None)
-    if response is None or not (text := _messages(response)[-1]["content"]).strip():
+    if _named(row, columns.response, "response"):
+        response = _value(row, columns.response)
+    else:
+        worked = (text for name in ANSWER if "####" in (text := str(column(row, name))) or "\\boxed" in text)
+        found = (_conversation(row, columns)[1], _value(row, _first(row, RESPONSE)), *worked)
+        response = next((text for text in found if text is not None), None)
+    if response is None or not (text := as_messages(response)[-1]["content"]).strip():
         raise InputError(
             "algorithm.on_policy is below 1, so some steps train on the data's own responses, but this row has none. "
-            f"End its messages with one, call a column {', '.join(RESPONSE_COLUMNS)}, or set data.columns.response."
+            f"End its messages with one, call a column {', '.join(RESPONSE[:3])}, or set data.columns.response."
         )
     return text
 
 
-def teacher_messages(row: Mapping[str, Any], messages: list[Message]) -> list[Message] | None:
+def teacher_messages(row: Row, messages: list[Message]) -> list[Message] | None:
     """A row's `teacher_prompt` is all that the teacher reads or, as text, replaces the last user message."""
-    if not (prompt := _column(row, "teacher_prompt")) or prompt != prompt:
+    if not (prompt := column(row, "teacher_prompt")):
         return None
     if isinstance(prompt, list):
-        return _messages(prompt)
+        return as_messages(prompt)
     last = max(at for at, message in enumerate(messages) if message["role"] == "user")
-    return [*messages[:last], {**messages[last], "content": _text(prompt)}, *messages[last + 1 :]]
+    return [*messages[:last], {**messages[last], "content": as_text(prompt)}, *messages[last + 1 :]]
 
 
-def _pick(row: Mapping[str, Any], named: str | None, usual: Sequence[str], what: str) -> Any:
-    if named is None:
-        return next((value for name in usual if (value := _column(row, name)) is not None), None)
-    if (value := _column(row, named)) is None and named not in row:
-        raise InputError(f"data.columns.{what} is `{named}`, but this row's columns are: {', '.join(row)}.")
+def template_arguments(row: Row) -> tuple[list[Any], dict[str, Any]]:
+    """A row's own tools, and its other arguments for the chat template."""
+    tools, options = (_parsed(column(row, name)) for name in ("tools", "chat_template_kwargs"))
+    if not isinstance(options or {}, dict):
+        raise InputError("this row's chat_template_kwargs is not an object.")
+    schemas = [tool for tool in map(_parsed, tools if isinstance(tools, list) else ()) if isinstance(tool, dict)]
+    return (
+        [tool if "function" in tool else {"type": "function", "function": tool} for tool in schemas],
+        {key: value for key, value in (options or {}).items() if value is not None},
+    )
+
+
+def _conversation(row: Row, columns: Columns) -> tuple[list[Message], str | None]:
+    """The messages before the reply, and the reply, which is the worked answer and must not leak into the prompt."""
+    if (prompt := _value(row, name := prompt_column(row, columns))) is None:
+        if empty := columns.prompt or _first(dict.fromkeys(row, "?"), PROMPT):
+            raise InputError(f"this row's prompt is empty: it has nothing in `{empty}`.")
+        raise InputError(
+            f"this row has no prompt. Its columns are: {', '.join(row) or 'none'}. "
+            "Call one of them prompt, question or messages, or name it in data.columns.prompt."
+        )
+    if name == "instruction" and (more := column(row, "input")) not in (None, ""):
+        prompt = f"{as_text(prompt)}\n{as_text(more)}"
+    elif isinstance(prompt, str) and re.match(r'\s*\[\s*\{\s*"(role|from|content)"', prompt):
+        prompt = _parsed(prompt)
+    history = _parsed(column(row, "history"))
+    messages = [*(as_messages(history) if history and isinstance(history, list) else ()), *as_messages(prompt)]
+    replies = []
+    while messages and messages[-1]["role"] == "assistant":
+        replies.append(messages.pop()["content"])
+    return messages, "".join(reversed(replies)) if replies else None
+
+
+def _first(row: Row, names: Sequence[str]) -> str | None:
+    return next((name for name in names if column(row, name) not in (None, "")), None)
+
+
+def _named(row: Row, name: str | None, what: str) -> str | None:
+    if name is not None and column(row, name) is None and column(dict.fromkeys(row, True), name) is None:
+        raise InputError(f"data.columns.{what} is `{name}`, but this row's columns are: {', '.join(row)}.")
+    return name
+
+
+def _value(row: Row, name: str | None) -> Any:
+    return None if name is None else column(row, name)
+
+
+def _parsed(value: Any) -> Any:
+    """JSON that was stored as text."""
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        return json.loads(value)
     return value
 
 
-def _column(row: Any, name: str) -> Any:
-    """A column's value, in any letter case. A dotted name reaches into an object."""
-    if not isinstance(row, Mapping):
-        return None
-    if name in row:
-        return row[name]
-    for key, value in row.items():
-        if key.strip().lower() == name.lower():
-            return value
-    outer, dot, inner = name.partition(".")
-    return _column(_column(row, outer), inner) if dot else None
-
-
-def _messages(prompt: Any) -> list[Message]:
-    if not isinstance(prompt, list):
-        return [{"role": "user", "content": _text(prompt)}]
-    if not prompt:
-        raise InputError("this row's list of messages is empty.")
-    messages = []
-    for number, message in enumerate(prompt, 1):
-        role = str(_column(message, "role")).strip().lower()
-        if role not in _ROLES:
-            raise InputError(f"message {number} needs a `content` and a `role` that is one of: {', '.join(_ROLES)}.")
-        content = _column(message, "content")
-        if content is None and not message.get("tool_calls"):
-            raise InputError(f"message {number} has no `content`.")
-        messages.append({**message, "role": role, "content": "" if content is None else _text(content)})
-    return messages
-
-
-def _text(content: Any) -> str:
-    if isinstance(content, str | int | float):
-        return str(content)
-    if isinstance(content, list) and all(isinstance(_column(part, "text"), str) for part in content):
-        return "".join(_column(part, "text") for part in content)
-    raise InputError(f"this row's prompt holds {json.dumps(content)[:60]}, but Treadle trains on text alone.")
-
-
 def _gold(answer: Any) -> Any:
-    """Numbers become text, and a worked solution in GSM8K's style becomes what follows its `####`."""
-    if isinstance(answer, float) and answer != answer:  # pandas writes an empty cell as NaN.
-        return None
+    """Numbers become text, and a worked solution becomes its last `<answer>`, what follows `####`, or its last box."""
+    if isinstance(answer, list) and answer and column(answer[-1], "role") == "assistant":
+        answer = column(answer[-1], "content")
     if isinstance(answer, float) and answer.is_integer():
         answer = int(answer)
     if isinstance(answer, int | float):
         return json.dumps(answer)
     if not isinstance(answer, str):
         return answer
-    if final := re.search(r"(?<!#)####(?!#)([^\n#]+)$", answer.strip()):
+    if final := re.search(r"(?:(?<!#)####(?!#)|\nA:(?= *-?\d))([^\n#]+)$", answer := untagged(answer).strip()):
         answer = final[1].strip()
         answer = answer.replace(",", "") if re.fullmatch(r"-?\d{1,3}(,\d{3})+(\.\d+)?", answer) else answer
-    return answer.strip() or None
+    return (last_box(answer) or answer).strip() or None

@@ -1,107 +1,152 @@
-"""A file's prompts, and the order that training draws them in."""
+"""Rows as a set of prompts, and the order that training draws them in."""
 
 import functools
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.chat.codec import Codec
-from treadle.config.schema import DataConfig
-from treadle.data.jsonl import read_rows
-from treadle.data.layouts import answer_of, has_prompt, response_of, teacher_messages, understand
+from treadle.config.data import DataConfig
+from treadle.data import layouts
+from treadle.data.rows import Rows, permutation
 from treadle.errors import InputError
 from treadle.records import Prompt
 
 log = logging.getLogger(__name__)
 
+# A training set of more rows than this has only a sample of them tokenised at the start. Fingerprints depend on both.
+LARGE, SAMPLE = 20_000, 2_000
+
 
 @dataclass(frozen=True)
-class Extras:
-    """What else a run reads from each row."""
+class Reader:
+    """How a run makes a prompt of a row. One that is too long is left out, and never cut."""
 
+    rows: Rows
+    data: DataConfig
+    codec: Codec
+    room: int | None = None  # What the model's context leaves for a prompt.
+    max_tokens: int = 0  # A response may be longer than this only by what its prompt leaves of the room.
     teacher_prompt: bool = False
     may_lack_prompt: bool = False  # An agent or an environment can make its own from the row.
     response_ends: frozenset[int] | None = None  # To read responses: the ids that can end one.
-    max_tokens: int = 0  # A response may be longer than this only by what its prompt leaves of the room.
 
+    def all(self, indices: NDArray[np.int64]) -> list[Prompt]:
+        prompts = [self.one(index) for index in indices.tolist()]
+        if too_long := [prompt for prompt in prompts if not self.fits(prompt)]:
+            limits = {"data.max_prompt_tokens": self.data.max_prompt_tokens, "the context less max_tokens": self.room}
+            limit, reason = min((size, name) for name, size in limits.items() if size)
+            sizes = [self.needed(prompt) for prompt in too_long]
+            report = (
+                f"{too_long[0].file}: {len(too_long)} of {len(prompts)} prompts are over the limit of {limit} tokens "
+                f"({reason}), from line {too_long[0].line} on. They have {min(sizes)} to {max(sizes)}"
+            )
+            if len(too_long) == len(prompts):
+                raise InputError(f"{report}.")
+            log.warning(f"{report}, and are left out.")
+        return list(filter(self.fits, prompts))
 
-def load_prompts(
-    file: str, data: DataConfig, codec: Codec, room: int | None, extras: Extras | None = None
-) -> list[Prompt]:
-    """`room` is what the model's context leaves for a prompt. Longer prompts are reported and left out, never cut."""
-    extras = extras or Extras()
-    limits = {
-        "data.max_prompt_tokens": data.max_prompt_tokens,
-        "the model's context less max_tokens": room,
-    }
-    limit, reason = min(((size, name) for name, size in limits.items() if size), default=(None, ""))
-    prompts, too_long = [], {}
-    for line, row in read_rows(Path(file)):
+    def one(self, index: int) -> Prompt:
+        file, line = self.rows.place(index)
         try:
-            prompt = _prompt(file, line, row, data, codec, extras)
+            return self._prompt(index, file, line)
         except InputError as error:
             raise InputError(f"{file}:{line}: {error}") from None
-        needed = max(len(prompt.ids), len(prompt.teacher_ids or ())) + max(len(prompt.response) - extras.max_tokens, 0)
-        if limit and len(prompt.ids) > limit:
-            too_long[line] = len(prompt.ids)
-        elif room and needed > room:
-            too_long[line] = needed
-        else:
-            prompts.append(prompt)
-    if too_long:
-        report = (
-            f"{file}: {len(too_long)} of {len(too_long) + len(prompts)} prompts are over the limit of {limit} tokens "
-            f"({reason}), from line {min(too_long)} on. They have {min(too_long.values())} to {max(too_long.values())}"
+
+    def needed(self, prompt: Prompt) -> int:
+        return max(len(prompt.ids), len(prompt.teacher_ids or ())) + max(len(prompt.response) - self.max_tokens, 0)
+
+    def fits(self, prompt: Prompt) -> bool:
+        limit = self.data.max_prompt_tokens
+        return not (limit and len(prompt.ids) > limit) and not (self.room and self.needed(prompt) > self.room)
+
+    def _prompt(self, index: int, file: str, line: int) -> Prompt:
+        row, data, codec = self.rows.read(index), self.data, self.codec
+        if self.may_lack_prompt and not layouts.prompt_column(row, data.columns):
+            system = [] if data.system is None else [{"role": "system", "content": data.system}]
+            return Prompt((), system, layouts.answer_of(row, data.columns), row, file, line)
+        messages, answer = layouts.understand(row, data.columns, data.system)
+        arguments = layouts.template_arguments(row)
+        if not (ids := codec.encode(messages, *arguments)):
+            raise InputError("this row renders to no tokens at all. Check the chat template.")
+        ends = self.response_ends
+        response = () if ends is None else codec.response(layouts.response_of(row, data.columns), ends)
+        privileged = layouts.teacher_messages(row, messages) if self.teacher_prompt else None
+        teacher_ids = codec.encode(privileged, *arguments) if privileged else None
+        return Prompt(ids, messages, answer, row, file, line, response, teacher_ids)
+
+
+def split(rows: Rows, data: DataConfig) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The rows to train on, and those of `data.holdout`."""
+    size = len(rows.chosen)
+    count = round(data.holdout) if data.holdout >= 1 else max(round(data.holdout * size), data.holdout > 0)
+    if count >= size:
+        raise InputError(f"data.holdout is {data.holdout:g}, which leaves none of the {size} rows to train on.")
+    held = np.sort(permutation(size, data.seed, 0, 2)[:count]) if count else np.zeros(0, np.int64)
+    return np.delete(rows.chosen, held), rows.chosen[held]
+
+
+class TrainingSet:
+    """A prompt that is also `held_out` is left out."""
+
+    def __init__(self, reader: Reader, indices: NDArray[np.int64], held_out: Sequence[Prompt] = ()) -> None:
+        self._reader, self._indices = reader, indices
+        self._held_out = set(map(_identity, held_out))
+        self._large = len(indices) > LARGE
+        self._skipped = 0
+        read = reader.all(indices[np.arange(SAMPLE) * len(indices) // SAMPLE] if self._large else indices)
+        self.checked = [prompt for prompt in read if _identity(prompt) not in self._held_out]
+        if not self.checked:
+            raise InputError("data.holdout leaves nothing to train on, since every prompt has a copy that is held out.")
+        if copies := len(read) - len(self.checked):
+            log.warning(f"{copies} of {len(read)} training prompts are copies of held-out ones, and are left out.")
+        if copies := len(self.checked) - len(set(map(_identity, self.checked))):
+            log.warning(f"{copies} of {len(self.checked)} training prompts are copies of others. Each is drawn apart.")
+        self.longest = max(map(reader.needed, self.checked))
+        if self._large:  # A token takes at least a byte of its row, or else comes from the template.
+            exact = reader.response_ends is None and not reader.teacher_prompt
+            bounds = (self.longest + reader.rows.widest, reader.room, exact and reader.data.max_prompt_tokens)
+            self.longest = min(filter(None, bounds))
+
+    def __len__(self) -> int:
+        return len(self._indices) if self._large else len(self.checked)
+
+    def get(self, at: int) -> Prompt | None:
+        """None for a row of a large set that turns out to be of no use."""
+        if not self._large:
+            return self.checked[at]
+        try:
+            prompt = self._reader.one(int(self._indices[at]))
+            if not self._reader.fits(prompt) or self._reader.needed(prompt) > self.longest:
+                raise InputError(f"{prompt.file}:{prompt.line}: this prompt of {len(prompt.ids)} tokens is too long.")
+        except InputError as error:
+            self._skipped += 1
+            if self._skipped.bit_count() == 1:
+                log.warning(f"{error} It is left out, which makes {self._skipped} so far.", extra={"event": "data"})
+            return None
+        return None if _identity(prompt) in self._held_out else prompt
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Of the rows and their tokens, in order. How the file was saved, and where, makes no difference."""
+        digest = hashlib.sha256(
+            self._reader.rows.digest + self._indices.astype("<i8").tobytes() if self._large else b""
         )
-        if not prompts:
-            raise InputError(f"{report}.")
-        log.warning(f"{report}, and are left out.")
-    if not prompts:
-        raise InputError(f"{file}: this file has no rows.")
-    return prompts
+        for prompt in self.checked:
+            digest.update(json.dumps([prompt.ids, prompt.row], sort_keys=True).encode())
+        return digest.hexdigest()
+
+    def shuffled(self, seed: int) -> Callable[[int], Prompt | None]:
+        """An endless series of draws: each epoch is the prompts in a new order. It has no position to save or lose."""
+        order = functools.lru_cache(maxsize=2)(lambda epoch: permutation(len(self), seed, epoch))
+        return lambda draw: self.get(order(draw // len(self))[draw % len(self)])
 
 
-def _prompt(file: str, line: int, row: dict[str, Any], data: DataConfig, codec: Codec, extras: Extras) -> Prompt:
-    if extras.may_lack_prompt and not has_prompt(row, data.columns):
-        system = [] if data.system is None else [{"role": "system", "content": data.system}]
-        return Prompt((), system, answer_of(row, data.columns), row, file, line)
-    messages, answer = understand(row, data.columns, data.system)
-    if not (ids := codec.encode(messages)):
-        raise InputError("this row renders to no tokens at all. Check the chat template.")
-    ends = extras.response_ends
-    response = () if ends is None else codec.response(response_of(row, data.columns), ends)
-    privileged = teacher_messages(row, messages) if extras.teacher_prompt else None
-    return Prompt(ids, messages, answer, row, file, line, response, codec.encode(privileged) if privileged else None)
-
-
-def fingerprint(prompts: Sequence[Prompt]) -> str:
-    """Of the rows and their tokens, in order. How the file was saved, and where, makes no difference."""
-    digest = hashlib.sha256()
-    for prompt in prompts:
-        digest.update(json.dumps([prompt.ids, prompt.row], sort_keys=True).encode())
-    return digest.hexdigest()
-
-
-class Shuffled:
-    """An endless series of draws: each epoch is the prompts in a new order. It has no position to save or lose."""
-
-    def __init__(self, prompts: Sequence[Prompt], seed: int) -> None:
-        self._prompts = prompts
-        self._seed = seed
-
-    def __call__(self, draw: int) -> Prompt:
-        epoch, offset = divmod(draw, len(self._prompts))
-        return self._prompts[_order(self._seed, epoch, len(self._prompts))[offset]]
-
-
-@functools.lru_cache(maxsize=2)
-def _order(seed: int, epoch: int, size: int) -> NDArray[np.int64]:
-    # Only a bit generator's raw stream is promised to be the same in every release of NumPy.
-    return np.argsort(np.random.PCG64([seed, epoch]).random_raw(size), kind="stable")
+def _identity(prompt: Prompt) -> str:
+    """An environment's rows may all have one placeholder for a prompt, so without an answer the whole row counts."""
+    return repr(prompt.messages if prompt.ids and prompt.answer is not None else prompt.row)

@@ -37,10 +37,10 @@ def total_memory(device: torch.device) -> int:
     return psutil.virtual_memory().total
 
 
-def activation_memory(device: torch.device, occupied: int) -> int:
+def activation_memory(device: torch.device, occupied: int, total: int) -> int:
     """Bytes to spend on a micro-batch, beside `occupied` bytes of weights and optimizer state."""
     if device.type == "cuda":
-        return max(total_memory(device) - occupied, 0) // 2
+        return max(total - occupied, 0) // 2
     return 1 << 30  # A CPU's matmuls are at full speed long before its memory runs out.
 
 

@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import sys
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,13 +12,17 @@ from typing import Any
 from treadle.errors import InputError, suggest
 
 
-def find(reference: str) -> Any:
+def find(reference: str, registered: Callable[[], Mapping[str, Any]] = dict) -> Any:
+    """`registered` gives what else the module has named, once it has been imported."""
     place, _, attribute = reference.rpartition(":")
     module = _import_file(Path(place).expanduser()) if place.endswith(".py") else _import_module(place)
     try:
         return functools.reduce(getattr, attribute.split("."), module)
     except AttributeError:
+        if attribute in registered():
+            return registered()[attribute]
         defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        defined += registered()
         raise InputError(f"{place} has no `{attribute}`. {suggest(attribute, defined) if defined else ''}") from None
 
 

@@ -21,7 +21,7 @@ def start_engine(config: Config, inputs: Inputs, background: Background, policy:
 
 
 def start_roles(config: Config, inputs: Inputs, background: Background, stack: ExitStack) -> Roles:
-    trainer = stack.enter_context(closing(TrainerRank(config, inputs.source, inputs.steps)))
+    trainer = stack.enter_context(closing(TrainerRank(config, inputs.source, inputs.data.steps)))
     engine = start_engine(config, inputs, background, trainer.policy)
     return Roles(
         engine=engine,

@@ -30,13 +30,15 @@ def check_model(config: Config, source: ModelSource) -> dict[str, bytes] | None:
     return lora.adapter_config(config.portable.model, adapters, tensors)
 
 
-def find_teacher(config: Config, student: ModelSource) -> ModelSource | None:
+def find_teacher(config: Config, student: ModelSource, needs_tokenizer: bool = True) -> ModelSource | None:
     if config.teacher is None:
         return None
     try:
-        teacher = find_model(config.teacher.model, config.trust_remote_code)
+        teacher = find_model(config.teacher.model, config.trust_remote_code, needs_tokenizer)
     except InputError as error:
         raise InputError(f"teacher.{error}") from None
+    if student.estimates_tokens or teacher.estimates_tokens:
+        return teacher
     ours, theirs = ({index: token for token, index in it.tokenizer.get_vocab().items()} for it in (student, teacher))
     # Either may have added tokens of its own at the end, as a chat model does to its base.
     common = min(len(ours), len(theirs))

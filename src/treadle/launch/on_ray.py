@@ -28,7 +28,6 @@ from treadle.trainer.torch.rank import start_rank
 from treadle.trainer.torch.teacher import TeacherReplica
 from treadle.weights.channels import Route
 
-AUTO_BUCKET_MB = {"cuda": 512, "cpu": 64}
 _WORKERS: dict[str, Callable[..., Any]] = {"train": start_rank, "rollout": Replica, "teacher": TeacherReplica}
 
 
@@ -57,7 +56,7 @@ def start_roles(config: Config, inputs: Inputs, folder: RunFolder, restarts: Res
     route = _route(config, facts["device"], buckets)
     connect: Callable[[], Syncing] = functools.partial(Sync, trainer, engines, route)
     if "rollout" in config.servers:
-        connect = servers.syncing(config, inputs.source, inputs.train[0].ids, trainer, engines, route)
+        connect = servers.syncing(config, inputs.source, inputs.first.ids, trainer, engines, route)
     handover = Handover(trainer, engines, connect, config.rollout.sleep_level if config.colocated else None, restarts)
     stack.callback(handover.close)
     return replace(
@@ -84,7 +83,7 @@ def _start_groups(config: Config, inputs: Inputs, folder: RunFolder, pools: dict
         groups[name] = pool.start(
             functools.partial(once_seen, make),
             theirs,
-            inputs.steps if name == "train" else inputs.longest,
+            inputs.data.steps if name == "train" else inputs.longest,
             role=name,
             backend=backend_of(config, name),
             timeout=config.ray.timeout,
@@ -103,6 +102,5 @@ def backend_of(config: Config, name: str) -> Literal["auto"] | None:
 
 def _route(config: Config, device: str, folder: Path) -> Route:
     usual = "disk" if config.rollout.urls else "shared" if config.colocated else "broadcast"
-    megabytes = AUTO_BUCKET_MB[device] if config.sync.bucket_mb == "auto" else config.sync.bucket_mb
     channel = usual if config.sync.transport == "auto" else config.sync.transport
-    return Route(channel, int(megabytes * 2**20), folder, config.ray.timeout)
+    return Route(channel, config.sync.bucket_bytes(device), folder, config.ray.timeout)

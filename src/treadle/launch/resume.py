@@ -4,15 +4,14 @@ from treadle.checkpoint.shelf import Shelf
 from treadle.config import Config, load_config
 from treadle.config.changes import changes
 from treadle.errors import InputError
-from treadle.launch.inputs import Inputs
 from treadle.runs.folder import RunFolder
 
 
-def check_resume(config: Config, inputs: Inputs, folder: RunFolder) -> bool:
+def check_resume(config: Config, steps: int, fingerprint: str, folder: RunFolder) -> bool:
     """Refuses to carry on a different run. Returns whether it has already finished."""
     facts, where = folder.facts(), config.output_dir
     finished = facts["steps"] if facts.get("finished") and (folder.path / "model").is_dir() else 0
-    checkpoint = Shelf(folder.path).newest(lambda checkpoint: checkpoint) if finished != inputs.steps else None
+    checkpoint = Shelf(folder.path).newest(lambda checkpoint: checkpoint) if finished != steps else None
     if checkpoint:
         before, data = load_config(checkpoint.run["config"]), checkpoint.run["data"]
     elif (folder.path / "config.yaml").exists():
@@ -20,8 +19,10 @@ def check_resume(config: Config, inputs: Inputs, folder: RunFolder) -> bool:
     else:
         return False
     differences = changes(before, config)
-    if data != inputs.fingerprint:
-        differences.append(f"the rows of {config.data.train}, or the prompts that they make, are not the same")
+    if data != fingerprint:
+        differences.append(
+            f"the rows of {', '.join(config.data.train_sources)}, or the prompts that they make, are not the same"
+        )
     if differences and not config.checkpoint.allow_changes:
         carry_on = "carry it on" if checkpoint or finished else "start it again"
         raise InputError(
@@ -29,8 +30,8 @@ def check_resume(config: Config, inputs: Inputs, folder: RunFolder) -> bool:
             + "".join(f"  {difference}\n" for difference in differences)
             + f"Choose another output_dir, or add --allow-changes to {carry_on} with these changes."
         )
-    if (done := max(finished, checkpoint.step if checkpoint else 0)) > inputs.steps:
-        raise InputError(f"steps is {inputs.steps}, but the run in {where} has already trained for {done}.")
-    if 0 < finished < inputs.steps and not checkpoint:
+    if (done := max(finished, checkpoint.step if checkpoint else 0)) > steps:
+        raise InputError(f"steps is {steps}, but the run in {where} has already trained for {done}.")
+    if 0 < finished < steps and not checkpoint:
         raise InputError(f"The run in {where} has no checkpoint to go on from. Start another with model={where}/model.")
-    return finished == inputs.steps
+    return finished == steps

@@ -75,13 +75,12 @@ def train(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
 def evaluate(config: ConfigSource, overrides: Sequence[str] = ()) -> list[dict[str, Any]]:
     """Score the config's model on `data.eval`. Returns a line for each set, as in eval.jsonl, and writes nothing."""
     config = load_config(config, overrides)
-    if not config.data.eval_files:
+    if not config.data.eval_sets:
         raise InputError("data.eval is not set, so there is nothing to evaluate on.")
     with ExitStack() as stack:
         display, background = _display(stack), stack.enter_context(closing(Background()))
         inputs = read_inputs(config, stack, training=False)
-        first = next(iter(inputs.held_out.values()))[0]
-        display.prompt(first, inputs.codec.verbatim(first.ids))
+        display.prompt(inputs.first, inputs.codec.verbatim(inputs.first.ids))
         student = BodyScorer(body := load_frozen(config, config.model), config.sampling.temperature)
         if config.teacher:
             student.teacher = offloaded(load_frozen(config, config.teacher.model), config.sampling.temperature)
@@ -90,7 +89,7 @@ def evaluate(config: ConfigSource, overrides: Sequence[str] = ()) -> list[dict[s
         stack.callback(background.cancel_all)
         sampler, _ = start_sampling(config, inputs, engine, background, stack)
         display.phase("eval")
-        sets = dict(Evaluation(sampler, inputs.held_out, config.evaluation).collect())
+        sets = dict(Evaluation(sampler, inputs.data.held_out, config.evaluation).collect())
         teacher = as_teacher(student.teacher, config, inputs.source, inputs.teacher)
         divergences = held_out_divergence(inputs.algorithm.divergence, sets, student, teacher) if teacher else {}
     groups = [group for held_out in sets.values() for group in held_out]

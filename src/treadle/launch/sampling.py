@@ -32,4 +32,6 @@ def start_sampling(
         registry.gateway = gateway.url
         if config.door:
             environment = inputs.front.agents(gateway, inputs.grader, stack)
-    return Collector(engine, environment, background, config.seed, inputs.source.stop_ids, check), registry
+    return Collector(
+        engine, environment, inputs.grader, background, config.seed, inputs.source.stop_ids, check
+    ), registry

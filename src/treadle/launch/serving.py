@@ -19,10 +19,10 @@ from treadle.engines.replica import Replica
 from treadle.engines.shared import SharedEngine
 from treadle.errors import InputError, Preempted, WorkerLost
 from treadle.launch import servers
+from treadle.launch.data import usable_context
 from treadle.launch.degrees import check_engine
 from treadle.launch.export import export
 from treadle.launch.gateway import Front, check_front
-from treadle.launch.inputs import usable_context
 from treadle.launch.on_ray import backend_of
 from treadle.model.loading import load_policy
 from treadle.model.source import find_model

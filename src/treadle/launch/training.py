@@ -8,12 +8,12 @@ from treadle.checkpoint.keeper import Contents, Keeper
 from treadle.checkpoint.shelf import Shelf
 from treadle.config import Config
 from treadle.config.changes import resolved
-from treadle.data.prompts import Shuffled
 from treadle.devices.threads import Background
 from treadle.errors import Preempted, WorkerLost
 from treadle.launch import embedded, on_ray
 from treadle.launch.inputs import Inputs
 from treadle.launch.models import as_teacher
+from treadle.launch.plan.planning import check_memory
 from treadle.launch.resume import check_resume
 from treadle.launch.roles import Roles
 from treadle.launch.sampling import start_sampling
@@ -32,7 +32,8 @@ from treadle.runs.restarts import Restarts
 class Training:
     def __init__(self, config: Config, inputs: Inputs, folder: RunFolder, display: Display) -> None:
         self._config = config
-        self._inputs = inputs
+        assert inputs.data.train
+        self._inputs, self._train = inputs, inputs.data.train
         self._folder = folder
         self._display = display
         self._restarts = Restarts(config.recovery.restarts)
@@ -44,14 +45,15 @@ class Training:
     def start(self) -> None:
         """Load the model, unless the run has already finished."""
         config, inputs = self._config, self._inputs
-        if check_resume(config, inputs, self._folder):
+        if check_resume(config, inputs.data.steps, self._train.fingerprint, self._folder):
             self._display.say(
-                f"The run in {config.output_dir} has already finished its {inputs.steps} steps. "
+                f"The run in {config.output_dir} has already finished its {inputs.data.steps} steps. "
                 "To extend it, ask for more.",
                 "bold",
             )
             return
-        self._display.prompt(inputs.train[0], inputs.codec.verbatim(inputs.train[0].ids))
+        check_memory(config, inputs)
+        self._display.prompt(inputs.first, inputs.codec.verbatim(inputs.first.ids))
         self._start_roles()
 
     def run(self) -> Result:
@@ -94,8 +96,8 @@ class Training:
         stack.callback(background.cancel_all)  # While what its tasks talk to is still there.
         self._display.say(
             f"Training {config.model} on {_layout(config, roles.facts['device'])} in {roles.facts['precision']}: "
-            f"{inputs.steps} steps of {config.batch.prompts} prompts x {config.batch.samples} samples, "
-            f"from {len(inputs.train)} prompts."
+            f"{inputs.data.steps} steps of {config.batch.prompts} prompts x {config.batch.samples} samples, "
+            f"from {len(self._train)} prompts."
         )
         self._loop = self._assemble(roles, background)
         stack.callback(self._loop.checkpoints.close)
@@ -103,7 +105,7 @@ class Training:
     def _assemble(self, roles: Roles, background: Background) -> Loop:
         config, inputs, folder = self._config, self._inputs, self._folder
         versions = {name: version(name) for name in ("treadle", "torch", "transformers")}
-        facts = {"steps": inputs.steps, "data": inputs.fingerprint, **roles.facts, "versions": versions}
+        facts = {"steps": inputs.data.steps, "data": self._train.fingerprint, **roles.facts, "versions": versions}
         run = {"config": resolved(config), "backend": config.train.backend, "base": config.portable.model, **facts}
         contents, shelf = Contents(run, describe(inputs.source)), Shelf(folder.path)
         sampler, registry = start_sampling(
@@ -113,16 +115,22 @@ class Training:
         if self.gateway:
             self._display.say(f"The gateway is at {self.gateway}")
         draws, teacher = (
-            Draws(Shuffled(inputs.train, config.seed)),
+            Draws(self._train.shuffled(config.seed)),
             as_teacher(roles.teacher, config, inputs.source, inputs.teacher),
         )
         descriptions = ({"adapter": inputs.adapter} if inputs.adapter else {}) | {"model": contents.description}
         return Loop(
-            steps=inputs.steps,
+            steps=inputs.data.steps,
             rollout=Rollout(
-                sampler, draws, config.batch, config.sampling, config.algorithm, config.rollout.staleness, inputs.steps
+                sampler,
+                draws,
+                config.batch,
+                config.sampling,
+                config.algorithm,
+                config.rollout.staleness,
+                inputs.data.steps,
             ),
-            evaluation=Evaluation(sampler, inputs.held_out, config.evaluation),
+            evaluation=Evaluation(sampler, inputs.data.held_out, config.evaluation),
             algorithm=inputs.algorithm,
             models=Models(roles.learner, roles.reference, teacher),
             transport=roles.transport,

@@ -5,8 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import transformers
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedTokenizerFast,
+)
 
 from treadle.errors import InputError, summary
 
@@ -18,6 +25,7 @@ class ModelSource:
     config: Any  # Of the text model.
     tokenizer: Any
     stop_ids: frozenset[int]
+    estimates_tokens: bool = False  # It came with no tokenizer, and this one is good only for lengths.
 
     @property
     def context(self) -> int | None:
@@ -30,32 +38,50 @@ class ModelSource:
         return length if length and length > 0 else None
 
 
-def find_model(name: str, trust_remote_code: bool = False) -> ModelSource:
+def find_model(name: str, trust_remote_code: bool = False, needs_tokenizer: bool = True) -> ModelSource:
+    """Unless it `needs_tokenizer`, a config.json alone will do, and tokens are then only estimated."""
     transformers.logging.disable_progress_bar()
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        name = str(folder)
-        if not (folder / "config.json").is_file():
-            hint = f" Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""
-            raise InputError(f"model: the folder {name} has no config.json.{hint}")
-    elif name.startswith((".", "/", "~")) or name.count("/") > 1 or folder.exists():
+    path = Path(name).expanduser()
+    if path.is_dir() and not (path / "config.json").is_file():
+        hint = f" Did you mean {path / 'model'}?" if (path / "model").is_dir() else ""
+        raise InputError(f"model: the folder {path} has no config.json.{hint}")
+    if path.is_dir() or (path.is_file() and not needs_tokenizer):
+        name = str(path)
+    elif name.startswith((".", "/", "~")) or name.count("/") > 1 or path.exists():
         raise InputError(f"model: there is no folder {name}.")
-    try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-    except Exception as error:  # The hub, the JSON parser and each tokenizer raise their own kinds.
-        if "trust_remote_code" in str(error):
-            raise InputError(f"model: {name} runs code of its own. If you trust it, set trust_remote_code.") from None
-        kind = "a model that can be read" if folder.is_dir() else "a folder, or a model that the hub serves"
-        raise InputError(f"model: `{name}` is not {kind}. {summary(error)}") from None
+    config = _load(AutoConfig, name, trust_remote_code)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in getattr(
         config, "auto_map", ()
     ):
         raise InputError(f"model: {name} is a {config.model_type} model, not a causal language model.")
-    if not tokenizer("a", add_special_tokens=False)["input_ids"]:
-        raise InputError(f"model: {name} has no tokenizer files.")
     text = config.get_text_config(decoder=True)
+    try:
+        tokenizer = _load(AutoTokenizer, name, trust_remote_code)
+        if not tokenizer("a", add_special_tokens=False)["input_ids"]:
+            raise InputError(f"model: {name} has no tokenizer files.")
+    except InputError:
+        if needs_tokenizer:
+            raise
+        return ModelSource(name, trust_remote_code, text, _estimator(), frozenset({0}), estimates_tokens=True)
     return ModelSource(name, trust_remote_code, text, tokenizer, _stop_ids(name, config, text, tokenizer))
+
+
+def _load(kind: Any, name: str, trust_remote_code: bool) -> Any:
+    try:
+        return kind.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except Exception as error:  # The hub, the JSON parser and each tokenizer raise their own kinds.
+        if "trust_remote_code" in str(error):
+            raise InputError(f"model: {name} runs code of its own. If you trust it, set trust_remote_code.") from None
+        what = "a model that can be read" if Path(name).exists() else "a folder, or a model that the hub serves"
+        raise InputError(f"model: `{name}` is not {what}. {summary(error)}") from None
+
+
+def _estimator() -> Any:
+    """A tokenizer that makes a token of every three characters."""
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"[\s\S]{1,3}"), "isolated")
+    template = "{% for message in messages %}<{{ message.role }}>{{ message.content }}{% endfor %}"
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template)
 
 
 def _stop_ids(name: str, *holders: Any) -> frozenset[int]:

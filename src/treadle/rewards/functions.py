@@ -1,15 +1,18 @@
-"""Finds a reward function by its name, and calls it by the names of its parameters. This runs in the workers."""
+"""Finds a reward function by its name, calls it in its own style, and reads its result. This runs in the workers."""
 
 import asyncio
 import inspect
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from treadle.devices.imports import find
 from treadle.errors import InputError, suggest
+from treadle.rewards import swift
+from treadle.rewards.remote import Remote
+from treadle.rewards.styles import Call, Options, Score, style_of
 
 BUILT_IN = {
     "cosine": "treadle.rewards.maths:cosine",
@@ -22,53 +25,63 @@ BUILT_IN = {
 }
 
 
-@dataclass(frozen=True)
-class Signature:
-    """What a function must be given, and what it can take. Fixed arguments are in neither."""
-
-    required: frozenset[str]
-    accepted: frozenset[str] | None  # None takes everything.
-
-
 class RewardFunction:
-    def __init__(self, name: str | Callable[..., Any], args: Mapping[str, Any]) -> None:
-        self._function = _find(name) if isinstance(name, str) else name
-        self._args = {**getattr(self._function, "keywords", {}), **args}  # A column must not replace a partial's.
+    def __init__(self, name: str | Callable[..., Any], options: Options) -> None:
+        function = _find(name) if isinstance(name, str) else name
+        if inspect.isclass(function):
+            function, options = _built(function, options.args), Options({}, options.key, options.completions)
+        self._key = options.key
+        self._style = style_of(function, options)
         self._runner = asyncio.Runner()  # One loop for all calls, so that a function can keep a client open.
-        parameters = inspect.signature(self._function).parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters)
-        self._positional = [p for p in named if p.kind == p.POSITIONAL_ONLY]
-        names = frozenset(p.name for p in named)
-        if not takes_all and (unknown := set(args) - names):
-            raise InputError(f"its args name `{min(unknown)}`, which is no parameter. {suggest(min(unknown), names)}")
-        required = frozenset(p.name for p in named if p.default is p.empty)
-        self.signature = Signature(required - set(self._args), None if takes_all else names - set(self._args))
-        if name == "regex" and "pattern" in args:
+        self.signature = self._style.signature
+        if name == "regex" and "pattern" in options.args:
             try:
-                re.compile(args["pattern"])
+                re.compile(options.args["pattern"])
             except (re.error, TypeError) as error:
                 raise InputError(f"args.pattern is not a regular expression: {error}.") from None
 
-    def __call__(self, values: Mapping[str, Any]) -> float | None:
-        """A score, or None for no score. Anything else raises."""
-        keywords = {**values, **self._args}
-        positional = [keywords.pop(p.name, p.default) for p in self._positional]
-        result = self._function(*positional, **keywords)
+    def __call__(self, call: Call) -> list[Score]:
+        result = self._style(call)
         if inspect.isawaitable(result):
             result = self._runner.get_loop().run_until_complete(result)
-        score = result.get("score", result) if isinstance(result, Mapping) else result
-        if score is None:
-            return None
-        if not hasattr(score, "__float__") or math.isinf(score):
-            raise TypeError(f"A reward returns a finite number, None or a dict with `score`, not {result!r:.100}.")
-        return None if math.isnan(score) else float(score)
+        if not self.signature.batch:
+            result = [result]
+        elif isinstance(result, str | Mapping) or not hasattr(result, "__len__") or len(result) != len(call.samples):
+            raise TypeError(f"A batch reward returns a list of {len(call.samples)} scores here, not {result!r:.100}.")
+        return [self._score(one, logged) for one, logged in zip(result, call.logged, strict=True)]
+
+    def _score(self, result: Any, logged: dict[str, Any]) -> Score:
+        score, key = result, None
+        if isinstance(result, Mapping):
+            key = self._key or ("score" if "score" in result else "reward")
+            score, logged = result.get(key, result), {**logged, **result}
+        if score is not None and (not hasattr(score, "__float__") or math.isinf(score)):
+            raise TypeError(
+                f"A reward returns a finite number, None or a dict with `{self._key or 'score'}`, not {result!r:.100}."
+            )
+        parts = {str(name): float(it) for name, it in logged.items() if name != key and _is_finite(it)}
+        return Score(None if score is None or math.isnan(score) else float(score), parts)
+
+
+def _is_finite(value: Any) -> bool:
+    return hasattr(value, "__float__") and not getattr(value, "shape", ()) and math.isfinite(value)
 
 
 def _find(name: str) -> Callable[..., Any]:
+    if name.startswith(("http://", "https://")):
+        return Remote(name)
     place, _, attribute = (reference := BUILT_IN.get(name, name)).rpartition(":")
     if not place:
         raise InputError(f"there is no such built-in. {suggest(name, BUILT_IN)} Name your own as file.py:function.")
-    if not callable(function := find(reference)) or inspect.isclass(function):
+    swift.stand_in()
+    if not callable(function := find(reference, swift.registered)):
         raise InputError(f"`{attribute}` in {place} is not a function.")
+    return function
+
+
+def _built(kind: Any, args: Mapping[str, Any]) -> Callable[..., Any]:
+    """ms-swift gives a plug-in's constructor all its settings as one `args`."""
+    takes_args = "args" in inspect.signature(kind).parameters
+    if not callable(function := kind(args=SimpleNamespace(**args)) if takes_args else kind(**args)):
+        raise InputError(f"`{kind.__name__}` is not a function, or a class with `__call__`.")
     return function

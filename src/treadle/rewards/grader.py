@@ -1,27 +1,25 @@
-"""Turns an attempt into a scored episode: what each reward is told, and how their answers add up."""
+"""Turns attempts into scored episodes: when each reward is called, and how their answers add up."""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from treadle.chat.codec import Codec
-from treadle.config.schema import RewardConfig
+from treadle.config.rewards import RewardConfig
 from treadle.errors import InputError, RunError, suggest
-from treadle.records import Episode, Prompt, Turn
-from treadle.rewards.functions import Signature
+from treadle.records import Episode, Group, Prompt, Turn
 from treadle.rewards.pool import RewardPool
-from treadle.rewards.text import reply_of
+from treadle.rewards.styles import Call, Score, Signature, select
+from treadle.rewards.values import Decoder, columns_of, values_of
 
 log = logging.getLogger(__name__)
 
 
 class RewardGrader:
-    def __init__(self, rewards: Sequence[RewardConfig], codec: Codec, max_tokens: int) -> None:
-        self._max_tokens = max_tokens
-        self._codec = codec
+    def __init__(self, rewards: Sequence[RewardConfig], decoder: Decoder, max_tokens: int, steps: int = 0) -> None:
+        self._max_tokens, self._steps = max_tokens, steps
+        self._decoder = decoder
         self._rewards = dict(zip(_labels(rewards), rewards, strict=True))
         self._pools: dict[str, RewardPool] = {}
         self._signatures: dict[str, Signature] = {}
@@ -40,17 +38,16 @@ class RewardGrader:
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Refuse a file that cannot give some reward what it needs. A column that only some rows lack is None."""
         file = prompts[0].file
-        columns = {column for prompt in prompts for column in prompt.row}
-        offered = columns | set(self._values(prompts[0], [Turn((), (), (), (), "stop")]))
+        columns = {column: None for prompt in prompts for column in prompt.row}
+        offered = {*columns_of(columns), *values_of(prompts[0], [Turn((), (), (), (), "stop")], self._decoder, 0)}
         unanswered = [prompt.line for prompt in prompts if prompt.answer is None]
         for label, signature in self._signatures.items():
             if missing := signature.required - offered:
                 raise InputError(
                     f"The reward `{label}` takes `{min(missing)}`, which is not in its `args`, not a column of {file} "
-                    f"and not a value that Treadle passes. {suggest(min(missing), offered)} "
-                    "A reward is called once for each completion."
+                    f"and not a value that Treadle passes. {suggest(min(missing), offered)}"
                 )
-            if unanswered and signature.required & {"answer", "ground_truth"}:
+            if unanswered and signature.required & {"answer", "ground_truth", "solution"}:
                 if len(unanswered) == len(prompts):
                     raise InputError(
                         f"{file}: the reward `{label}` needs a gold answer, but no row has one. The columns are: "
@@ -61,61 +58,57 @@ class RewardGrader:
                     f"The reward `{label}` is given None for them."
                 )
 
-    async def __call__(self, prompt: Prompt, turns: Sequence[Turn]) -> Episode:
-        values = self._values(prompt, turns)
-        calls = [pool.call(_select(values, self._signatures[label])) for label, pool in self._pools.items()]
-        scores, failures, skipped = {}, {}, False
-        for (label, reward), (score, failure) in zip(self._rewards.items(), await asyncio.gather(*calls), strict=True):
-            if failure:
-                self._report(label, prompt, failure)
-                failures[label] = failure
-                skipped |= reward.on_failure == "skip"
-                score = None if isinstance(reward.on_failure, str) else reward.on_failure
-            scores[label] = score
-        parts = [self._rewards[label].weight * score for label, score in scores.items() if score is not None]
-        return Episode(tuple(turns), sum(parts) if parts and not skipped else None, scores, failures)
+    async def __call__(self, prompt: Prompt, episode: Episode) -> Episode:
+        return (await self._graded(Group(0, prompt, (episode,)), batch=False)).episodes[0]
 
-    def _report(self, label: str, prompt: Prompt, failure: str) -> None:
+    async def together(self, group: Group) -> Group:
+        return await self._graded(group, batch=True)
+
+    async def _graded(self, group: Group, batch: bool) -> Group:
+        labels = [label for label, signature in self._signatures.items() if signature.batch == batch]
+        played = {at: it for at, it in enumerate(group.episodes) if it.turns and "agent" not in it.failures}
+        if not (labels and played):
+            return group
+        samples = [values_of(group.prompt, it.turns, self._decoder, self._max_tokens) for it in played.values()]
+        step = min((version for it in played.values() for version in it.turns[0].versions[:1]), default=0)
+        calls = [
+            self._pools[label].call(
+                Call([select(values, self._signatures[label]) for values in samples], group.draw, step, self._steps)
+            )
+            for label in labels
+        ]
+        for label, (scores, failure) in zip(labels, await asyncio.gather(*calls), strict=True):
+            if failure:
+                scores = [self._failed(label, group.prompt, failure)] * len(played)
+            for at, score in zip(played, scores, strict=True):
+                played[at] = self._with(played[at], label, score, failure)
+        return replace(group, episodes=tuple(played.get(at, it) for at, it in enumerate(group.episodes)))
+
+    def _with(self, episode: Episode, label: str, score: Score, failure: str | None) -> Episode:
+        scores = {**episode.scores, label: score.value, **{f"{label}/{name}": it for name, it in score.parts.items()}}
+        scores = {name: scores[name] for name in (*self._rewards, *scores) if name in scores}  # In the config's order.
+        failures = {**episode.failures, **({label: failure} if failure else {})}
+        reward = episode.reward
+        if score.value is not None:
+            reward = (reward or 0.0) + self._rewards[label].weight * score.value
+        return Episode(episode.turns, None if any(scores[it] is None for it in failures) else reward, scores, failures)
+
+    def _failed(self, label: str, prompt: Prompt, failure: str) -> Score:
         event, policy = f"The reward `{label}` failed on {prompt.file}:{prompt.line}", self._rewards[label].on_failure
         if policy == "stop":
             raise RunError(f"{event}, and its on_failure is stop.\n{failure}")
         if label not in self._warned:
             self._warned.add(label)
             log.warning(f"{event} (on_failure: {policy}). More failures are only counted.\n{failure}")
-
-    def _values(self, prompt: Prompt, turns: Sequence[Turn]) -> dict[str, Any]:
-        """All that a reward can ask for: the row's columns, and over them our own names and verl's."""
-        last = turns[-1]
-        rendered, completion = self._codec.verbatim(last.context), self._codec.text(last.ids)
-        return {
-            "data_source": Path(prompt.file).stem,
-            **prompt.row,
-            "row": prompt.row,
-            "messages": prompt.messages,
-            "prompt": rendered,
-            "prompt_ids": list(last.context),
-            "completion": completion,
-            "completion_ids": list(last.ids),
-            "reply": reply_of(rendered, completion),
-            "max_tokens": self._max_tokens,
-            "finish_reason": last.finish_reason,
-            "answer": prompt.answer,
-            "solution_str": completion,
-            "ground_truth": prompt.answer,
-            "extra_info": prompt.row.get("extra_info") or {},
-        }
-
-
-def _select(values: Mapping[str, Any], signature: Signature) -> dict[str, Any]:
-    wanted = values.keys() if signature.accepted is None else signature.accepted & values.keys()
-    return {name: values.get(name) for name in {*wanted, *signature.required}}
+        return Score(None if isinstance(policy, str) else policy)
 
 
 def _labels(rewards: Iterable[RewardConfig]) -> list[str]:
     """Each reward's name in the metrics. Namesakes are numbered."""
     labels: list[str] = []
     for reward in rewards:
-        label = name = reward.label or reward.reference.rpartition(":")[2].strip("<>")
+        own = "http" if "://" in reward.reference else reward.reference.rpartition(":")[2].strip("<>")
+        label = name = reward.label or own
         number = 1
         while label in labels:
             number += 1

@@ -7,9 +7,9 @@ from typing import Any
 
 from math_verify import LatexExtractionConfig, parse, verify
 
-from treadle.rewards.text import golds, untagged
+from treadle.chat.answers import last_box, untagged
+from treadle.rewards.text import golds
 
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 # `####` also starts a Markdown heading, such as "Step 1" or "1. Add them", which is no answer.
 _HASHES = r"(?<!#)####(?!#)(?![ *]*[A-Za-z]{3,}[ :]| *\d+\. .*\n\s*\S)"
 _MARKED_LINE = re.compile(rf"({_HASHES}|^A:|\b[Aa]nswer\**:\**)\s*(\S.*)", re.MULTILINE)
@@ -41,12 +41,12 @@ def cosine(
 
 
 def _read_gold(gold: str) -> list[Any]:
-    return _latex(_last_box(gold) or gold.replace("$", ""))
+    return _latex(last_box(gold) or gold.replace("$", ""))
 
 
 def _read_reply(reply: str) -> list[Any]:
     """The last box, or else the last line marked as the answer, or else the last expression."""
-    if (boxed := _last_box(reply)) is not None:
+    if (boxed := last_box(reply)) is not None:
         return _latex(boxed)
     marked = [found for found in _MARKED_LINE.findall(reply) if re.search(r"[\d\\]|^\S+\s*$", found[1])]
     mark, text = marked[-1] if marked else ("", reply)
@@ -60,14 +60,3 @@ def _read_reply(reply: str) -> list[Any]:
 
 def _latex(expression: str) -> list[Any]:
     return parse(f"\\boxed{{{expression}}}", [LatexExtractionConfig(boxed_match_priority=0)])
-
-
-def _last_box(text: str) -> str | None:
-    if not (boxes := list(_BOX.finditer(text))):
-        return None
-    start, depth = boxes[-1].end(), 1
-    for brace in re.finditer(r"\\.|[{}]", text[start:]):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return text[start : start + brace.start()]
-    return ""  # It was cut off.

@@ -7,16 +7,15 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import Pipe
 from typing import Any
 
-from treadle.config.schema import RewardConfig
+from treadle.config.rewards import RewardConfig
 from treadle.devices.pickling import pickled
 from treadle.devices.processes import Child
 from treadle.errors import InputError, summary
-from treadle.rewards.functions import Signature
+from treadle.rewards.styles import Call, Options, Signature
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +68,7 @@ class RewardPool:
     def __init__(self, config: RewardConfig) -> None:
         self._config = config
         try:
-            self._recipe = pickled((config.name, config.args))
+            self._recipe = pickled((config.name, Options(config.args, config.key, config.completions)))
         except Exception as error:
             raise InputError(
                 f"The reward `{config.reference}` cannot be sent to a worker process ({summary(error)}). "
@@ -92,9 +91,9 @@ class RewardPool:
             self._idle.put(worker)
         return signature
 
-    async def call(self, values: Mapping[str, Any]) -> tuple[float | None, str | None]:
-        """A score or None, and what went wrong or None."""
-        return await asyncio.wrap_future(self._threads.submit(self._call, values))
+    async def call(self, call: Call) -> Reply:
+        """A score for each sample, or else what went wrong."""
+        return await asyncio.wrap_future(self._threads.submit(self._call, call))
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -103,7 +102,7 @@ class RewardPool:
             while self._workers:
                 self._workers.pop().kill()
 
-    def _call(self, values: Mapping[str, Any]) -> Reply:
+    def _call(self, call: Call) -> Reply:
         worker = self._idle.get()
         try:
             first_problem = None
@@ -112,7 +111,7 @@ class RewardPool:
                     worker = self._spawn(replacing=worker)
                     if problem := worker.load()[1]:
                         return None, problem
-                score, problem = worker.ask(values, self._config.timeout)
+                score, problem = worker.ask(call, self._config.timeout)
                 if not worker.lost:
                     break
                 first_problem = problem

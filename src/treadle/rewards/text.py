@@ -5,7 +5,8 @@ import unicodedata
 from collections import Counter
 from typing import Any
 
-_ANSWER_TAGS = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
+from treadle.chat.answers import ANSWER_TAGS, untagged
+
 # A number keeps its sign and its inner marks, so that -5 is not 5 and 1.5 is not 15. Other punctuation parts words.
 _WORD = re.compile(r"(?:(?<!\w)-)?\.?\d+(?:[.,/:]\d+)*\w*|[^\s\x21-\x2f\x3a-\x40\x5b-\x60\x7b-\x7e]+[+#]*")
 
@@ -20,11 +21,6 @@ def reply_of(prompt: str, completion: str) -> str:
 
 def _opens_thinking(prompt: str) -> bool:
     return prompt.rstrip().endswith("<think>")
-
-
-def untagged(text: str) -> str:
-    """The content of the last `<answer>` tags, or the whole text if it has none."""
-    return tagged[-1].strip() if (tagged := _ANSWER_TAGS.findall(text)) else text
 
 
 def golds(answer: Any) -> list[str]:
@@ -57,7 +53,7 @@ def format(prompt: str, completion: str, reply: str, answer_tags: bool = False) 
     """1 for one block of thinking and then a reply, which with `answer_tags` must be one `<answer>` element."""
     text = ("<think>" if _opens_thinking(prompt) else "") + completion.lstrip()
     thinks_once = text.startswith("<think>") and text.count("<think>") == text.count("</think>") == 1
-    tagged = _ANSWER_TAGS.fullmatch(reply) and reply.count("</answer>") == 1
+    tagged = ANSWER_TAGS.fullmatch(reply) and reply.count("</answer>") == 1
     return float(bool(thinks_once and reply and (tagged or not answer_tags)))
 
 

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 
 from treadle.devices import imports
 from treadle.errors import InputError, summary
-from treadle.rewards import functions
+from treadle.rewards import functions, styles
 from treadle.rewards.functions import RewardFunction
 
 
@@ -26,9 +26,9 @@ def serve(connection: Connection) -> None:
         return connection.send((None, f"loading it failed{''.join(place)} with {summary(error)}"))
     connection.send((function.signature, None))
     while True:
-        values = connection.recv()
+        call = connection.recv()
         try:
-            reply = (function(values), None)
+            reply = (function(call), None)
         except BaseException as error:  # A reward that calls `sys.exit` has failed like any other.
             lines = [*traceback.format_list(_user_frames(error)), *traceback.format_exception_only(error)]
             connection.send((None, f"Traceback (most recent call last):\n{''.join(lines)}".rstrip()))
@@ -37,7 +37,7 @@ def serve(connection: Connection) -> None:
 
 
 def _user_frames(error: BaseException) -> list[traceback.FrameSummary]:
-    ours = (__file__, functions.__file__, imports.__file__)
+    ours = (__file__, functions.__file__, styles.__file__, imports.__file__)
     frames = traceback.extract_tb(error.__traceback__)
     return [frame for frame in frames if frame.filename not in ours and "importlib" not in frame.filename]
 

@@ -2,19 +2,23 @@
 
 import asyncio
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from treadle.config.schema import EvalConfig, SamplingConfig
 from treadle.devices.threads import Background
-from treadle.protocols import Engine, Environment
+from treadle.protocols import Engine, Environment, Grader
 from treadle.records import Episode, Group, Prompt, Request, Turn
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Collector:
     engine: Engine
     environment: Environment
+    grader: Grader
     background: Background
     seed: int
     stop_ids: frozenset[int]  # The model's own.
@@ -30,18 +34,11 @@ class Collector:
     async def _groups(
         self, stream: str, prompts: Sequence[tuple[int, Prompt]], samples: int, sampling: SamplingConfig
     ) -> list[Group]:
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                episodes = [
-                    [tasks.create_task(self._play(f"{stream}/{draw}", n, prompt, sampling)) for n in range(samples)]
-                    for draw, prompt in prompts
-                ]
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        return [
-            Group(draw, prompt, tuple(episode.result() for episode in group))
-            for (draw, prompt), group in zip(prompts, episodes, strict=True)
-        ]
+        return await _all(self._group(stream, draw, prompt, samples, sampling) for draw, prompt in prompts)
+
+    async def _group(self, stream: str, draw: int, prompt: Prompt, samples: int, sampling: SamplingConfig) -> Group:
+        episodes = await _all(self._play(f"{stream}/{draw}", n, prompt, sampling) for n in range(samples))
+        return await self.grader.together(Group(draw, prompt, tuple(episodes)))
 
     async def _play(self, group: str, index: int, prompt: Prompt, sampling: SamplingConfig) -> Episode:
         template = Request(
@@ -57,6 +54,16 @@ class Collector:
             group=group,
         )
         return await self.environment(prompt, template)
+
+
+async def _all(work: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
+    """The first error cancels the rest."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(it) for it in work]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]
 
 
 def responses(prompts: Iterable[tuple[int, Prompt]]) -> list[Group]:

@@ -6,7 +6,8 @@ from treadle.records import Position, Prompt
 
 
 class Draws:
-    def __init__(self, prompt: Callable[[int], Prompt]) -> None:
+    def __init__(self, prompt: Callable[[int], Prompt | None]) -> None:
+        """A draw that has no prompt is passed over."""
         self._prompt = prompt
         self.seek(Position())
 
@@ -19,11 +20,16 @@ class Draws:
         return Position(self._cursor, tuple(sorted(self._pending)))
 
     def take(self, count: int) -> list[tuple[int, Prompt]]:
-        again, self._again = self._again[:count], self._again[count:]
-        new = range(self._cursor, self._cursor + count - len(again))
-        self._cursor = new.stop
-        self._pending.update(new)
-        return [(draw, self._prompt(draw)) for draw in (*again, *new)]
+        taken: list[tuple[int, Prompt]] = []
+        while len(taken) < count:
+            if not self._again:
+                self._again.append(self._cursor)
+                self._cursor += 1
+            self._pending.discard(draw := self._again.pop(0))
+            if (prompt := self._prompt(draw)) is not None:
+                self._pending.add(draw)
+                taken.append((draw, prompt))
+        return taken
 
     def trained(self, draws: Iterable[int]) -> None:
         self._pending.difference_update(draws)

@@ -14,4 +14,4 @@ class SingleTurn:
     grader: Grader
 
     async def __call__(self, prompt: Prompt, template: Request) -> Episode:
-        return await self.grader(prompt, [await self.engine.generate(template.for_turn(0, prompt.ids))])
+        return await self.grader(prompt, Episode((await self.engine.generate(template.for_turn(0, prompt.ids)),)))

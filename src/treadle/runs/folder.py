@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from treadle.config import Config
-from treadle.config.changes import resolved
+from treadle.config.changes import as_yaml
 from treadle.devices.files import replace_text, replacing, write_files
 from treadle.errors import InputError, RunError
 from treadle.runs import lock
 from treadle.runs.logs import Events, Logs
+from treadle.runs.trackers import Trackers
 
 FORMAT = 1
 _HARMLESS = {".DS_Store", "lost+found", lock.NAME, ".run.json.draft", "logs", "services.json", ".services.json.draft"}
@@ -27,6 +26,21 @@ class Result:
     model_dir: Path  # What `from_pretrained` loads.
     metrics: list[dict[str, Any]]  # The lines of metrics.jsonl.
     evals: list[dict[str, Any]]  # The lines of eval.jsonl.
+
+
+def read_facts(folder: Path) -> dict[str, Any]:
+    try:
+        facts = json.loads((path := folder / "run.json").read_bytes())
+        newer = facts["format"] > FORMAT
+    except OSError:
+        raise InputError(f"{folder} is not a run's folder: it has no run.json that can be read.") from None
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise InputError(f"{folder} holds a run.json that is not Treadle's. Choose another folder.") from None
+    if newer:
+        raise InputError(
+            f"{path} has format {facts['format']}, and this Treadle reads formats up to {FORMAT}. Upgrade Treadle."
+        )
+    return facts
 
 
 class RunFolder:
@@ -49,31 +63,20 @@ class RunFolder:
             raise self._refusal(f"cannot be used as a folder: {error.strerror}") from None
         self.logs = Logs(self.path)
         self.events = Events(self.logs)
+        self.trackers = Trackers()
 
     def _refusal(self, obstacle: str) -> InputError:
         return InputError(f"output_dir: {self._config.output_dir} {obstacle}. Choose another with output_dir=...")
 
     def facts(self) -> dict[str, Any]:
         """What run.json says, which is nothing in a new folder."""
-        if not (path := self.path / "run.json").exists():
-            return {}
-        try:
-            facts = json.loads(path.read_bytes())
-            newer = facts["format"] > FORMAT
-        except (OSError, ValueError, LookupError, TypeError, RecursionError):
-            raise self._refusal("holds a run.json that is not Treadle's") from None
-        if newer:
-            raise InputError(
-                f"{path} has format {facts['format']}, and this Treadle reads formats up to {FORMAT}. Upgrade Treadle."
-            )
-        return facts
+        return read_facts(self.path) if (self.path / "run.json").exists() else {}
 
     def begin(self, facts: Mapping[str, Any]) -> None:
         """`facts` are the choices that were made for the run, beyond its config."""
         try:
             self._set_facts({"format": FORMAT, **facts, "finished": False})
-            text = yaml.safe_dump(resolved(self._config), sort_keys=False, allow_unicode=True)
-            replace_text(self.path / "config.yaml", text)
+            replace_text(self.path / "config.yaml", as_yaml(self._config))
         except OSError as error:
             raise RunError(f"{self.path} cannot be written to: {error.strerror}.") from None
 
@@ -97,6 +100,7 @@ class RunFolder:
         return Result(self.path, self.path / "model", self.logs.read("metrics"), self.logs.read("eval"))
 
     def close(self) -> None:
+        self.trackers.close()
         self.events.close()
         self.lock.close()
         if self._created and not any(self.path.iterdir()):

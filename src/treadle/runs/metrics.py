@@ -22,9 +22,14 @@ def describe(groups: Sequence[Group]) -> dict[str, Any]:
     return {
         "reward": _mean(episode.reward for episode in episodes),
         **{f"rewards/{label}": _mean(episode.scores.get(label) for episode in episodes) for label in labels},
-        **{f"failures/{label}": _mean(label in episode.failures for episode in episodes) for label in labels},
+        **{
+            f"failures/{label}": _mean(label in episode.failures for episode in episodes)
+            for label in labels
+            if "/" not in label
+        },
         "unscored": _mean(episode.reward is None for episode in episodes),
         "completion_tokens": sum(episode.length for episode in episodes),
+        "length": _mean(episode.length for episode in episodes),
         "truncated": _mean(episode.truncated for episode in episodes),
         **({"turns": _mean(len(episode.turns) for episode in episodes)} if "agent" in labels else {}),
     }

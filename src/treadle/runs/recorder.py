@@ -43,8 +43,9 @@ class Recorder:
         """Go on from the end of a step. Returns whether its evaluation has been recorded."""
         folder, earlier = self._folder, self._folder.facts()
         folder.begin(self._facts)
-        evaluated = folder.logs.begin(step, self._config.data.eval_files)
+        evaluated = folder.logs.begin(step, self._config.data.eval_sets)
         folder.events.step = step
+        folder.trackers.begin(folder.path, self._config, step)
         if earlier:
             message = f"Resuming after step {step}." if step else "There is no checkpoint yet, so this starts again."
             self._display.say(message, "bold")
@@ -72,6 +73,7 @@ class Recorder:
         self._seconds.clear()
         self._last_line = now
         self._folder.logs.append("metrics", [line])
+        self._folder.trackers.add(line)
         self._folder.events.step = step
         self._display.step(line, self._facts["steps"])
         self._health.check(line, groups)
@@ -80,6 +82,7 @@ class Recorder:
         self._keep("eval_samples", {"step": step, "set": name}, transcripts(groups, self._codec))
         line = describe_eval(step, name, groups, self._config.eval, divergence)
         self._folder.logs.append("eval", [line])
+        self._folder.trackers.add(line, f"eval/{name}/")
         self._display.evaluation(line)
 
     def finish(self, write_weights: Callable[[Path, bool], None], best: int | None) -> Result:

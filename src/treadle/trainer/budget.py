@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from treadle.config.roles import TrainConfig
-from treadle.devices.accelerator import activation_memory
+from treadle.devices.accelerator import activation_memory, total_memory
 from treadle.devices.offload import local
 
 MIN_TOKENS, MAX_TOKENS = 512, 16384
@@ -25,9 +25,13 @@ def token_bytes(config: TrainConfig, shape: Any, itemsize: int) -> int:
 
 def micro_batch_tokens(config: TrainConfig, shape: Any, dtype: torch.dtype, parameters: Iterable[Tensor]) -> int:
     """`auto` is worked out from the model's shape and the device's size, so it is the same in every run."""
-    if config.micro_batch_tokens != "auto":
-        return config.micro_batch_tokens
     held = list(parameters)
     occupied = sum(local(it).numel() * (STATE_BYTES if it.requires_grad else it.itemsize) for it in held)
-    fitting = activation_memory(held[0].device, occupied) // token_bytes(config, shape, dtype.itemsize)
-    return min(max(fitting, MIN_TOKENS), MAX_TOKENS * config.context)
+    memory = activation_memory(held[0].device, occupied, total_memory(held[0].device))
+    return fitting_tokens(config, token_bytes(config, shape, dtype.itemsize), memory)
+
+
+def fitting_tokens(config: TrainConfig, each: int, memory: int) -> int:
+    if config.micro_batch_tokens != "auto":
+        return config.micro_batch_tokens
+    return min(max(memory // each, MIN_TOKENS), MAX_TOKENS * config.context)

@@ -19,8 +19,6 @@ from treadle.model.policy import Policy
 from treadle.model.routing import Routing
 from treadle.records import FinishReason, Request, Turn
 
-AUTO_MEMORY = 0.25
-
 
 class BuiltinEngine:
     def __init__(
@@ -141,8 +139,9 @@ def _capacity(config: RolloutConfig, policy: Policy, longest: int) -> int:
     shape = policy.model.config.get_text_config(decoder=True)
     values = sum(math.prod(key) + math.prod(value) for key, value in policy.abilities.cache_shapes)
     values = values or 2 * shape.hidden_size * getattr(shape, "num_hidden_layers", 1)  # The plain path's estimate.
-    share = AUTO_MEMORY if config.memory == "auto" else config.memory
-    allowed = config.cache_tokens or int(share * total_memory(policy.device)) // (values * policy.dtype.itemsize)
+    allowed = config.cache_tokens or int(config.share() * total_memory(policy.device)) // (
+        values * policy.dtype.itemsize
+    )
     if allowed < longest:
         raise InputError(
             f"rollout.{'cache_tokens' if config.cache_tokens else 'memory'} allows a KV cache of {allowed} tokens, but "

@@ -32,7 +32,7 @@ class Launch:
 
     @property
     def memory(self) -> float:
-        return self.role.memory if self.role.memory != "auto" else 0.7 if self.sleeps else 0.85
+        return self.role.share(self.sleeps)
 
     @property
     def cache_tokens(self) -> int | None:

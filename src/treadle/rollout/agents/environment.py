@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 
 from treadle.chat.conversation import Conversation
 from treadle.chat.session import Session
@@ -41,10 +40,7 @@ class AgentEnvironment:
             self._report(prompt, failure)
             reward = None if isinstance(policy := self._config.on_failure, str) else policy
             return Episode(turns, reward, {"agent": reward}, {"agent": failure})
-        graded = await self._grader(prompt, turns) if turns else Episode(())
-        parts = [part for part in (scores["agent"], graded.reward) if part is not None]
-        skipped = any(graded.scores[label] is None for label in graded.failures)
-        return replace(graded, reward=sum(parts) if parts and not skipped else None, scores={**graded.scores, **scores})
+        return await self._grader(prompt, Episode(turns, scores["agent"], scores))
 
     async def _attempt(self, prompt: Prompt, template: Request, alone: bool) -> tuple[Session, Result]:
         limit = self._config.seconds

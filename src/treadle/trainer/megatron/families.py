@@ -34,7 +34,8 @@ def family_of(shape: Any, key: str = "model") -> Family:
     """`key` is the one in the config that names the model."""
     if shape.model_type not in FAMILIES:
         raise InputError(
-            f"{key} is a {shape.model_type}, but train.backend megatron takes only: {', '.join(FAMILIES)}."
+            f"{key} is a {shape.model_type}, but train.backend megatron takes only: {', '.join(FAMILIES)}. "
+            "Use train.backend=torch, with train.pipeline=1 and, for LoRA, train.tensor=1."
         )
     for name, usual in _USUAL.items():
         if (getattr(shape, name, None) or usual) != usual:

@@ -151,7 +151,7 @@ def _config(shape: Any, train: TrainConfig, dtype: torch.dtype, device: torch.de
         sequence_parallel=train.tensor > 1,
         pipeline_model_parallel_size=train.pipeline,
         context_parallel_size=train.context,
-        expert_model_parallel_size=train.expert,
+        expert_model_parallel_size=train.expert if experts else 1,  # A teacher may be dense.
         expert_tensor_parallel_size=1,
         moe_token_dispatcher_type="alltoall",
         variable_seq_lengths=True,

@@ -1,0 +1,80 @@
+"""`treadle plan`."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from treadle.cli.arguments import AsJson, ConfigFile, Overrides, notes_on_stderr
+from treadle.errors import InputError, printable
+
+Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="Plan for GPUs of this size, such as 80GiB.")]
+NodeDevices = Annotated[int, typer.Option(metavar="N", min=1, help="The GPUs in one node.")]
+
+
+def plan(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    device_memory: Memory = None,
+    node_devices: NodeDevices = 8,
+    as_json: AsJson = False,
+) -> None:
+    """Check a config, and show its layout, batches and memory. No weights are loaded."""
+    from treadle.config import load_config
+
+    checked, memory = load_config(config, overrides or ()), None if device_memory is None else _bytes(device_memory)
+    from treadle.launch.plan.planning import make_plan
+
+    with notes_on_stderr():
+        made = make_plan(checked, memory, node_devices)
+    print(json.dumps(made) if as_json else printable("\n".join(_lines(made))))
+
+
+def _bytes(size: str) -> int:
+    """A GPU that is sold as 80 GB has 80 GiB."""
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *(?:([mgt])i?b?)?", size.strip().lower())
+    if not found or not float(found[1]):
+        raise InputError(f"--device-memory is `{size}`, but should be a size such as 80GiB.")
+    return int(float(found[1]) * 1024 ** (2 + "mgt".index(found[2] or "g")))
+
+
+def _gib(size: float) -> str:
+    return f"{size / 2**30:,.2f} GiB"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _lines(made: dict[str, Any]) -> Iterator[str]:
+    batch, device = made["batch"], "GPU" if made["device"] == "gpu" else "CPU worker"
+    yield "{model}: {parameters:,} parameters, {trained_parameters:,} trained, in {precision}.".format(**made)
+    yield f"\nLayout ({'on Ray' if made['runtime'] == 'ray' else 'in one process'})"
+    for pool in made["pools"]:
+        yield f"  {' and '.join(pool['roles'])}: {_count(pool['devices'], device)} on {_count(pool['nodes'], 'node')}"
+    yield "\nBatches"
+    yield (
+        f"  A step draws {_count(batch['prompts'], 'prompt')} of about {batch['prompt_tokens']:,} tokens, and samples "
+        f"{batch['samples']} of each: {batch['completions']:,} completions of up to {batch['max_tokens']:,} tokens."
+    )
+    yield (
+        f"  It makes {_count(batch['updates'], 'optimizer update')} of {batch['completions'] / batch['updates']:g} "
+        f"completions, dealt among {_count(batch['data_parallel'], 'data-parallel rank')}."
+    )
+    yield f"  In {_count(batch['steps'], 'step')}, that is {batch['epochs']:.3g} epochs of {batch['rows']:,} prompts."
+    yield f"\nMemory of one {device}, estimated, in GiB"
+    for role, phases in made["memory"].items():
+        for phase, parts in phases.items():
+            listing = ", ".join(f"{name} {size / 2**30:.2f}" for name, size in parts.items())
+            yield f"  {role:<8} {phase:<9}{sum(parts.values()) / 2**30:>8.2f}  {listing}".rstrip()
+    yield f"\nA checkpoint takes {_gib(made['checkpoint_bytes'])} on disk, and as much host memory across the nodes."
+    where = "a GPU's" if made["device"] == "gpu" else "this machine's"
+    verdict = "fits" if made["fits"] else "does not fit"
+    yield f"The peak is {_gib(made['peak_bytes'])}, which {verdict} in {where} {_gib(made['device_memory_bytes'])}."
+    if made["alternatives"]:
+        yield "These overrides compute the same, and fit:"
+        yield from (f"  {' '.join(it['overrides'])}  ({_gib(it['peak_bytes'])})" for it in made["alternatives"])
+    elif not made["fits"]:
+        yield "Try train.lora={}, a smaller model or fewer tokens. --device-memory plans for GPUs."

@@ -1,0 +1,164 @@
+"""From ms-swift's keys to ours. Its defaults are filled in, so that the run is the one that it would have made."""
+
+import math
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from treadle.config.swift import recipe
+from treadle.config.swift.account import Account, Entry
+from treadle.config.text import read_text
+from treadle.config.yaml_text import Origins
+
+_DEGREES = {
+    "tensor": "tensor_model_parallel_size",
+    "pipeline": "pipeline_model_parallel_size",
+    "context": "context_parallel_size",
+    "expert": "expert_model_parallel_size",
+}
+_COLUMNS = {"query": "prompt", "messages": "prompt", "solution": "answer", "response": "response"}
+
+
+def convert(
+    values: Mapping[str, Any], origins: Origins, ours: Mapping[str, Any]
+) -> tuple[dict[str, Any], Origins, list[Entry]]:
+    get = Account(values, origins, ours)
+    if (kind := get("rlhf_type")) not in ("grpo", "gkd"):
+        raise get.wrong("rlhf_type", f"is {kind}, but must be grpo or gkd")
+    get.put("algorithm.name", kind)
+    for key in ("model", "output_dir", "seed"):
+        get.put(key, get(key))
+    get.put("precision", {True: "bf16", False: "fp32"}.get(get("bf16")))
+    _data(get)
+    _batches(get, kind)
+    _episodes(get)
+    _teacher(get)
+    if kind == "grpo":
+        recipe.rewards(get)
+        recipe.grpo(get)
+    else:
+        recipe.gkd(get)
+    get.put("algorithm.overlong_filter", get("overlong_filter"))
+    get.put("algorithm.router_replay", get("router_replay_mode").replace("disabled", "none"))
+    recipe.optimizer(get)
+    _placement(get)
+    _records(get)
+    return get.native, get.origins, list(get.entries())
+
+
+def _data(get: Account) -> None:
+    sources = get("dataset")
+    get.put("data.train", sources[0] if len(sources) == 1 else sources or None)
+    get.put("data.seed", get("data_seed"))
+    get.put("data.max_prompt_tokens", get("max_length"))
+    get.put("data.template.enable_thinking", get("enable_thinking"))
+    for source, target in (get("columns") or {}).items():
+        if str(target) in _COLUMNS:
+            get("columns")
+            get.put(f"data.columns.{_COLUMNS[target]}", source)
+        else:
+            get.rule("columns", "unsupported", f"a column can be renamed only to {', '.join(_COLUMNS)}")
+    if not (system := get("system") or "").endswith(".txt"):
+        get.put("data.system", system.replace("\\n", "\n") or None)
+    elif Path(system).expanduser().is_file():
+        get.put("data.system", read_text(Path(system)))
+    elif "data.system" in get.ours:
+        get.put("data.system", None)
+    else:
+        get.rule("system", "unsupported", f"there is no file {system}. Give the text as data.system=...")
+
+
+def _batches(get: Account, kind: str) -> None:
+    """There, every size counts completions, and a step is an optimizer step. Here, a step is a rollout."""
+    for name in ("global_batch_size", "generation_batch_size", "steps_per_generation", "num_generations"):
+        if (size := get(name)) is not None and size < 1:
+            raise get.wrong(name, f"is {size}, but must be at least 1")
+    each, samples = get("global_batch_size"), get("num_generations") if kind == "grpo" else 1
+    total = get("generation_batch_size") or each * (get("steps_per_generation") or 1)
+    if total != each * (updates := get("steps_per_generation") or total // each):
+        raise get.wrong("generation_batch_size", f"is {total}, but must be global_batch_size x steps_per_generation")
+    if total % samples:
+        raise get.wrong("num_generations", f"is {samples}, which does not divide a rollout's {total} completions")
+    get.put("batch", {"prompts": total // samples, "samples": samples, "updates": updates})
+    if kind == "grpo":
+        get.rule_if_given("micro_batch_size", "no effect", "micro-batches are sized in tokens, and change no result")
+    else:
+        get.rule_if_given("num_generations", "no effect", "gkd samples each prompt once")
+    if epochs := get("num_train_epochs"):
+        get.put("epochs", epochs)
+    elif get("train_iters") or get.ours.keys() & {"steps", "epochs"}:
+        get.put("steps", math.ceil((get("train_iters") or 1) / updates))
+    else:
+        raise get.wrong("num_train_epochs", "or train_iters must be set")
+    get.put("sampling.max_tokens", get("max_completion_length"))
+    get.put("sampling.temperature", get("temperature"))
+    get.put("sampling.top_p", get("top_p"))
+    get.put("sampling.top_k", max(get("top_k"), 0) or None)
+    get.put("sampling.stop", get("stop_words"))
+
+
+def _episodes(get: Account) -> None:
+    replaced = any(get.ours.get(door) for door in ("agent", "tools", "environment"))
+    for name in ("multi_turn_scheduler", "gym_env"):
+        if (value := get(name)) and replaced:
+            get.rule(name, "no effect", "an override replaces it")
+        elif value:
+            get.rule(name, "unsupported", f"Treadle has no `{value}`. Give yours as environment=file.py:Class")
+    if replaced:
+        get.put("episode.turns", get("max_turns"))
+
+
+def _teacher(get: Account) -> None:
+    if get("gpus", "teacher"):
+        _engine(get, "teacher")
+        get.put("teacher.model", get("model", "teacher"))
+    else:
+        get.put("teacher.model", get("teacher_model"))
+
+
+def _placement(get: Account) -> None:
+    devices = _devices(get, "train")
+    degrees = {ours: _degree(get, "train", ours, theirs, devices) for ours, theirs in _DEGREES.items()}
+    # Either back end computes the same. Only Megatron has pipelines, and LoRA under tensor parallelism.
+    lora = get.ours.get("train.lora", get.native["train"].get("lora")) is not None
+    get.put("train.backend", "megatron" if degrees["pipeline"] > 1 or (lora and degrees["tensor"] > 1) else "torch")
+    get.put("train.activation_checkpointing", get("recompute_granularity") == "full")
+    _engine(get, "rollout")
+    get.put("rollout.sleep_level", get("sleep_level") or 1)
+    get.put("colocate", get("colocate_groups"))
+
+
+def _engine(get: Account, role: str) -> None:
+    devices = _devices(get, role)
+    engine = get.ours.get("rollout.engine", "vllm" if get("use_vllm", role) else "builtin")
+    get.put(f"{role}.engine", engine := get.ours.get(f"{role}.engine", engine))
+    if engine != "builtin" or role == "rollout":
+        _degree(get, role, "tensor", "vllm_tensor_parallel_size", devices)
+    if engine != "builtin":
+        get.put(f"{role}.memory", get("vllm_gpu_memory_utilization", role))
+    if engine == "vllm":  # Treadle sets max_logprobs itself.
+        flags = get("vllm_engine_kwargs", role) or {}
+        get.put(f"{role}.args", {name: value for name, value in flags.items() if name != "max_logprobs"})
+
+
+def _devices(get: Account, role: str) -> int | None:
+    """Returns their number if an override has changed it."""
+    get.put(f"{role}.devices", count := get("gpus", role) or 1)
+    changed = get.ours.get(f"{role}.devices", count if get.overridden("gpus", role) else None)
+    if not isinstance(changed, int):
+        get.put(f"{role}.nodes", nodes if (nodes := get("nnodes")) > 1 else None)
+    return changed if isinstance(changed, int) else None
+
+
+def _degree(get: Account, role: str, ours: str, theirs: str, devices: int | None) -> int:
+    """A degree that was chosen for more devices than an override leaves is cut down to them."""
+    get.put(f"{role}.{ours}", degree := math.gcd(get(theirs, role), devices or 0))
+    return given if isinstance(given := get.ours.get(f"{role}.{ours}"), int) else degree
+
+
+def _records(get: Account) -> None:
+    get.put("checkpoint.every", math.ceil(get("save_steps") / get.native["batch"]["updates"]))
+    get.put("checkpoint.keep", get("save_total_limit"))
+    asked = get("report_to") or ["tensorboard"] * bool(find_spec("tensorboard"))
+    get.put("log.to", [name for name in asked if name in ("tensorboard", "wandb")])

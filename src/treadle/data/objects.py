@@ -1,0 +1,84 @@
+"""Rows from JSON: one object a line, objects over several lines, an array of them, or one object around them all."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+from treadle.config.text import MAX_DEPTH, MAX_ROW
+from treadle.data.columns import PROMPT, Row, normal
+from treadle.errors import InputError
+
+_BLOCK = 1 << 20
+# Files joined end to end keep their byte-order marks, and text from a chat keeps its fence.
+_BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:```|//|#).*\n)*+")
+_decode = json.JSONDecoder(strict=False).raw_decode  # People type tabs inside strings.
+
+
+def read_objects(file: IO[str], name: str) -> Iterator[tuple[int, Row]]:
+    """Each row with its line. Rows inside one object are numbered instead."""
+    objects = _objects(file, name)
+    first = list(itertools.islice(objects, 2))
+    inner = _unwrapped(first[0][1], name) if len(first) == 1 else None
+    return itertools.chain(first, objects) if inner is None else enumerate(inner, 1)
+
+
+def _objects(file: IO[str], name: str) -> Iterator[tuple[int, Row]]:
+    text, at, line, in_array, rows, ended = "", 0, 1, False, 0, False
+    while True:
+        start = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
+        line, at = line + text.count("\n", at, start), start
+        if not (rows or in_array) and text.startswith("[", at):
+            in_array, at = True, at + 1
+            continue
+        if in_array and text.startswith("]", at):
+            in_array, at = False, at + 1
+            continue
+        try:
+            row, end = _decode(text, at)
+        except json.JSONDecodeError as error:
+            cut_off = error.pos > len(text) - 16 or error.msg.startswith("Unterminated") or "\n" not in text[at:]
+            if cut_off and len(text) - at > MAX_ROW:
+                raise InputError(
+                    f"{name}:{line}: this row is longer than the limit of {MAX_ROW:,} characters."
+                ) from None
+            if cut_off and not ended:
+                more = file.read(max(_BLOCK, len(text) - at))
+                text, at, ended = text[at:] + (more or "\n"), 0, not more
+                continue
+            if at == len(text) and not in_array:
+                return
+            where = line + text.count("\n", at, min(error.pos, len(text.rstrip())))
+            problem = "the file ends before its array does" if at == len(text) else error.msg.removesuffix(" at")
+            raise InputError(f"{name}:{line}: this is not valid JSON: {problem}, at line {where}.") from None
+        except RecursionError:
+            raise InputError(f"{name}:{line}: this row is nested too deeply. The limit is {MAX_DEPTH}.") from None
+        except ValueError:
+            raise InputError(f"{name}:{line}: this row has too long a number.") from None
+        if not isinstance(row, dict):
+            raise InputError(f"{name}:{line}: this line holds a {type(row).__name__}, not one JSON object.")
+        yield line, row
+        line, at, rows = line + text.count("\n", at, end), end, rows + 1
+
+
+def _unwrapped(whole: Row, name: str) -> list[Row] | None:
+    """The rows inside a file's only object, as an API or pandas writes them. None if it is itself a row."""
+    values = list(whole.values())
+    prompt = next((value for key, value in whole.items() if normal(key) in PROMPT), None)
+    if isinstance(prompt, dict) and all(isinstance(it, dict) and it.keys() == prompt.keys() for it in values):
+        return [{key: column[index] for key, column in whole.items()} for index in prompt]
+    if _all(prompt, str | list) and all(isinstance(it, list) and len(it) == len(prompt or ()) for it in values):
+        return [dict(zip(whole, cells, strict=True)) for cells in zip(*values, strict=True)]
+    if prompt is not None:
+        return None
+    if _all(whole.get("columns"), str) and _all(whole.get("data"), list):
+        return [dict(zip(whole["columns"], cells, strict=False)) for cells in whole["data"]]
+    lists = [key for key, it in whole.items() if _all(it, dict) and any(normal(column) in PROMPT for column in it[0])]
+    if len(lists) > 1:
+        raise InputError(f"{name}: it has rows under each of {', '.join(lists)}. Save each in a file of its own.")
+    return whole[lists[0]] if lists else None
+
+
+def _all(values: Any, kind: Any) -> bool:
+    return isinstance(values, list) and bool(values) and all(isinstance(value, kind) for value in values)

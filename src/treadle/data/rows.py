@@ -1,0 +1,94 @@
+"""The rows of some sources. They are copied to a temporary file, so they take no memory and cannot change in a run."""
+
+import bisect
+import hashlib
+import json
+import os
+import tempfile
+import weakref
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.config.data import DataConfig
+from treadle.config.text import MAX_DEPTH, is_unicode
+from treadle.data.columns import Row
+from treadle.data.sources import HELD_OUT, TRAINING, Part, Source
+from treadle.errors import InputError
+
+_encode = json.JSONEncoder(default=str, check_circular=False).encode
+
+
+class Rows:
+    def __init__(
+        self, sources: Sequence[str], data: DataConfig, splits: tuple[str, ...] = (*TRAINING, *HELD_OUT)
+    ) -> None:
+        self._file = tempfile.TemporaryFile(buffering=1 << 20)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._ends, self._lines = array("q", [0]), array("q")
+        self._files: list[tuple[int, str]] = []  # The first row of each, and its name.
+        self._digest = hashlib.sha256()
+        self.chosen = np.concatenate([self._add(Source.parse(source), data, splits) for source in sources])
+
+    @property
+    def widest(self) -> int:
+        """The bytes of the longest row."""
+        return int(np.diff(self._ends).max())
+
+    @property
+    def digest(self) -> bytes:
+        return self._digest.digest()
+
+    def place(self, index: int) -> tuple[str, int]:
+        return self._files[bisect.bisect(self._files, index, key=lambda file: file[0]) - 1][1], self._lines[index]
+
+    def read(self, index: int) -> Row:
+        """`index` is one of `chosen`."""
+        text = os.pread(self._file.fileno(), self._ends[index + 1] - self._ends[index], self._ends[index]).decode()
+        row = json.loads(text)
+        if text.count("[") + text.count("{") > MAX_DEPTH and _is_too_deep(row):
+            raise InputError(f"this row is nested too deeply. The limit is {MAX_DEPTH}.")
+        if "\\ud" in text and not is_unicode(json.dumps(row, ensure_ascii=False)):
+            raise InputError("this row holds half of a Unicode surrogate pair.")
+        return row
+
+    def _add(self, source: Source, data: DataConfig, splits: tuple[str, ...]) -> NDArray[np.int64]:
+        first = len(self._lines)
+        try:
+            for part in source.parts(data, splits):
+                self._copy(part)
+            self._file.flush()
+        except OSError as error:
+            raise InputError(f"The data cannot be copied to {tempfile.gettempdir()}: {error}. Set TMPDIR.") from None
+        if not len(indices := np.arange(first, len(self._lines))[source.window]):
+            raise InputError(f"{source.place}: this file has no rows{' there' * (len(self._lines) > first)}.")
+        if source.count is None:
+            return indices
+        repeats, rest = divmod(source.count, len(indices))
+        sampled = np.sort(permutation(len(indices), data.seed, 0, 1)[:rest])
+        return np.concatenate([np.tile(indices, repeats), indices[sampled]])
+
+    def _copy(self, part: Part) -> None:
+        self._files.append((len(self._lines), part[0]))
+        end = self._ends[-1]
+        for line, row in part[1]:
+            if row:
+                self._digest.update(text := _encode(row).encode())
+                self._ends.append(end := end + self._file.write(text))
+                self._lines.append(line)
+
+
+def permutation(size: int, *key: int) -> NDArray[np.int64]:
+    # Only a bit generator's raw stream is promised to be the same in every release of NumPy.
+    return np.argsort(np.random.PCG64(key).random_raw(size), kind="stable")
+
+
+def _is_too_deep(row: Row) -> bool:
+    level: list[Any] = [row]
+    for _ in range(MAX_DEPTH):
+        inner = (it for outer in level for it in (outer.values() if isinstance(outer, dict) else outer))
+        level = [it for it in inner if isinstance(it, dict | list)]
+    return bool(level)

@@ -1,0 +1,103 @@
+"""What a source names: a file, a folder, a pattern or a hub data set, and which of its rows."""
+
+import glob
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from treadle.config.data import DataConfig
+from treadle.config.text import no_such_file
+from treadle.data.columns import Row
+from treadle.data.files import SUFFIXES, read_file, rows_of
+from treadle.errors import InputError, summary
+
+TRAINING, HELD_OUT = ("train",), ("validation", "val", "dev", "eval", "test")
+MAX_SAMPLED = 100_000_000
+_FORM = re.compile(r"(?P<place>.+?)(@\[(?P<start>-?\d+)?:(?P<stop>-?\d+)?\])?(#(?P<count>\d+))?", re.DOTALL)
+_HUB = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(:(?P<subsets>[^:]*)(:(?P<split>.+))?)?")
+_NOT_ROWS = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}  # `datasets` writes these.
+
+Part = tuple[str, Iterator[tuple[int, Row]]]  # A file's name, and its rows with their lines.
+
+
+@dataclass(frozen=True)
+class Source:
+    place: str
+    window: slice
+    count: int | None  # How many rows to sample.
+
+    @staticmethod
+    def parse(text: str) -> "Source":
+        """`place[@[start:stop]][#count]`. The name of a file that exists is never taken apart."""
+        if _exists(text) or not (found := _FORM.fullmatch(text)):
+            return Source(text, slice(None), None)
+        start, stop, count = (int(found[key]) if found[key] else None for key in ("start", "stop", "count"))
+        if count is not None and not 0 < count <= MAX_SAMPLED:
+            raise InputError(f"{text}: the number after # must be from 1 to {MAX_SAMPLED:,}.")
+        return Source(found["place"], slice(start, stop), count)
+
+    def parts(self, data: DataConfig, splits: tuple[str, ...]) -> list[Part]:
+        """Where there are several splits, the first of `splits` that is there is read."""
+        place, _, inner = self.place.rpartition(":")
+        if _exists(self.place) or not _exists(place):
+            place, inner = self.place, ""
+        if (path := Path(place).expanduser()).is_dir():
+            return [(str(file), read_file(file, data)) for file in _in_folder(path, splits, inner)]
+        if _exists(place):
+            return [(place, read_file(path, data, inner or None))]
+        if matches := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207
+            return [(file, read_file(Path(file), data)) for file in matches]
+        if place.startswith("ms::"):
+            raise InputError(f"{place}: ModelScope's hub is not supported. Download the data, and name its folder.")
+        hub = _HUB.fullmatch(place.removeprefix("hf::"))
+        if not hub or hub["id"].lower().endswith((*SUFFIXES, ".gz", ".txt")):
+            raise no_such_file(path)
+        subsets = (hub["subsets"] or "").split("/")
+        return [(place, read_hub(hub["id"], it or None, (hub["split"],) if hub["split"] else splits)) for it in subsets]
+
+
+def read_hub(name: str, subset: str | None, splits: tuple[str, ...]) -> Iterator[tuple[int, Row]]:
+    import datasets
+
+    try:
+        found = datasets.load_dataset(name, subset)
+    except Exception as error:  # The hub, the network and each format have their own kinds.
+        raise InputError(
+            f"{name} is not a file, a folder or a data set that the hub serves. {summary(error)}"
+        ) from None
+    if (split := next((split for split in splits if split in found), None)) is None:
+        raise InputError(
+            f"{name} has no {splits[0]} split, only {', '.join(found)}. Name one: {name}:{subset or ''}:{min(found)}"
+        )
+    yield from rows_of(found[split].data.to_batches(1024))
+
+
+def _in_folder(folder: Path, splits: tuple[str, ...], named: str) -> list[Path]:
+    inside = [file.relative_to(folder) for file in sorted(folder.rglob("*"))]
+    files = {
+        folder / file: set(re.split(r"[\W_\d]+", str(file).lower()))
+        for file in inside
+        if not any(part.startswith((".", "~$", "cache-")) for part in file.parts)
+        and file.name.lower().removesuffix(".gz").endswith(SUFFIXES)
+        and file.name not in _NOT_ROWS
+    }
+    if not files:
+        raise InputError(f"{folder}: this folder has no data files. Their names end in {', '.join(SUFFIXES)}.")
+    present = [split for split in (*TRAINING, *HELD_OUT) if any(split in words for words in files.values())]
+    if not present and not named:
+        return list(files)
+    for split in [named] if named else splits:
+        if chosen := [file for file, words in files.items() if split in words]:
+            return chosen
+    raise InputError(
+        f"{folder}: none of its files is named for the {named or splits[0]} split. Name the files themselves"
+        + (f", or a split that is there: {folder}:{present[0]}" if present else ".")
+    )
+
+
+def _exists(place: str) -> bool:
+    try:
+        return bool(place) and Path(place).expanduser().exists()
+    except (OSError, RuntimeError):  # Too long a name, or the home of no user.
+        return False

@@ -1,0 +1,91 @@
+"""Rows as they are understood, with no model at hand: for `treadle data` and `treadle score`."""
+
+import contextlib
+import statistics
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from treadle.config.data import DataConfig
+from treadle.data import layouts
+from treadle.data.columns import column, normal
+from treadle.data.messages import as_messages
+from treadle.data.rows import Rows
+from treadle.errors import InputError
+from treadle.records import Prompt
+
+_SHOWN_ROWS, _SHOWN_CHARACTERS = 3, 600
+
+
+def understood(rows: Rows, data: DataConfig) -> Iterator[Prompt]:
+    for prompt in _bare(rows):
+        with _blaming(prompt):
+            messages, answer = layouts.understand(dict(prompt.row), data.columns, data.system)
+        yield replace(prompt, messages=messages, answer=answer)
+
+
+def with_completions(rows: Rows, data: DataConfig) -> Iterator[tuple[Prompt, str]]:
+    """A row needs no prompt here, and its completion is never taken for its answer."""
+    for prompt in _bare(rows):
+        with _blaming(prompt):
+            name = data.columns.response or "completion"
+            row = {key: value for key, value in prompt.row.items() if normal(key) != normal(name)}
+            if len(row) == len(prompt.row):
+                raise InputError(
+                    f"this row has no `{name}` to grade. Its columns are: {', '.join(row)}. "
+                    "Name one in data.columns.response."
+                )
+            given = column(prompt.row, name)
+            completion = "" if given is None else as_messages(given)[-1]["content"]
+            if layouts.prompt_column(row, data.columns):
+                messages, answer = layouts.understand(row, data.columns, data.system)
+            else:
+                messages, answer = [], layouts.answer_of(row, data.columns)
+        yield replace(prompt, messages=messages, answer=answer), completion
+
+
+def summary(rows: Rows, data: DataConfig) -> Iterator[str]:
+    seen, lengths, shown = set(), array("q"), list[Prompt]()
+    counts: dict[str, Counter[str]] = {kind: Counter() for kind in ("prompt", "answer", "columns")}
+    for prompt in understood(rows, data):
+        seen.add(hash(repr(prompt.messages)))
+        lengths.append(sum(len(message["content"]) for message in prompt.messages))
+        row = dict(prompt.row)
+        counts["prompt"][f"`{layouts.prompt_column(row, data.columns)}`"] += 1
+        name = layouts.answer_column(row, data.columns)
+        counts["answer"]["nowhere" if prompt.answer is None else f"`{name}`" if name else "the last message"] += 1
+        counts["columns"].update(row.keys())
+        shown += [prompt] if len(shown) < _SHOWN_ROWS else []
+    for prompt in shown:
+        yield f"{prompt.file}:{prompt.line}"
+        yield from (f"  {message['role']}: {_short(message['content'])}" for message in prompt.messages)
+        yield f"  gold answer: {'(none)' if prompt.answer is None else _short(str(prompt.answer))}\n"
+    yield f"{len(lengths):,} rows, of which {len(lengths) - len(seen):,} are duplicates of an earlier prompt."
+    yield f"Columns: {', '.join(counts['columns'])}."
+    for kind in ("prompt", "answer"):
+        yield f"The {kind} is from {', '.join(f'{name} ({count:,} rows)' for name, count in counts[kind].items())}."
+    yield (
+        f"Prompt length in characters: shortest {min(lengths):,}, median {statistics.median_low(lengths):,}, "
+        f"longest {max(lengths):,}."
+    )
+
+
+def _bare(rows: Rows) -> Iterator[Prompt]:
+    for index in map(int, rows.chosen):
+        with _blaming(prompt := Prompt((), [], None, {}, *rows.place(index))):
+            row = rows.read(index)
+        yield replace(prompt, row=row)
+
+
+@contextlib.contextmanager
+def _blaming(prompt: Prompt) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{prompt.file}:{prompt.line}: {error}") from None
+
+
+def _short(text: str) -> str:
+    extra = len(text) - _SHOWN_CHARACTERS
+    return (text if extra <= 0 else f"{text[:_SHOWN_CHARACTERS]} [and {extra:,} characters]").replace("\n", "\n    ")

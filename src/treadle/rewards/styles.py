@@ -1,0 +1,178 @@
+"""How each system calls a reward function. The names of its parameters tell them apart."""
+
+import enum
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+from treadle.errors import InputError, suggest
+from treadle.rewards import swift
+from treadle.rewards.values import columns_of
+
+Values = Mapping[str, Any]
+
+_PLURALS = ("completions", "solution_strs")
+_OF_A_BATCH = {*_PLURALS, "prompts", "data_sources", "ground_truths", "extra_infos", "trainer_state", "log_metric"}
+_OF_A_BATCH |= {"log_extra", "is_truncated", "response_token_ids", "rollout_infos", "prompt_id", "request_id"}
+
+
+@dataclass(frozen=True)
+class Options:
+    """From the reward's config."""
+
+    args: Mapping[str, Any]
+    key: str | None = None
+    completions: str = "auto"
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a function must be given, and what it can take. Fixed arguments are in neither."""
+
+    required: frozenset[str]
+    accepted: frozenset[str] | None  # None takes everything.
+    batch: bool = False  # It is called once for each group.
+
+
+@dataclass(frozen=True)
+class Call:
+    samples: list[Values]  # One, or a group's.
+    draw: int = 0
+    step: int = 0  # How many the weights had been trained for.
+    steps: int = 0
+    logged: list[dict[str, Any]] = field(default_factory=list)  # For each sample, what the function logs.
+
+    def __post_init__(self) -> None:
+        self.logged.extend({} for _ in self.samples)
+
+
+@dataclass(frozen=True)
+class Score:
+    value: float | None
+    parts: Mapping[str, float] = field(default_factory=dict)  # The other numbers that came with it.
+
+
+class ByName:
+    """One completion at a time: ours, and verl's."""
+
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        self._function, self._options = function, options
+        self._args = {**getattr(function, "keywords", {}), **options.args}  # A column must not replace a partial's.
+        parameters = inspect.signature(function).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters)
+        self._positional = [p for p in named if p.kind == p.POSITIONAL_ONLY]
+        names = frozenset(p.name for p in named)
+        if not takes_all and (unknown := set(options.args) - names):
+            raise InputError(f"its args name `{min(unknown)}`, which is no parameter. {suggest(min(unknown), names)}")
+        required = frozenset(p.name for p in named if p.default is p.empty)
+        self.signature = Signature(required - set(self._args), None if takes_all else names - set(self._args))
+
+    def __call__(self, call: Call) -> Any:
+        return self._invoke(call.samples[0])
+
+    def _invoke(self, values: Values) -> Any:
+        keywords = {**values, **self._args}
+        positional = [keywords.pop(p.name, p.default) for p in self._positional]
+        return self._function(*positional, **keywords)
+
+
+class Batch(ByName):
+    """A list for each name: TRL's, ms-swift's and verl's. Columns come as the file has them, even `answer`."""
+
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        super().__init__(function, options)
+        self._own = self.signature
+        self._first = next(iter(inspect.signature(function).parameters), "completions")
+        self._swift = isinstance(function, swift.bases())
+        given = _OF_A_BATCH | ({self._first} if self._swift else set())
+        self.signature = Signature(self._own.required - given, None, batch=True)
+
+    def __call__(self, call: Call) -> Any:
+        samples = [self._sample(values, call.draw, number) for number, values in enumerate(call.samples)]
+        lists = {name: [sample.get(name) for sample in samples] for name in {*samples[0], *self.signature.required}}
+
+        def log_extra(name: str, values: Any) -> None:
+            for logged, value in zip(call.logged, values, strict=False):
+                logged[name] = value
+
+        offered = lists | {
+            "trainer_state": SimpleNamespace(global_step=call.step, max_steps=call.steps),
+            "log_extra": log_extra,
+            "log_metric": lambda name, value: log_extra(name, [value] * len(samples)),
+            **({self._first: lists["completions"]} if self._swift else {}),
+        }
+        return self._invoke(select(offered, self._own))
+
+    def _sample(self, values: Values, draw: int, number: int) -> dict[str, Any]:
+        columns, reply = columns_of(values["row"]), {"role": "assistant", "content": values["completion"]}
+        listed = any(
+            isinstance(columns.get(key), list) for key in ("prompt", "messages", "conversations", "conversation")
+        )
+        chat = (
+            listed and not self._swift if self._options.completions == "auto" else self._options.completions != "text"
+        )
+        asked = values["messages"][-1]["content"] if values["messages"] else ""
+        return {
+            **values,
+            **columns,
+            "prompts": values["messages"] if chat else asked,
+            "completions": [reply] if chat else values["completion"],
+            "completion_ids": values["completion_ids"],
+            "messages": [*values["messages"], reply],
+            "is_truncated": values["finish_reason"] == "length",
+            "response_token_ids": values["completion_ids"],
+            "rollout_infos": {},
+            "prompt_id": f"prompt_{draw}",
+            "request_id": f"{draw}/{number}",
+            **{f"{key}s": values[key] for key in ("data_source", "solution_str", "ground_truth", "extra_info")},
+        }
+
+
+class Status(enum.StrEnum):
+    COMPLETED, TRUNCATED, ABORTED = "completed", "truncated", "aborted"
+
+
+class Slime:
+    """`(args, sample)`, or `(args, samples)` for a group."""
+
+    def __init__(self, function: Callable[..., Any], options: Options, batch: bool) -> None:
+        self._function = function
+        self._args = SimpleNamespace(**{"reward_key": options.key, **options.args})
+        self.signature = Signature(frozenset(), None, batch)
+
+    def __call__(self, call: Call) -> Any:
+        samples = [
+            SimpleNamespace(
+                prompt=values["prompt"],
+                response=values["completion"],
+                label=values.get("label", values["answer"]),
+                metadata=values.get("metadata") or {},
+                tokens=values["prompt_ids"] + values["completion_ids"],
+                response_length=len(values["completion_ids"]),
+                status={"stop": Status.COMPLETED, "length": Status.TRUNCATED}.get(
+                    values["finish_reason"], Status.ABORTED
+                ),
+                Status=Status,
+                group_index=call.draw,
+                index=call.draw * len(call.samples) + number,
+            )
+            for number, values in enumerate(call.samples)
+        ]
+        return self._function(self._args, samples if self.signature.batch else samples[0])
+
+
+def style_of(function: Callable[..., Any], options: Options) -> ByName | Slime:
+    names = list(inspect.signature(function).parameters)
+    if names[:2] in (["args", "sample"], ["args", "samples"]):
+        return Slime(function, options, batch=names[1] == "samples")
+    batch = isinstance(function, swift.bases()) or {*_PLURALS, "prompts"} & set(names) or options.completions != "auto"
+    return Batch(function, options) if batch else ByName(function, options)
+
+
+def select(values: Values, signature: Signature) -> dict[str, Any]:
+    """A column that this row lacks is None."""
+    wanted = values.keys() if signature.accepted is None else signature.accepted & values.keys()
+    return {name: values.get(name) for name in {*wanted, *signature.required}}

@@ -1,0 +1,74 @@
+"""What the report shows of one run, which may still be going."""
+
+import itertools
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from treadle.runs.folder import read_facts
+
+log = logging.getLogger(__name__)
+
+MAX_CHARACTERS = 8 << 20  # Of episodes, from each of a run's two logs of them.
+_KEPT = ("step", "set", "group", "sample", "answer", "reward", "rewards", "advantage", "failures", "finish_reason")
+
+Line = dict[str, Any]
+
+
+def read_run(folder: Path) -> dict[str, Any]:
+    facts, config = read_facts(folder), folder / "config.yaml"
+    episodes, every = _episodes(folder / "samples.jsonl")
+    return {
+        "name": folder.resolve().name,
+        "steps": facts.get("steps"),
+        "finished": bool(facts.get("finished")),
+        "config": config.read_text("utf-8", "replace") if config.is_file() else "",
+        **{name: list(_lines(folder / f"{name}.jsonl")) for name in ("metrics", "eval", "events")},
+        "episodes": episodes,
+        "every": every,
+        "held_out": _episodes(folder / "eval_samples.jsonl")[0],
+    }
+
+
+def _lines(path: Path) -> Iterator[Line]:
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        for number, text in enumerate(file, 1):
+            try:
+                line = json.loads(text, parse_constant=lambda _: None)
+            except (ValueError, RecursionError):
+                line = None
+            if isinstance(line, dict) and isinstance(line.get("step"), int):
+                yield line
+            elif text.endswith(b"\n") and text.strip():  # The last may be half written.
+                log.warning(f"{path}:{number}: this line cannot be read, and is left out.")
+
+
+def _episodes(path: Path) -> tuple[list[Line], int]:
+    """Those of every nth step, and n, which doubles until they fit. The first and the last step always stay."""
+    kept: dict[int, tuple[list[Line], int]] = {}
+    every, total = 1, 0
+    for place, (_, lines) in enumerate(itertools.groupby(_lines(path), lambda line: line["step"])):
+        if (place - 1) % every and place - 1 in kept:
+            total -= kept.pop(place - 1)[1]
+        shown = [_shown(line) for line in lines]
+        kept[place] = (shown, size := len(json.dumps(shown)))
+        total += size
+        while total > MAX_CHARACTERS and len(kept) > 2:
+            every *= 2
+            kept = {at: it for at, it in kept.items() if at % every == 0 or at == place}
+            total = sum(size for _, size in kept.values())
+    return [line for shown, _ in kept.values() for line in shown], every
+
+
+def _shown(line: Line) -> Line:
+    """A turn's prompt is cut down to what the turn before had not said."""
+    turns, said = [], ""
+    for turn in line.get("turns") or [line]:
+        prompt, completion = str(turn.get("prompt", "")), str(turn.get("completion", ""))
+        turns.append([prompt.removeprefix(said), completion])
+        said = prompt + completion
+    return {key: line[key] for key in _KEPT if key in line} | {"turns": turns}

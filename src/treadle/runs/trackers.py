@@ -1,0 +1,86 @@
+"""Copies of a run's metrics for TensorBoard and wandb. The run folder is the record, so their failures end nothing."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from treadle.config import Config
+from treadle.config.changes import resolved
+from treadle.errors import InputError, summary
+
+log = logging.getLogger(__name__)
+
+
+class TensorBoard:
+    def __init__(self, folder: Path, config: Config, step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = SummaryWriter(folder / "tensorboard", purge_step=step + 1 if step else 0)  # Hides lost steps.
+
+    def add(self, step: int, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            self._writer.add_scalar(name, value, step)
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class Wandb:
+    def __init__(self, folder: Path, config: Config, step: int) -> None:
+        import wandb
+
+        known = folder / "wandb-id"
+        earlier = known.read_text() if known.exists() else None
+        self._run = wandb.init(
+            id=earlier, resume="allow", name=folder.name, dir=folder, config=resolved(config), reinit="create_new"
+        )
+        known.write_text(self._run.id)
+        self._run.define_metric("*", step_metric="step")  # Its own count of steps cannot go back after a crash.
+
+    def add(self, step: int, values: Mapping[str, float]) -> None:
+        self._run.log({**values, "step": step})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+_KINDS: dict[str, type[TensorBoard | Wandb]] = {"tensorboard": TensorBoard, "wandb": Wandb}
+
+
+def check_trackers(config: Config) -> None:
+    for name in config.log.to:
+        if not getattr(find_spec(name), "origin", None):  # A folder of that name would import, too.
+            raise InputError(f"log.to names {name}, which is not installed. Install Treadle's `{name}` extra.")
+
+
+class Trackers:
+    def __init__(self) -> None:
+        self._open: dict[str, TensorBoard | Wandb] = {}
+
+    def begin(self, folder: Path, config: Config, step: int) -> None:
+        self.close()
+        for name in dict.fromkeys(config.log.to):
+            with self._forgiving(name):
+                self._open[name] = _KINDS[name](folder, config, step)
+
+    def add(self, line: Mapping[str, Any], prefix: str = "") -> None:
+        values = {f"{prefix}{key}": it for key, it in line.items() if key != "step" and isinstance(it, int | float)}
+        for name, tracker in list(self._open.items()):
+            with self._forgiving(name):
+                tracker.add(line["step"], values)
+
+    def close(self) -> None:
+        for name in list(self._open):
+            with self._forgiving(name):
+                self._open.pop(name).close()
+
+    @contextlib.contextmanager
+    def _forgiving(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            log.warning(f"Logging to {name} failed, and the run goes on. {summary(error)}")
