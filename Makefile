@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: quickstart distil interview test test-trl test-engines test-slow test-nodes test-parallel chaos lint bench bench-sync bench-checkpoint bench-agents docs
+.PHONY: quickstart distil interview test test-trl test-engines test-slow test-nodes test-parallel chaos lint bench bench-sync bench-checkpoint bench-agents bench-data bench-memory docs
 
 quickstart: .venv/installed
 	$(BIN)/python examples/quickstart/run.py $(ARGS)
@@ -50,6 +50,9 @@ bench-checkpoint: .venv/installed
 
 bench-agents: .venv/installed-agents .venv/installed-ray
 	$(BIN)/python benchmarks/agents.py $(ARGS)
+
+bench-data bench-memory: bench-%: .venv/installed-lora
+	$(BIN)/python benchmarks/$*.py $(ARGS)
 
 docs: .venv/installed
 	$(BIN)/python docs/make_reference.py

@@ -111,3 +111,16 @@ def test_a_bare_gold_answer_is_no_response(config):
     tiny.write_rows(Path(config["data"]["train"]), data)
     with pytest.raises(treadle.InputError, match=r"train.jsonl:2: .*this row has none"):
         again(config, "run", GKD, "algorithm.on_policy=0")
+
+
+def test_episodes_of_several_turns_need_no_reward(config, model_of):
+    class Doubts:
+        def reset(self, row):
+            return None
+
+        def step(self, reply):
+            return "Sure?", None, False
+
+    config |= {"rewards": [], "environment": Doubts, "episode": {"turns": 2, "workers": 1}, "algorithm": "gkd"}
+    lines = treadle.train(config | {"teacher": model_of("qwen3"), "batch": {"prompts": 2, "samples": 1}}).metrics
+    assert [(line["turns"], line["reward"], line["grad_norm"] > 0) for line in lines] == [(2, None, True)] * 3

@@ -9,7 +9,7 @@ import pytest
 
 from tests.conftest import ROOT
 from tests.rewards.test_grader import PROMPT, grade, rewards_of
-from treadle import InputError
+from treadle import InputError, train
 
 ASKED = [{"role": "user", "content": "q"}]
 PLUGIN = """
@@ -131,3 +131,10 @@ def test_the_example_runs_unit_tests():
     ]
     episodes = grade([reward], *replies, prompt=with_row(tests=["assert f(2) == 4", "assert f(3) == 6"]))
     assert rewards_of(episodes) == [1, 0.5, 0, 0]
+
+
+def test_a_run_records_the_parts_of_a_batch_reward(config):
+    def reward(completions, trainer_state, **_):
+        return [{"score": len(set(text)), "step": trainer_state.global_step} for text in completions]
+
+    assert [line["rewards/reward/step"] for line in train(config | {"rewards": [reward]}).metrics] == [0, 1, 2]

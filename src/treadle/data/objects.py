@@ -49,6 +49,7 @@ def _objects(file: IO[str], name: str) -> Iterator[tuple[int, Row]]:
                 continue
             if at == len(text) and not in_array:
                 return
+            line -= at == len(text)  # The newline that was added at the end.
             where = line + text.count("\n", at, min(error.pos, len(text.rstrip())))
             problem = "the file ends before its array does" if at == len(text) else error.msg.removesuffix(" at")
             raise InputError(f"{name}:{line}: this is not valid JSON: {problem}, at line {where}.") from None

@@ -3,6 +3,7 @@
 import bisect
 import hashlib
 import json
+import marshal
 import os
 import tempfile
 import weakref
@@ -19,7 +20,7 @@ from treadle.data.columns import Row
 from treadle.data.sources import HELD_OUT, TRAINING, Part, Source
 from treadle.errors import InputError
 
-_encode = json.JSONEncoder(default=str, check_circular=False).encode
+_MARSHAL = 2  # The last version in which equal values always give equal bytes.
 
 
 class Rows:
@@ -47,13 +48,12 @@ class Rows:
 
     def read(self, index: int) -> Row:
         """`index` is one of `chosen`."""
-        text = os.pread(self._file.fileno(), self._ends[index + 1] - self._ends[index], self._ends[index]).decode()
-        row = json.loads(text)
-        if text.count("[") + text.count("{") > MAX_DEPTH and _is_too_deep(row):
+        stored = os.pread(self._file.fileno(), self._ends[index + 1] - self._ends[index], self._ends[index])
+        if _is_too_deep(row := marshal.loads(stored)):
             raise InputError(f"this row is nested too deeply. The limit is {MAX_DEPTH}.")
-        if "\\ud" in text and not is_unicode(json.dumps(row, ensure_ascii=False)):
+        if not is_unicode(text := json.dumps(row, ensure_ascii=False, default=str)):
             raise InputError("this row holds half of a Unicode surrogate pair.")
-        return row
+        return json.loads(text)
 
     def _add(self, source: Source, data: DataConfig, splits: tuple[str, ...]) -> NDArray[np.int64]:
         first = len(self._lines)
@@ -75,9 +75,13 @@ class Rows:
         self._files.append((len(self._lines), part[0]))
         end = self._ends[-1]
         for line, row in part[1]:
+            try:
+                stored = marshal.dumps(row, _MARSHAL)  # Several times as fast as JSON.
+            except ValueError:  # It holds a date or the like.
+                stored = marshal.dumps(json.loads(json.dumps(row, default=str)), _MARSHAL)
             if row:
-                self._digest.update(text := _encode(row).encode())
-                self._ends.append(end := end + self._file.write(text))
+                self._digest.update(stored)
+                self._ends.append(end := end + self._file.write(stored))
                 self._lines.append(line)
 
 
@@ -90,5 +94,6 @@ def _is_too_deep(row: Row) -> bool:
     level: list[Any] = [row]
     for _ in range(MAX_DEPTH):
         inner = (it for outer in level for it in (outer.values() if isinstance(outer, dict) else outer))
-        level = [it for it in inner if isinstance(it, dict | list)]
-    return bool(level)
+        if not (level := [it for it in inner if isinstance(it, dict | list)]):
+            return False
+    return True

@@ -168,7 +168,7 @@ def _nested(cell: str) -> Any:
     if re.match(r"""\[\s*[\[{]|\{\s*["']|\[]$""", cell):
         for parse in (json.loads, lambda text: ast.literal_eval(text.replace("}\n {", "}, {"))):  # NumPy has no commas.
             try:
-                return parse(cell)
+                return json.loads(json.dumps(parse(cell)))  # Python has sets, and keys that are not text.
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue
     return cell

@@ -34,9 +34,10 @@ class Health:
 
     def _stop_if_hopeless(self, line: Mapping[str, Any], groups: Sequence[Group]) -> None:
         for label in groups[0].episodes[0].scores:
-            if self._persists(f"failures/{label}", line[f"failures/{label}"] == 1):
+            if self._persists(f"failures/{label}", line.get(f"failures/{label}") == 1):
                 raise RunError(always_fails(label, groups))
-        if groups[0].episodes[0].scores and self._persists("unscored", line["unscored"] == 1):
+        needs_scores = groups[0].episodes[0].scores and self._config.algorithm.name != "gkd"
+        if needs_scores and self._persists("unscored", line["unscored"] == 1):
             raise RunError("No episode has been scored for some steps: every reward returned None or NaN, or failed.")
         if self._persists("gradient", line.get("skipped_updates") == self._config.batch.updates):
             raise RunError("The gradient keeps being NaN or infinite. None of those updates reached the weights.")

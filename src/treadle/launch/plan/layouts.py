@@ -15,6 +15,19 @@ MAX_DEVICES = 4096
 
 def nearest(estimate: Estimate, check: Callable[[Config], None]) -> list[tuple[list[str], Estimate]]:
     """Each is some overrides. Those with the fewest devices come first, and among them those that change least."""
+    found, rollout = _search(estimate, check), estimate.config.rollout
+    if found or rollout.urls or rollout.cache_tokens:
+        return found
+    # A server can be split further than the built-in engine, and be given most of its devices.
+    server = ["rollout.engine=sglang"] * (rollout.engine == "builtin") + ["rollout.memory=0.85"]
+    try:
+        estimate = replace(estimate, config=load_config(estimate.config, server))
+    except InputError:
+        return []
+    return [([*server, *overrides], other) for overrides, other in _search(estimate, check)]
+
+
+def _search(estimate: Estimate, check: Callable[[Config], None]) -> list[tuple[list[str], Estimate]]:
     found: list[tuple[list[str], Estimate]] = []
     config, scale = estimate.config, 1
     while len(found) < WANTED and config.devices * scale <= MAX_DEVICES:
