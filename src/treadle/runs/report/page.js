@@ -11,7 +11,11 @@ const restartsOf = (run) => run.events.filter((it) => ["restart", "resume"].incl
 const text = (...children) => html("span", { class: "text" }, children);
 const plain = (value) => (typeof value === "string" ? value : JSON.stringify(value));
 const section = (id, title, ...children) => html("section", { id }, html("h2", {}, title), children);
-const duration = (seconds) => (seconds < 120 ? `${number(seconds)} s` : seconds < 7200 ? `${number(seconds / 60)} min` : `${number(seconds / 3600)} h`);
+
+function duration(seconds) {
+  const [unit, size] = Object.entries({ h: 3600, min: 60, s: 1 }).find((it) => seconds >= 2 * it[1]) ?? ["ms", 1e-3];
+  return `${number(seconds / size)} ${unit}`;
+}
 
 function groupBy(items, key) {
   const groups = new Map();
@@ -81,7 +85,7 @@ const dialogue = ({ turns }) => text(turns.map(([read, said], at) => [at > 0 && 
 
 function prompt({ turns: [[read]], answer }) {
   const shown = read.length > 160
-    ? html("details", {}, html("summary", { class: "text" }, `\u2026${read.slice(-140)}`), text(read))
+    ? html("details", {}, html("summary", { class: "text" }, `\u2026 ${read.slice(-130).replace(/^.{0,40}\n/s, "")}`), text(read))
     : text(read);
   return [shown, answer != null && html("div", { class: "soft" }, `gold answer: ${plain(answer)}`)];
 }
