@@ -2,11 +2,13 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import psutil
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from treadle.devices.allocator import keep_freed_memory, return_freed_memory
 from treadle.errors import InputError
@@ -87,6 +89,11 @@ def half_the_cores() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
+
+
+def upload(arrays: Sequence[NDArray[Any]], device: torch.device) -> list[Tensor]:
+    """Unlike a plain copy to a GPU, this does not wait for the work that is queued there."""
+    return [torch.from_numpy(array).to(device, non_blocking=True) for array in arrays]
 
 
 def synchronize(device: torch.device) -> None:

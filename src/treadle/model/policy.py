@@ -38,6 +38,11 @@ class Policy(nn.Module):
         return self.model.device
 
     @property
+    def split(self) -> bool:
+        """Whether other ranks hold part of it."""
+        return any(hasattr(parameter, "device_mesh") for parameter in self.parameters())
+
+    @property
     def head(self) -> Head:
         if self.abilities.head is None:
             return Head(None)

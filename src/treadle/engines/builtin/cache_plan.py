@@ -31,24 +31,59 @@ class Row:
         return len(self.prefix) + sum(map(len, self.own))
 
 
+def lay_out(rows: Sequence[Row]) -> list[NDArray[np.int64]]:
+    """The arrays of a `CachePlan`: where each sample's result is among the tiles', and then two for each tile."""
+    tiles: list[list[Row]] = []
+    for row in sorted(rows, key=lambda row: -row.keys):
+        if not tiles or tiles[-1][0].keys > max(row.keys * 3 // 2, SHORT_ROW):
+            tiles.append([])
+        tiles[-1].append(row)
+    return _with_order([_describe(tile, *_extent(tile)) for tile in tiles])
+
+
+def lay_out_rounded(rows: Sequence[Row], most_keys: int) -> list[NDArray[np.int64]] | None:
+    """The same as one tile, with powers of two for sizes so that many passes have one shape. None if it is too big."""
+    count, (samples, keys) = _rounded(len(rows)), map(_rounded, _extent(rows))
+    if count * (keys := max(keys, SHORT_ROW)) > most_keys:
+        return None
+    order, *tile = _with_order([_describe([*rows, *[rows[-1]] * (count - len(rows))], samples, keys)])
+    return [np.pad(order, (0, _rounded(len(order)) - len(order))), *tile]
+
+
+def _rounded(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def _extent(rows: Sequence[Row]) -> tuple[int, int]:
+    return max(len(row.own) for row in rows), max(row.keys for row in rows)
+
+
+def _describe(rows: Sequence[Row], samples: int, keys: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """[3, R, K] Each key's slot, owner and position. [3, R, S] Each query's place, owner and position."""
+    slots, owners, positions = by_key = np.zeros((3, len(rows), keys), np.int64)
+    queries, members, query_positions = by_query = np.zeros((3, len(rows), samples), np.int64)
+    for at, row in enumerate(rows):
+        lengths, start = np.array([len(own) for own in row.own]), len(row.prefix)
+        # Padding repeats a real slot: a masked key must still be finite, and an unused slot may hold anything.
+        slots[at], owners[at] = row.own[0][0], _PADDING
+        slots[at, : row.keys] = np.concatenate([row.prefix, *row.own])
+        owners[at, : row.keys] = np.repeat([_SHARED, *range(len(lengths))], [start, *lengths])
+        positions[at, : row.keys] = np.concatenate([np.arange(start), *(start + np.arange(n) for n in lengths)])
+        members[at] = np.minimum(np.arange(samples), len(lengths) - 1)  # Spare queries repeat the last sample.
+        queries[at] = np.array(row.queries)[members[at]]
+        query_positions[at] = start + lengths[members[at]] - 1
+    return by_key, by_query
+
+
+def _with_order(tiles: Sequence[tuple[NDArray[np.int64], NDArray[np.int64]]]) -> list[NDArray[np.int64]]:
+    _, first = np.unique(np.concatenate([by_query[0].ravel() for _, by_query in tiles]), return_index=True)
+    return [first, *(array for tile in tiles for array in tile)]
+
+
 class _Tile:
-    def __init__(self, rows: Sequence[Row], device: torch.device) -> None:
-        samples, keys = max(len(row.own) for row in rows), max(row.keys for row in rows)
-        slots, owners, positions = np.zeros((3, len(rows), keys), np.int64)
-        members, queries, query_positions = np.zeros((3, len(rows), samples), np.int64)
-        for at, row in enumerate(rows):
-            lengths, start = np.array([len(own) for own in row.own]), len(row.prefix)
-            # Padding repeats a real slot: a masked key must still be finite, and an unused slot may hold anything.
-            slots[at], owners[at] = row.own[0][0], _PADDING
-            slots[at, : row.keys] = np.concatenate([row.prefix, *row.own])
-            owners[at, : row.keys] = np.repeat([_SHARED, *range(len(lengths))], [start, *lengths])
-            positions[at, : row.keys] = np.concatenate([np.arange(start), *(start + np.arange(n) for n in lengths)])
-            members[at] = np.minimum(np.arange(samples), len(lengths) - 1)  # Spare queries repeat the last sample.
-            queries[at] = np.array(row.queries)[members[at]]
-            query_positions[at] = start + lengths[members[at]] - 1
-        self.queries = queries.ravel()
-        self._arrays = [torch.from_numpy(a).to(device) for a in (owners, positions, members, query_positions)]
-        self._slots, self._queries = (torch.from_numpy(array.ravel()).to(device) for array in (slots, queries))
+    def __init__(self, by_key: Tensor, by_query: Tensor) -> None:
+        self._slots, self._queries = by_key[0].flatten(), by_query[0].flatten()
+        self._arrays = (*by_key[1:], *by_query[1:])
         self._masks: dict[int | None, Tensor] = {}
 
     def attend(self, query: Tensor, key_cache: Tensor, value_cache: Tensor, layer: Layer) -> Tensor:
@@ -72,20 +107,14 @@ class CachePlan:
         cache: Iterable[tuple[Tensor, Tensor]],
         slots: Tensor,
         prefixes: Sequence[Branch],
-        rows: Sequence[Row],
+        layout: Sequence[Tensor],
     ) -> None:
         self._layers = iter(cache)
         self._slots = slots
         self._prefixes = TreePlan(prefixes, slots.device) if prefixes else None
         self._prefix_tokens = sum(branch.length for branch in prefixes)
-        tiles: list[list[Row]] = []
-        for row in sorted(rows, key=lambda row: -row.keys):
-            if not tiles or tiles[-1][0].keys > max(row.keys * 3 // 2, SHORT_ROW):
-                tiles.append([])
-            tiles[-1].append(row)
-        self._tiles = [_Tile(tile, slots.device) for tile in tiles]
-        _, first = np.unique(np.concatenate([tile.queries for tile in self._tiles]), return_index=True)
-        self._order = torch.from_numpy(first).to(slots.device)
+        self._order = layout[0]
+        self._tiles = [_Tile(*pair) for pair in zip(layout[1::2], layout[2::2], strict=True)]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         key_cache, value_cache = next(self._layers)

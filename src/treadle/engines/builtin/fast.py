@@ -12,10 +12,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from torch import Tensor
 
-from treadle.engines.builtin.cache_plan import ROW_SAMPLES, CachePlan, Row
+from treadle.devices import graphs
+from treadle.devices.accelerator import upload
+from treadle.engines.builtin.cache_plan import ROW_SAMPLES, CachePlan, Row, lay_out, lay_out_rounded
 from treadle.engines.builtin.slots import Node, Slots
 from treadle.engines.sample import Sample
 from treadle.model.policy import Policy
@@ -24,6 +26,7 @@ from treadle.records import Branch, Ids
 
 PREFILL_TOKENS = 4096  # For one pass, unless a single prompt is longer.
 HEADROOM = 8  # Free slots for each running sample before another joins, so that it is not evicted at once.
+GRAPH_KEYS = 1 << 16  # A pass with more keys than this is busy with them, and not with launching kernels.
 
 
 @dataclass
@@ -39,11 +42,17 @@ class FastDecoder:
         self._policy = policy
         self._routing = routing
         self._capacity = capacity
+        self._graphs = graphs.Graphs()
+        # Hooks that watch the routing run in Python, and tensor parallelism waits for other ranks.
+        self._graphs.working = graphs.available(policy.device) and not routing and not policy.split
         self.clear()
 
     def clear(self) -> None:
+        self._graphs.forget()
         self._slots = Slots(self._capacity)
-        self._cache: dict[int, tuple[Tensor, Tensor]] = {}  # By layer: the keys and values of `_size` slots.
+        self._cache: dict[
+            int, tuple[Tensor, Tensor]
+        ] = {}  # By layer: the keys and values of `_size` slots and a spare.
         self._size = 0
         self._experts: NDArray[np.int16] | None = None  # By slot.
         self._seats: dict[Sample, _Seat] = {}
@@ -80,20 +89,24 @@ class FastDecoder:
             seat.own[seat.used] = slot
             seat.used += 1
         prefixes, self._uncomputed = self._uncomputed, []
-        branches = [branch for _, branch in prefixes]
-        tokens = self._pack([ids for ids, _ in prefixes], [sample.last_token for sample in samples])
-        positions = self._pack(
-            [np.arange(len(branch.path))[-branch.length :] for branch in branches],
-            [len(seat.prefix) + seat.used - 1 for seat in seats],
-        )
-        slots = self._pack([branch.path[-branch.length :] for branch in branches], fresh)
+        branches, rows = [branch for _, branch in prefixes], _rows(seats)
+        new = [(ids, np.arange(len(it.path))[-it.length :], it.path[-it.length :]) for ids, it in prefixes]
+        last = [sample.last_token for sample in samples], [len(seat.prefix) + seat.used - 1 for seat in seats], fresh
+        pack = np.concatenate([*new, last], axis=1)  # [3, T] Each token's id, position and slot.
         self._grow(self._slots.extent)
-        plan = CachePlan(self._cache.values(), slots, branches, _rows(seats))
+        if self._graphs.working and not branches and (layout := lay_out_rounded(rows, GRAPH_KEYS)):
+            padding = np.tile([[0], [0], [self._size]], len(layout[0]) - len(samples))  # It writes to the spare slot.
+            inputs = upload([np.concatenate([pack, padding], axis=1), *layout], self._policy.device)
+            return self._policy.head.logits(self._graphs.call(self._hidden, inputs)[: len(samples)])
         with self._routing.watching() if self._routing else contextlib.nullcontext() as choices:
-            hidden = self._policy.packed(tokens, positions, plan)
+            hidden = self._hidden(*upload([pack, *lay_out(rows)], self._policy.device), prefixes=branches)
         if choices:
-            self._note_experts(choices.array(), slots.numpy(force=True), samples)
+            self._note_experts(choices.array(), pack[2], samples)
         return self._policy.head.logits(hidden[-len(samples) :])
+
+    def _hidden(self, pack: Tensor, *layout: Tensor, prefixes: Sequence[Branch] = ()) -> Tensor:
+        tokens, positions, slots = pack
+        return self._policy.packed(tokens, positions, CachePlan(self._cache.values(), slots, prefixes, layout))
 
     def _note_experts(self, chosen: NDArray[np.int16], slots: NDArray[np.int64], samples: Sequence[Sample]) -> None:
         if self._experts is None:
@@ -104,17 +117,15 @@ class FastDecoder:
                 sample.experts.append(self._experts[self._seats[sample].prefix])
             sample.experts.append(own[None].copy())
 
-    def _pack(self, for_prefixes: Sequence[ArrayLike], for_samples: ArrayLike) -> Tensor:
-        return torch.from_numpy(np.concatenate([*for_prefixes, for_samples])).to(self._policy.device)
-
     def _grow(self, size: int) -> None:
         """The cache takes memory as slots come into use, doubling up to its capacity."""
         if size <= self._size:
             return
         self._size = min(2 * size, self._capacity)
+        self._graphs.forget()
         empty = functools.partial(torch.empty, dtype=self._policy.dtype, device=self._policy.device)
         for layer, shapes in enumerate(self._policy.abilities.cache_shapes):
-            key, value = (empty(self._size, *shape) for shape in shapes)
+            key, value = (empty(self._size + 1, *shape) for shape in shapes)
             for new, old in zip((key, value), self._cache.get(layer, ()), strict=False):
                 new[: len(old)] = old
             self._cache[layer] = (key, value)

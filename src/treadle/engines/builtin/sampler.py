@@ -10,8 +10,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
+from treadle.devices.accelerator import upload
 from treadle.errors import RunError
 from treadle.records import Likeliest, Request
 
@@ -23,17 +25,18 @@ def draw(logits: Tensor, requests: Sequence[Request], positions: Sequence[int]) 
     """A token for each row of [B, V] logits, and its log-probability before top-p and top-k."""
     temperatures = [request.temperature for request in requests]
     if any(temperature not in (0, 1) for temperature in temperatures):
-        logits = logits / logits.new_tensor([temperature or 1 for temperature in temperatures])[:, None]
+        logits = logits / _column([temperature or 1 for temperature in temperatures], np.float32, logits)
     logprobs = logits.log_softmax(1)
     if any(temperatures):
         tokens = _race(_truncate(logprobs.exp(), requests), [request.seed for request in requests], positions)
     if not all(temperatures):
         greedy = logits.argmax(1)
-        tokens = torch.where(logits.new_tensor(temperatures) == 0, greedy, tokens) if any(temperatures) else greedy
-    chosen = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
+        tokens = tokens.where(_column(temperatures, bool, logits)[:, 0], greedy) if any(temperatures) else greedy
+    # One transfer, which is where the host waits for a GPU's pass.
+    ids, chosen = torch.stack([tokens.double(), logprobs.gather(1, tokens[:, None])[:, 0].double()]).numpy(force=True)
     if not np.isfinite(chosen).all():
         raise RunError("The model's logits are not finite. If it has been training, lower optimizer.lr.")
-    return tokens.tolist(), chosen
+    return ids.astype(int).tolist(), chosen.tolist()
 
 
 def likeliest(logits: Tensor, request: Request) -> Likeliest:
@@ -48,11 +51,8 @@ def _truncate(probs: Tensor, requests: Sequence[Request]) -> Tensor:
     cut = [k < vocabulary or request.top_p < 1 for k, request in zip(ks, requests, strict=True)]
     if not any(cut):
         return probs
-    top_k, top_p = (
-        probs.new_tensor(ks, dtype=torch.long)[:, None],
-        probs.new_tensor([r.top_p for r in requests])[:, None],
-    )
-    is_cut = probs.new_tensor(cut, dtype=torch.bool)[:, None]
+    top_k, top_p = _column(ks, np.int64, probs), _column([request.top_p for request in requests], np.float32, probs)
+    is_cut = _column(cut, bool, probs)
     for width in (min(max(LIKELY, *(k % vocabulary for k in ks)), vocabulary), vocabulary):
         likeliest = probs.topk(width, dim=1).values
         mass = likeliest.cumsum(1)
@@ -63,16 +63,20 @@ def _truncate(probs: Tensor, requests: Sequence[Request]) -> Tensor:
     return probs.masked_fill_(is_cut & (probs < likeliest.gather(1, last)), 0)
 
 
+def _column(values: Sequence[float], dtype: DTypeLike, like: Tensor) -> Tensor:
+    return upload([np.array(values, dtype)[:, None]], like.device)[0]
+
+
 def _race(probs: Tensor, seeds: Sequence[int], positions: Sequence[int]) -> Tensor:
     rows, vocabulary = probs.shape
     blocks = (F.pad(probs, (0, padding)) if (padding := -vocabulary % BLOCK) else probs).view(rows, -1, BLOCK)
-    times = _exponentials(seeds, positions, BLOCK + blocks.shape[1]).to(probs.device)
+    (times,) = upload([_exponentials(seeds, positions, BLOCK + blocks.shape[1])], probs.device)
     block = (blocks.sum(2) / times[:, BLOCK:]).argmax(1)
     within = (blocks[torch.arange(rows, device=probs.device), block] / times[:, :BLOCK]).argmax(1)
     return block * BLOCK + within
 
 
-def _exponentials(seeds: Sequence[int], positions: Sequence[int], count: int) -> Tensor:
+def _exponentials(seeds: Sequence[int], positions: Sequence[int], count: int) -> NDArray[np.float32]:
     """[B, count] positive numbers from a counter-based generator, the same on every device."""
     bits = np.stack(
         [
@@ -80,4 +84,4 @@ def _exponentials(seeds: Sequence[int], positions: Sequence[int], count: int) ->
             for seed, position in zip(seeds, positions, strict=True)
         ]
     )
-    return torch.from_numpy(-np.log(((bits >> 12) + 0.5) / 2**52)).float()
+    return -np.log(((bits >> 12) + 0.5) / 2**52).astype(np.float32)
