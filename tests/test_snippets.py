@@ -1,0 +1,118 @@
+"""The code blocks of the docs, with a tiny model in the place of each real one."""
+
+import contextlib
+import json
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import typer.main
+import yaml
+
+import treadle
+from tests import tiny
+from tests.config.test_swift import GRPO
+from tests.test_docs import PAGES
+from treadle.cli import app
+from treadle.config import load_config
+
+MODEL = re.compile(r"HuggingFaceTB/SmolLM2-\w+-Instruct")
+LEAST = {"model": "a/b", "data": {"train": "train.jsonl"}, "rewards": ["math"]}
+NEEDS_MORE = re.compile(r"ray\.address|^serve")  # A cluster, or a port for good.
+
+
+def blocks(language, page=None):
+    pages = [it for it in PAGES if page in (None, it.name)]
+    return [code for it in pages for code in re.findall(rf"^```{language}\n(.*?)^```", it.read_text(), re.S | re.M)]
+
+
+def commands(page):
+    """The words after `treadle`, in each line that has it."""
+    text = "".join(blocks("sh", page)).replace("\\\n", "")
+    lines = re.findall(r"^(?:\.venv/bin/|exec )?treadle ([^>&\n]*)", text, re.M)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+@pytest.fixture
+def shrunk(model_of, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda text: MODEL.sub(str(model_of("llama")), text)
+
+
+def call(words):
+    assert typer.main.get_command(app).main(words, standalone_mode=False) in (None, 0)
+
+
+@pytest.mark.parametrize("block", [it for it in blocks("yaml") if "apiVersion" not in it], ids=lambda it: it[:20])
+def test_yaml_is_a_valid_config(block):
+    assert load_config(LEAST | yaml.safe_load(block)).model
+
+
+@pytest.mark.parametrize("page", [it.name for it in PAGES if blocks("sh", it.name)])
+def test_the_shell_can_parse_each_block_and_its_targets_exist(page):
+    for block in blocks("sh", page):
+        subprocess.run(["bash", "-n"], input=block, text=True, check=True)
+        for target in re.findall(r"^make ([\w-]+)", block, re.M):
+            subprocess.run(["make", "--dry-run", target], cwd=PAGES[0].parent, check=True, capture_output=True)
+
+
+def test_getting_started(shrunk, capsys):
+    init, *others = commands("getting-started.md")
+    call(init)
+    with contextlib.chdir(init[1]):
+        Path("config.yaml").write_text(shrunk(Path("config.yaml").read_text()))
+        for words in others:
+            call(words)
+        assert json.loads(Path("runs/starter/run.json").read_text())["steps"] == 25
+        assert Path("runs/starter/report.html").exists()
+        exec(shrunk(*blocks("python", "getting-started.md")), {})
+        assert "runs/brief/model -" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", [it.name for it in PAGES if commands(it.name) and it.name != "getting-started.md"])
+def test_commands(page, shrunk, base_config):
+    rows = [{"question": f"Why {n}?", "answer": n, "completion": "1"} for n in range(4)]
+    for name in ("train", "test", "a", "b", "answers"):
+        tiny.write_rows(Path(f"{name}.jsonl"), rows)
+    Path("train.csv").write_text("question,answer\nWhy?,1\n")
+    Path("my_rewards.py").write_text("def runs_ok(completion):\n    return len(completion)\n")
+    Path("swift.yaml").write_text(GRPO)
+    small = {"steps": 1, "batch": {"prompts": 1, "samples": 2}, "sampling": {"max_tokens": 2}}
+    config = yaml.safe_load(shrunk(*blocks("yaml", "README.md"))) | small
+    Path("config.yaml").write_text(yaml.safe_dump(config))
+    for words in commands(page):
+        words = ["1" if word == "50" else shrunk(word) for word in words]  # That step is the last of a run here.
+        if NEEDS_MORE.search(" ".join(words)):
+            load_config(config, [word for word in words if "=" in word])
+        elif words == ["train", "swift.yaml"]:  # It names no real model.
+            load_config("swift.yaml")
+        else:
+            for run in (word for word in words if re.fullmatch(r"runs/\w+", word) and not Path(word).exists()):
+                shutil.copytree(treadle.train(config | {"output_dir": "made"}).output_dir, run)
+            call(words)
+
+
+def test_rows_are_understood(shrunk, capsys):
+    Path("rows.jsonl").write_text(*blocks("json", "data.md"))
+    call(["data", "rows.jsonl", "--json"])
+    assert [json.loads(line)["answer"] for line in capsys.readouterr().out.splitlines()] == ["1005", "Lima", "5"]
+
+
+@pytest.mark.parametrize(("page", "key", "name"), [("rewards.md", "rewards", "close_enough"), ("agents.md", "agent", "run")])
+def test_a_users_functions_train(page, key, name, shrunk, base_config):
+    Path("mine.py").write_text(*blocks("python", page))
+    (line,) = treadle.train(base_config | {"steps": 1, "rewards": []} | {key: f"mine.py:{name}"}).metrics
+    assert 0 <= line["reward"] <= 1 and line["unscored"] == 0
+
+
+def test_workers_of_your_own(capsys, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    exec(*blocks("python", "clusters.md"), {"__name__": "__main__"})
+    assert "[21, 21]" in capsys.readouterr().out
+
+
+def test_no_python_block_is_left_out():
+    assert len(blocks("python")) == 4
