@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+# The tests start hundreds of processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart distil interview test test-trl test-engines test-slow test-nodes test-parallel chaos lint bench bench-sync bench-checkpoint bench-agents bench-data bench-memory docs
+.PHONY: quickstart distil interview test test-trl test-engines test-slow test-nodes test-parallel chaos lint bench bench-growth bench-sync bench-checkpoint bench-agents bench-data bench-memory docs
 
 quickstart: .venv/installed
 	$(BIN)/python examples/quickstart/run.py $(ARGS)
@@ -38,9 +40,9 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: .venv/installed-bench
-	$(if $(PROMPTS),,$(error Name a JSONL file of prompts, such as GSM8K's: make bench PROMPTS=train.jsonl))
-	$(BIN)/python benchmarks/step.py "$(PROMPTS)" $(ARGS)
+bench bench-growth: .venv/installed-bench
+	$(if $(PROMPTS),,$(error Name a JSONL file of prompts, such as GSM8K's: make $@ PROMPTS=train.jsonl))
+	$(BIN)/python benchmarks/$(if $(filter bench,$@),step,growth).py "$(PROMPTS)" $(ARGS)
 
 bench-sync: .venv/installed-ray
 	$(BIN)/python benchmarks/sync.py $(ARGS)

@@ -13,34 +13,13 @@ from pathlib import Path
 import pyarrow.json
 import pyarrow.parquet
 
-WORDS = [
-    "how",
-    "many",
-    "more",
-    "apples",
-    "than",
-    "pears",
-    "did",
-    "she",
-    "buy",
-    "at",
-    "the",
-    "market",
-    "if",
-    "each",
-    "crate",
-    "holds",
-    "twelve",
-    "and",
-    "costs",
-    "three",
-]
+SENTENCE = "how many more apples than pears did she buy at the market if each crate holds twelve and costs three"
 
 
 def write(path, rows):
     """In verl's layout, with about 500 bytes a row."""
     rng = random.Random(0)
-    texts = [" ".join(rng.choices(WORDS, k=65)) for _ in range(1000)]
+    texts = [" ".join(rng.choices(SENTENCE.split(), k=65)) for _ in range(1000)]
     with path.open("w") as file:
         for n in range(rows):
             prompt = [{"role": "user", "content": f"{n}. {texts[n % 1000]}?"}]

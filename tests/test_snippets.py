@@ -101,7 +101,9 @@ def test_rows_are_understood(shrunk, capsys):
     assert [json.loads(line)["answer"] for line in capsys.readouterr().out.splitlines()] == ["1005", "Lima", "5"]
 
 
-@pytest.mark.parametrize(("page", "key", "name"), [("rewards.md", "rewards", "close_enough"), ("agents.md", "agent", "run")])
+@pytest.mark.parametrize(
+    ("page", "key", "name"), [("rewards.md", "rewards", "close_enough"), ("agents.md", "agent", "run")]
+)
 def test_a_users_functions_train(page, key, name, shrunk, base_config):
     Path("mine.py").write_text(*blocks("python", page))
     (line,) = treadle.train(base_config | {"steps": 1, "rewards": []} | {key: f"mine.py:{name}"}).metrics

@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 
 import treadle
-from tests.processes import alive, eventually
+from tests.processes import alive, descendants, eventually
 from treadle.cluster.connection import _connect
+from treadle.devices.processes import Child
 
 
 class Worker:
@@ -116,3 +117,17 @@ def test_a_failed_start_leaves_no_worker(cluster, tmp_path):
 def test_an_address_that_is_no_cluster_is_refused(address):
     with pytest.raises(treadle.InputError, match=address):
         _connect(address)
+
+
+def test_a_workers_children_end_with_it_although_ray_goes_on(cluster):
+    """Ray kills a worker's own children outright, before they can clean up after theirs."""
+    group = cluster.reserve(1).start(lambda: Child(["sh", "-c", "sleep 600 & sleep 601"]), backend=None)
+    (worker,) = group.run(lambda _: os.getpid())
+
+    def sleepers():
+        return [pid for pid in descendants(worker) if psutil.Process(pid).name() == "sleep"]
+
+    eventually(lambda: len(sleepers()) == 2)
+    started = descendants(worker)
+    group.close()
+    eventually(lambda: not any(map(alive, started)), 10)

@@ -48,7 +48,9 @@ def test_the_layout_changes_neither_samples_nor_gradients(cluster, config, model
     assert (model.lm_head.weight is model.get_input_embeddings().weight) == model.config.tie_word_embeddings
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
 def test_it_learns_in_bf16(cluster, config, device):
     devices = min(2, torch.cuda.device_count()) if device == "gpu" else 2
     layout = [f"train.devices={devices}", f"rollout.devices={devices}", "runtime=ray", f"ray.device={device}"]
@@ -83,6 +85,7 @@ def test_where_the_teacher_is_changes_nothing(cluster, config, model_of, layout)
     assert [e["divergence"] for e in ours.evals] == pytest.approx([e["divergence"] for e in theirs.evals], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_the_base_as_teacher_gives_the_loss_of_a_frozen_copy_and_of_a_replica(cluster, config):
     tiny.write_rows(Path(config["data"]["train"]), [{"question": "Why?", "teacher_prompt": "Hint: zebras. Why?"}])
     options = ["algorithm.name=gkd", "teacher.top_k=8", "train.lora={}", "ray.device=cpu", "optimizer.eps=1e-5"]
@@ -92,6 +95,7 @@ def test_the_base_as_teacher_gives_the_loss_of_a_frozen_copy_and_of_a_replica(cl
     assert_same_run(again(config, "replica", *options, f"teacher.model={copy}", "teacher.devices=1"), own)
 
 
+@pytest.mark.slow
 def test_a_users_algorithm_lora_and_replay_on_two_ranks(cluster, config, model_of, tmp_path):
     options = [f"model={model_of('qwen3_moe')}", f"algorithm.name={EXAMPLE}:BestOfN", "algorithm.router_replay=r3"]
     options += ["train.lora={}", "algorithm.kl=0.1", "optimizer.lr=1e-2", "optimizer.eps=1e-5", "checkpoint.keep=1"]

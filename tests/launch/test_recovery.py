@@ -111,6 +111,7 @@ def test_restarts_are_bounded(cluster, config, monkeypatch):
     eventually(lambda: not any(alive(process.pid) for process in running("treadle.checkpoint.writer")))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_one_rank_resumes_on_two_and_the_reverse(cluster, config, model_of, monkeypatch):
     config |= {"model": model_of("qwen3_moe"), "eval": {"every": 1}}
     treadle.train(config, ["steps=1"])

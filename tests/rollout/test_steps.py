@@ -21,7 +21,7 @@ def rollout(rewards_of, **options):
         ]
 
     sections = BatchConfig(prompts=3), SamplingConfig(max_tokens=10), AlgorithmConfig(**options)
-    return Rollout(SimpleNamespace(start=collect), Draws(lambda draw: None), *sections)
+    return Rollout(SimpleNamespace(start=collect), Draws(str), *sections)
 
 
 def test_flat_groups_are_replaced_although_their_lengths_differ():

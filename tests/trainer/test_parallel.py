@@ -172,6 +172,7 @@ def test_megatron_in_bf16_keeps_fp32_masters(ranks, model_of, tmp_path):
     assert {tensor.dtype for tensor in served(ranks).values()} == {torch.bfloat16}
 
 
+@MORE
 def test_four_stages_sleep_and_wake_twenty_times(ranks, tmp_path):
     config = configure(
         tiny.save_model(tmp_path, "llama", num_hidden_layers=4),

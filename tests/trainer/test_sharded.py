@@ -103,6 +103,7 @@ def links_between(usages):
     return sum((theirs, ours) in links for ours, theirs in links) // 2
 
 
+@pytest.mark.slow
 def test_sleeping_after_each_of_twenty_steps_changes_no_bit_and_leaks_nothing(ranks, build):
     def train(after_each):
         learner = build("llama", "train.shards=2", "algorithm.kl=0.1")

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-import treadle
 from treadle.cli.arguments import ConfigFile, Overrides
+from treadle.devices import imports
 
 AllowChanges = Annotated[bool, typer.Option("--allow-changes", help="Resume although settings or data have changed.")]
 
@@ -16,4 +16,6 @@ def train(config: ConfigFile, overrides: Overrides = None, allow_changes: AllowC
 
     flags = ["checkpoint.allow_changes=true"] if allow_changes else []
     checked = load_config(config, [*(overrides or ()), *flags])  # Before torch is imported, which takes seconds.
-    treadle.train(checked)
+    with imports.for_good():
+        from treadle import launch
+    launch.train(checked)

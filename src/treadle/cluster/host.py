@@ -23,6 +23,7 @@ from typing import Any
 import cloudpickle
 import psutil
 
+from treadle.devices import imports
 from treadle.errors import InputError, RunError, WorkerLost
 
 compute_thread = ThreadPoolExecutor(1, "treadle-compute")
@@ -108,10 +109,11 @@ class Host(logging.Handler):
             sys.path.append(folder := tempfile.mkdtemp(prefix="files-", dir=place.scratch))
             for name, content in files.items():
                 Path(folder, name).write_bytes(content)
-        import torch
+        with imports.for_good():
+            import torch
 
-        from treadle.devices.rehearsal import MarkHostTensors, rehearsing
-        from treadle.groups.communicators import host_store, use_interface_of
+            from treadle.devices.rehearsal import MarkHostTensors, rehearsing
+            from treadle.groups.communicators import host_store, use_interface_of
 
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
         cores = min(cores, psutil.cpu_count(logical=False) or cores, int(place.cores or cores))
@@ -121,7 +123,8 @@ class Host(logging.Handler):
         if rehearsing():
             self._mode = MarkHostTensors
         use_interface_of(place.host)
-        self._make_worker = cloudpickle.loads(worker)
+        with imports.for_good():
+            self._make_worker = cloudpickle.loads(worker)
         self._timeout = timedelta(seconds=seconds)
         self._store = host_store(place.host, self._timeout) if place.rank == 0 else None
         return self._store.port if self._store else 0

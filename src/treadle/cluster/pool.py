@@ -107,11 +107,16 @@ def reserve(site: Site, name: str, devices: int, nodes: int | None) -> Pool:
 
     sizes = [devices // nodes] * nodes if nodes else [1] * devices
     resource, share = ("GPU", 1.0) if site.gpu else ("CPU", 0.001 if site.private else 1.0)
-    bundles = [{resource: size * share} for size in sizes]
-    placement = ray.util.placement_group(bundles, "STRICT_SPREAD" if nodes else "PACK")
-    site.stack.callback(ray.util.remove_placement_group, placement)
-    if not placement.wait(PLACE_SECONDS + site.wait):
+    roomy = [node["Resources"].get(resource, 0) >= devices * share for node in ray.nodes() if node["Alive"]]
+    # PACK alone starts on whichever node has room for one device, and spills over although another could hold all.
+    tries = [("STRICT_PACK", 0.0)] if not nodes and len(roomy) > 1 and any(roomy) else []
+    for strategy, patience in [*tries, ("STRICT_SPREAD" if nodes else "PACK", site.wait)]:
+        placement = ray.util.placement_group([{resource: size * share} for size in sizes], strategy)
+        site.stack.callback(ray.util.remove_placement_group, placement)
+        if placement.wait(PLACE_SECONDS + patience):
+            break
         ray.util.remove_placement_group(placement)
+    else:
         raise InputError(_shortage(site, name, resource, devices, nodes))
     node_of = ray.util.placement_group_table(placement)["bundles_to_node_id"]
     gpus = _gpus(placement, sizes) if site.gpu else [[None] * size for size in sizes]

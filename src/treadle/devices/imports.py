@@ -1,15 +1,28 @@
-"""Finds what a config names as `file.py:name` or `module:name`."""
+"""Imports: what a config names as `file.py:name` or `module:name`, and the large libraries."""
 
+import contextlib
 import functools
+import gc
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from treadle.errors import InputError, suggest
+
+
+@contextlib.contextmanager
+def for_good() -> Iterator[None]:
+    """Around a process's first large imports, so that the garbage collector never searches what they make."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def find(reference: str, registered: Callable[[], Mapping[str, Any]] = dict) -> Any:

@@ -3,6 +3,9 @@
 Each command runs under a keeper, which is this file run as a program. The keeper holds one end of a pipe and its
 parent the other. When the pipe closes, on purpose or because the parent died, the keeper kills the command and all
 that it started. A thread inside the command could not do that: code stuck in C never lets it run.
+
+The keeper forks once, and its first process only waits. Ray sends SIGKILL to the children of a worker that it ends, and
+that then takes the first process and leaves the second to clean up.
 """
 
 import contextlib
@@ -50,7 +53,8 @@ class Child:
     def stopped(self) -> bool:
         """Whether a signal has frozen the command."""
         with contextlib.suppress(psutil.Error):
-            return any(child.status() == psutil.STATUS_STOPPED for child in psutil.Process(self._keeper.pid).children())
+            commands = (it for second in psutil.Process(self._keeper.pid).children() for it in second.children())
+            return any(command.status() == psutil.STATUS_STOPPED for command in commands)
         return False
 
     def kill(self) -> int:
@@ -67,15 +71,25 @@ class Child:
 
 
 def _keep(command: Sequence[str], fds: Sequence[int]) -> int:
-    if sys.platform == "linux":  # Orphans become our children. Elsewhere, one that also leaves its group escapes.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    parent = os.getppid()
-    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=fds, process_group=0)
+    parent, first = os.getppid(), psutil.Process()
+    second = os.fork()
+    if not second:
+        if sys.platform == "linux":  # Orphans become our children. Elsewhere, one that also leaves its group escapes.
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=fds, process_group=0)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A scheduler may send it to every process, and then wait.
     for fd in fds:
         os.close(fd)
-    while process.poll() is None and os.getppid() == parent and not select.select([0], [], [], 0.2)[0]:
-        pass
+    if second:
+        return os.waitstatus_to_exitcode(os.waitpid(second, 0)[1])
+    with contextlib.suppress(psutil.Error):
+        while process.poll() is None and (os.getppid(), first.ppid()) == (first.pid, parent):
+            if select.select([0], [], [], 0.2)[0]:
+                break
+    return _end(process)
+
+
+def _end(process: subprocess.Popen[bytes]) -> int:
     descendants = psutil.Process().children(recursive=True)
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)

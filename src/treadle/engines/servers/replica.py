@@ -39,7 +39,7 @@ class ServerWorker:
 
     def __init__(self, config: Config, longest: int, role: str, model: str, synced: bool = False) -> None:
         self.device = pick_device()
-        self._config, self._role = config, role
+        self._config = config
         source = find_model(model, config.trust_remote_code)
         self._skeleton = empty_model(source, torch.float32)
         self.server: Server | None = start_server(config, role, source, longest, self.device, synced)
