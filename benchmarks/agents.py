@@ -48,7 +48,7 @@ def packing(model):
     batch = Batch(turns, {"weight": np.ones(len(turns) * REPLY, np.float32)})
 
     def seconds(share):
-        with mock.patch.object(scorer, "pack", lambda turns, budget, **_: pack(turns, budget, share)):
+        with mock.patch.object(scorer, "pack", lambda turns, budget, _, elastic: pack(turns, budget, share, elastic)):
             start = time.perf_counter()
             rank.update(batch, lambda scores, _: scores.logprob, 1)
             return time.perf_counter() - start

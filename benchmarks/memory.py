@@ -7,6 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import graders
 import torch
 import workloads
 
@@ -31,7 +32,7 @@ RUNS = {
 def configure(folder, name):
     (data := Path(folder, "train.jsonl")).write_text(data_files()["train.jsonl"])
     config = {"model": workloads.MODEL, "output_dir": f"{folder}/run", "steps": 2, "data": {"train": data}}
-    config |= {"rewards": [workloads.noise], "batch": {"prompts": 4}, "sampling": {"max_tokens": 8}}
+    config |= {"rewards": [graders.noise], "batch": {"prompts": 4}, "sampling": {"max_tokens": 8}}
     return load_config(config, RUNS[name])
 
 

@@ -6,6 +6,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import graders
 import workloads
 
 import treadle
@@ -35,7 +36,7 @@ def configure(workload, options, rows, folder):
         "sampling": {"max_tokens": workload.tokens},
         "optimizer": {"lr": workload.lr},
         "checkpoint": {"keep": 0},  # TRL saves nothing either.
-        **(learns or {"rewards": [workloads.noise]}),
+        **(learns or {"rewards": [graders.noise]}),
     }
 
 
@@ -47,7 +48,7 @@ def train(workload, options, rows, folder):
 
 def quickstart(workload, options, rows, folder):
     """Up to the first evaluation that reaches the goal. Evaluating is not timed."""
-    config = configure(workload, options, rows, folder) | {"rewards": [workloads.score]}
+    config = configure(workload, options, rows, folder) | {"rewards": [graders.score]}
     config["data"]["eval"] = write(Path(folder, "test.jsonl"), workloads.quickstart_rows("test.jsonl"))
     for steps in range(workloads.EVAL_EVERY, 100, workloads.EVAL_EVERY * 4):
         settings = [

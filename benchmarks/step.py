@@ -1,7 +1,7 @@
 """Treadle and TRL side by side, on the workloads of `workloads.py`.
 
 Each side runs in a fresh process. The first step warms up, and the figure is the median of the others, or for the
-quickstart the sum of all. Memory is the peak of the process and its children together, or of the GPU.
+quickstart the sum of all. Memory is the process's peak and what its children hold of their own, or the GPU's peak.
 """
 
 import argparse
@@ -30,9 +30,9 @@ def run_side(options):
     (name,), children = options.workloads, [0]
 
     def watch():
-        while not time.sleep(1):
+        while not time.sleep(5):
             with contextlib.suppress(psutil.Error):
-                children.append(sum(it.memory_info().rss for it in psutil.Process().children(recursive=True)))
+                children.append(sum(it.memory_full_info().uss for it in psutil.Process().children(recursive=True)))
 
     threading.Thread(target=watch, daemon=True).start()
     side = importlib.import_module(options.side)
@@ -87,12 +87,12 @@ def compare(name, options):
     theirs = {label: measure(label, name, options, "--side", "theirs", *it)[0] for label, it in sides.items()}
     if theirs:
         best = min(theirs, key=theirs.get)
+        print(f"  Treadle is {theirs[best] / ours:.1f} times as fast as the best.", flush=True)
+    if theirs and name == "step":
         raised, _ = measure(
-            "the best, with raised thresholds", name, options, "--side", "theirs", *sides[best], environment=RAISED
+            "with raised thresholds", name, options, "--side", "theirs", *sides[best], environment=RAISED
         )
-        print(
-            f"  Treadle is {theirs[best] / ours:.1f} times as fast, and {raised / ours:.1f} with raised thresholds.\n"
-        )
+        print(f"  Treadle is {raised / ours:.1f} times as fast as that.", flush=True)
     return None
 
 

@@ -3,6 +3,7 @@
 import itertools
 import time
 
+import graders
 import torch
 import workloads
 from datasets import Dataset
@@ -40,7 +41,7 @@ def now():
     return time.perf_counter()
 
 
-def train(workload, options, rows, folder, reward=lambda text, _: workloads.noise(text), done=lambda *_: False):
+def train(workload, options, rows, folder, reward=lambda text, _: graders.noise(text), done=lambda *_: False):
     clock, total = Clock(done), workload.prompts * workload.samples
     shared = {
         "output_dir": folder,
@@ -64,7 +65,9 @@ def train(workload, options, rows, folder, reward=lambda text, _: workloads.nois
     def rewards(completions, answer, **_):
         return [reward(completion[0]["content"], gold) for completion, gold in zip(completions, answer, strict=True)]
 
-    extras = {"train_dataset": Dataset.from_list(workloads.as_drawn(rows)), "callbacks": [clock]}
+    # Its distillation samples a row once, so each is repeated.
+    drawn = [row for row in workloads.as_drawn(rows) for _ in range(workload.samples if workload.teacher else 1)]
+    extras = {"train_dataset": Dataset.from_list(drawn), "callbacks": [clock]}
     if workload.teacher:
         config = DistillationConfig(**shared, beta=1.0, teacher_model_init_kwargs={"dtype": torch.float32})
         trainer = DistillationTrainer(options.model, workload.teacher, config, **extras)
@@ -93,11 +96,11 @@ def quickstart(workload, options, rows, folder):
             return False
         ids = model.generate(**inputs.to(DEVICE), max_new_tokens=workload.tokens, do_sample=False, use_cache=True)
         replies = tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-        scores = [workloads.score(reply, row["answer"]) for reply, row in zip(replies, held_out, strict=True)]
+        scores = [graders.score(reply, row["answer"]) for reply, row in zip(replies, held_out, strict=True)]
         return sum(scores) / len(scores) >= workloads.GOAL
 
     options.steps = 100
-    seconds, tokens = train(workload, options, rows, folder, workloads.score, done)
+    seconds, tokens = train(workload, options, rows, folder, graders.score, done)
     if len(seconds) == options.steps:
         raise SystemExit("TRL never reached the goal.")
     return seconds, tokens

@@ -2,14 +2,12 @@
 
 import json
 import random
-import zlib
 from dataclasses import dataclass
 
 from treadle.cli.questions import data_files
 from treadle.config.data import DataConfig
 from treadle.data.rows import Rows, permutation
 from treadle.data.survey import understood
-from treadle.rewards.text import f1
 
 MODEL, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 GOAL, EVAL_EVERY = 0.9, 2  # Of the quickstart: the held-out reward to reach, and the steps between looks at it.
@@ -31,19 +29,10 @@ WORKLOADS = {
     "step": Workload("GRPO, 4 prompts x 8 samples x 64 tokens"),
     "bf16": Workload("the same in bf16", precision="bf16"),
     "long": Workload("GRPO, 2 prompts of 1,000 tokens x 8 x 32", prompts=2, tokens=32, prompt_tokens=1000),
-    "distil": Workload("on-policy distillation, 16 prompts x 1 x 64", prompts=16, samples=1, teacher=TEACHER),
+    "distil": Workload("on-policy distillation, 4 x 8 x 64", teacher=TEACHER),
     "quickstart": Workload("the quickstart, to 90% held out", tokens=8, lr=2e-5),
     "generate": Workload("generation alone, 4 prompts x 8 x 8 to 128 tokens", tokens=128),
 }
-
-
-def noise(completion):
-    """A reward that differs within every group, so that neither side can skip any work."""
-    return zlib.crc32(completion.encode()) / 2**32
-
-
-def score(completion, answer):
-    return f1(completion, answer)
 
 
 def rows_of(name, file, steps, tokenizer):

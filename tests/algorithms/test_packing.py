@@ -40,6 +40,17 @@ def test_only_a_lone_turn_may_pass_the_budget(turns, budget, share):
         assert share or all(len(branch.path) == branch.length for branch in forest.branches)
 
 
+@given(batches, st.integers(1, 30))
+def test_an_elastic_budget_is_passed_by_less_than_a_turn(turns, budget):
+    for forest in pack(turns, budget, elastic=True):
+        assert len(forest.tokens) < budget + max(map(len, forest.paths))
+
+
+def test_a_prompt_that_is_longer_than_an_elastic_budget_is_computed_once():
+    turns = [turn([prompt] * 1000, [sample] * 32) for prompt in (1, 2) for sample in range(3, 11)]
+    assert [len(forest.tokens) for forest in pack(turns, 512, elastic=True)] == [1000 + 8 * 31] * 2
+
+
 @given(batches)
 def test_each_distinct_prefix_is_computed_once(turns):
     sequences = [t.context + t.ids[:-1] for t in turns if t.ids]

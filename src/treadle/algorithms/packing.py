@@ -44,10 +44,12 @@ _NONE, _ZERO = np.zeros(0, np.int64), np.zeros(1, np.int64)
 PADDING = Forest(_ZERO, _ZERO, (Branch(1, _ZERO),), _NONE, _NONE, _NONE)  # For a rank that has run out of work.
 
 
-def pack(turns: Sequence[Turn], budget: int, share: bool = True) -> list[Forest]:
+def pack(turns: Sequence[Turn], budget: int, share: bool = True, elastic: bool = False) -> list[Forest]:
     """Forests of at most `budget` tokens, but for a single turn that is longer. Each repeats the prefix that it needs.
 
-    Without `share` every turn is a branch of its own, and the budget counts them as padded to the longest.
+    Without `share` every turn is a branch of its own, and the budget counts them as padded to the longest. An
+    `elastic` budget does not count the prefix that a turn shares with the last, so a long prompt is not computed again
+    for each of its samples. A forest then passes it by less than the longest turn.
     """
     rows = _rows(turns)
     if not share:
@@ -57,7 +59,7 @@ def pack(turns: Sequence[Turn], budget: int, share: bool = True) -> list[Forest]
     for row in rows:
         shared = _common_prefix(parts[-1][-1][0], row) if share and parts else 0
         cost = len(row.inputs) - shared if share or not parts else len(parts[-1][0][0].inputs)
-        if parts and (used + cost <= budget or cost == 0):
+        if parts and (used + cost <= budget + shared * elastic or cost == 0):
             parts[-1].append((row, shared))
             used += cost
         else:

@@ -43,7 +43,7 @@ def activation_memory(device: torch.device, occupied: int, total: int) -> int:
     """Bytes to spend on a micro-batch, beside `occupied` bytes of weights and optimizer state."""
     if device.type == "cuda":
         return max(total - occupied, 0) // 2
-    return 1 << 30  # A CPU's matmuls are at full speed long before its memory runs out.
+    return 768 << 20  # A CPU's matmuls are at full speed long before its memory runs out.
 
 
 def tile_elements(device: torch.device) -> int:

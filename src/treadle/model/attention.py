@@ -16,7 +16,7 @@ from treadle.devices import kernels
 from treadle.records import Branch
 
 NAME = "treadle"
-QUERY_BLOCK = 512  # A long branch attends in blocks, so that its mask grows with its length and not with the square.
+QUERY_BLOCK = 256  # A long branch attends in blocks, so that its mask grows with its length and not with the square.
 FEW_QUERIES = 16
 
 

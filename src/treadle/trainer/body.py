@@ -12,6 +12,7 @@ from torch import Tensor
 from treadle.model.context import Context
 from treadle.model.head import Head
 from treadle.records import Forest
+from treadle.trainer.budget import Budget
 
 # It is given the hidden states that predict this rank's pairs, and returns what to run the backward pass from, if any.
 Finish = Callable[[Forest, Tensor, Head], Tensor | None]
@@ -20,7 +21,7 @@ Finish = Callable[[Forest, Tensor, Head], Tensor | None]
 class Body(Protocol):
     device: torch.device
     packs: bool  # Whether a forest's branches may have ancestors.
-    budget: int  # Tokens in a micro-batch.
+    budget: Budget  # Of a micro-batch.
     context: Context
 
     def most(self, count: int) -> int:

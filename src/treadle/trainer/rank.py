@@ -38,7 +38,7 @@ class Rank(Sending, Saving):
             "device": self.device.type,
             "precision": "bf16" if self._dtype == torch.bfloat16 else "fp32",
             "path": "fast" if self._body.packs else "plain",
-            "micro_batch_tokens": self._body.budget,
+            "micro_batch_tokens": self._body.budget.tokens,
             "threads": torch.get_num_threads(),
             **({"matmul": matmul.choice()} if self.device.type == "cpu" else {}),
         }

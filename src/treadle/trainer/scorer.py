@@ -85,7 +85,7 @@ class BodyScorer:
 
     def _forests(self, turns: Sequence[Turn]) -> list[Forest]:
         """As many on every rank, since each pass of a sharded model is a series of collectives."""
-        forests = pack(turns, self.body.budget, share=self.body.packs)
+        forests = pack(turns, self.body.budget.tokens, self.body.packs, self.body.budget.elastic)
         forests += [PADDING] * (self.body.most(len(forests)) - len(forests))
         return [self.body.context.padded(forest) for forest in forests]
 

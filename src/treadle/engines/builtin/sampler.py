@@ -28,7 +28,7 @@ def draw(logits: Tensor, requests: Sequence[Request], positions: Sequence[int]) 
         logits = logits / _column([temperature or 1 for temperature in temperatures], np.float32, logits)
     logprobs = logits.log_softmax(1)
     if any(temperatures):
-        tokens = _race(_truncate(logprobs.exp(), requests), [request.seed for request in requests], positions)
+        tokens = _race(_truncate(logits.softmax(1), requests), [request.seed for request in requests], positions)
     if not all(temperatures):
         greedy = logits.argmax(1)
         tokens = tokens.where(_column(temperatures, bool, logits)[:, 0], greedy) if any(temperatures) else greedy

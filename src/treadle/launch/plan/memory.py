@@ -9,7 +9,7 @@ from treadle.config import Config
 from treadle.config.roles import EngineConfig
 from treadle.devices.accelerator import activation_memory, tile_elements
 from treadle.launch.plan.sizes import Sizes
-from treadle.trainer.budget import fitting_tokens, token_bytes
+from treadle.trainer.budget import fitting, token_bytes
 
 PHASES = ("sampling", "training", "sync")
 MIB = 1 << 20
@@ -117,9 +117,10 @@ class Estimate:
         config, model, machine = self.config, self.work.model, self.machine
         train, size = config.train, machine.itemsize
         each = token_bytes(train, model.shape, size)
-        budget = fitting_tokens(train, each, activation_memory(machine.device, int(occupied), machine.memory))
+        budget = fitting(train, each, machine.device, activation_memory(machine.device, int(occupied), machine.memory))
+        most = budget.tokens + self.work.prompt * budget.elastic
         own = self._step_tokens() // config.batch.updates // (train.devices // train.span // train.pipeline)
-        parts: Parts = {"activations": each * max(min(budget, own), self.work.longest)}
+        parts: Parts = {"activations": each * max(min(most, own), self.work.longest)}
         parts["head"] = 16 * tile_elements(machine.device) + (0 if train.lora else model.head * size / train.tensor)
         if config.algorithm.name == "gkd" and self.work.teacher and config.teacher and not config.teacher.top_k:
             parts["head"] += self.work.teacher.head * size

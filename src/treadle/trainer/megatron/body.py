@@ -23,7 +23,7 @@ from treadle.model.routing import Choices, Routing
 from treadle.model.source import ModelSource
 from treadle.records import Forest
 from treadle.trainer.body import Finish
-from treadle.trainer.budget import micro_batch_tokens
+from treadle.trainer.budget import agree_on_budget
 from treadle.trainer.megatron import adapters
 from treadle.trainer.megatron.families import head_width, window
 from treadle.trainer.megatron.layout import layout
@@ -46,7 +46,7 @@ class MegatronBody:
             parameter.detach().zero_()
         self._frequencies, self._sharpening = _rope(source.config, device)
         self._routing: Routing | None = None
-        self.budget = self.most(micro_batch_tokens(config, source.config, dtype, self.model.parameters()))
+        self.budget = agree_on_budget(config, source.config, dtype, self.model.parameters(), self.most)
 
     def replay_routers(self) -> None:
         routers = {layer.layer_number - 1: layer.mlp.router for layer in self.model.decoder.layers}
@@ -78,7 +78,7 @@ class MegatronBody:
             data_iterator=iter(passes),
             model=self.wrapped,
             num_microbatches=len(passes),
-            seq_length=self.budget,  # Unused, since each stage tells the next the shape.
+            seq_length=self.budget.tokens,  # Unused, since each stage tells the next the shape.
             micro_batch_size=1,
             forward_only=not torch.is_grad_enabled(),
         )

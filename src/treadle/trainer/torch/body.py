@@ -18,7 +18,7 @@ from treadle.model.attention import TreePlan
 from treadle.model.policy import Policy
 from treadle.records import Forest
 from treadle.trainer.body import Finish
-from treadle.trainer.budget import micro_batch_tokens
+from treadle.trainer.budget import agree_on_budget
 from treadle.trainer.torch.sharding import ALONE, Ranks
 
 
@@ -29,7 +29,7 @@ class TorchBody:
         if self.context.size > 1 and not self.packs:
             raise InputError(f"train.context needs the fast path, which {policy.model.config.model_type} is not on.")
         shape = policy.model.config.get_text_config(decoder=True)
-        self.budget = ranks.most(micro_batch_tokens(config, shape, policy.dtype, policy.parameters()))
+        self.budget = agree_on_budget(config, shape, policy.dtype, policy.parameters(), ranks.most)
 
     def run(self, forests: Sequence[Forest], finish: Finish) -> list[NDArray[np.int16] | None]:
         routes = [self._pass(forest, finish) for forest in forests]
