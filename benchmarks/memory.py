@@ -18,7 +18,7 @@ from treadle.launch.plan.planning import make_plan
 
 RUNS = {
     "the quickstart": [],
-    "the same with no checkpoints": ["checkpoint.keep=0"],
+    "the same, saving at every step": ["checkpoint.every=1"],
     "LoRA and KL, 16 samples of 32 tokens": [
         "train.lora={}",
         "algorithm.kl=0.1",

@@ -132,19 +132,22 @@ class Estimate:
     def _trainer(self) -> dict[str, Parts]:
         config, state, frozen = self.config, self._state(), self._frozen()
         always: Parts = {"process": PROCESS[self.machine.device.type]}
+        last: Parts = {}
         working, idle = self._working(sum(state.values())), dict(state)
         if config.train.backend == "torch":
             del idle["gradients"]
         if not self._on_gpu:  # Nothing can be offloaded, and the staged copy of a checkpoint is in the same memory.
-            staged = self.checkpoint / config.train.devices if config.checkpoint.keep else 0
-            always |= {"frozen models": sum(frozen), "checkpoint": staged}
+            always["frozen models"] = sum(frozen)
+            saving = config.checkpoint
+            midway = saving.best or 0 < saving.every < (config.steps or math.inf)  # The copy stays, once it is made.
+            (always if midway else last)["checkpoint"] = self.checkpoint / config.train.devices * bool(saving.keep)
         elif max(frozen, default=0) > sum(working.values()):  # One at a time is brought in, before the update.
             working = {"frozen models": max(frozen)}
         sleeps = self._on_gpu and config.on_ray and config.colocated
         return {
             "sampling": always | ({} if sleeps else idle),
             "training": always | state | working,
-            "sync": always | ({"weights": state["weights"]} if sleeps else idle) | self._buckets(),
+            "sync": always | last | ({"weights": state["weights"]} if sleeps else idle) | self._buckets(),
         }
 
     def _buckets(self) -> Parts:
