@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL = $(BIN)/python -m pip install --quiet $(PIP_OPTIONS) --constraint constraints.txt --editable
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -19,7 +19,7 @@ interview: .venv/installed-agents
 
 # The models are tiny, so a process for each core is faster than threads.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile --durations 30 $(ARGS)
 
 test-slow test-nodes test-parallel: test-%: .venv/installed-dev
 	$(BIN)/pytest -q -m $* $(ARGS)
@@ -67,6 +67,8 @@ $(BIN)/python:
 	$(INSTALL) .
 	@touch $@
 
+# The tests import a small part of their libraries, and compiling all of it takes minutes.
+.venv/installed-dev: PIP_OPTIONS := --no-compile
 .venv/installed-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[$*]'
 	@touch $@ .venv/installed

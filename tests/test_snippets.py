@@ -110,6 +110,7 @@ def test_a_users_functions_train(page, key, name, shrunk, base_config):
     assert 0 <= line["reward"] <= 1 and line["unscored"] == 0
 
 
+@pytest.mark.slow
 def test_workers_of_your_own(capsys, monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     exec(*blocks("python", "clusters.md"), {"__name__": "__main__"})

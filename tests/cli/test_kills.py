@@ -99,6 +99,7 @@ def test_sigkill_at_seeded_moments_changes_no_bit(seed, kinds):
     assert [path.name for path in (RUN / "checkpoints").iterdir() if path.name != "step-000022"] == ["step-000024"]
 
 
+@pytest.mark.slow
 def test_a_second_signal_does_not_wait_for_the_save():
     with command("steps=9999") as process:
         until(process, "checkpoints/step-*")
@@ -112,6 +113,7 @@ def test_a_second_signal_does_not_wait_for_the_save():
         assert process.wait(20) == 130 and Shelf(RUN).steps()
 
 
+@pytest.mark.slow
 def test_no_process_of_a_private_ray_outlives_a_killed_driver():
     with command("steps=9999", "runtime=ray", "ray.device=cpu") as process:
         until(process, "checkpoints/step-*")

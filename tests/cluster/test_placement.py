@@ -13,6 +13,8 @@ from tests.processes import eventually
 from treadle.cluster import pool
 from treadle.devices.processes import Child
 
+pytestmark = pytest.mark.slow
+
 # `ray start` refuses to add a node to a cluster that is held to loopback.
 NODE = """
 import sys, time

@@ -94,6 +94,7 @@ def test_the_first_error_names_its_rank_and_phase(cluster, act, message):
     eventually(lambda: not any(map(alive, pids)))
 
 
+@pytest.mark.slow
 def test_a_missed_deadline_shows_where_the_workers_are(cluster):
     def dawdle(_):
         time.sleep(600)
@@ -103,6 +104,7 @@ def test_a_missed_deadline_shows_where_the_workers_are(cluster):
         group.run(dawdle)
 
 
+@pytest.mark.slow
 def test_a_failed_start_leaves_no_worker(cluster, tmp_path):
     def broken():
         (tmp_path / str(os.getpid())).touch()

@@ -50,6 +50,7 @@ def test_serving_a_run(config, tmp_path, engine):
     assert greedy.choices[0].logprobs.token_logprobs == pytest.approx([best], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_status_never_says_up_after_a_crash(config, tmp_path):
     (tmp_path / "c.yaml").write_text(
         yaml.safe_dump(config | {"rewards": ["repetition"], "steps": 10**6, "gateway": {"port": 0}})
@@ -68,10 +69,8 @@ def test_status_never_says_up_after_a_crash(config, tmp_path):
     assert (after["state"], after["gateway"], after["services"][0]["state"]) == ("stopped", None, "down")
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [["rollout.staleness=1"], pytest.param(["train.devices=2", "rollout.sleep_level=2"], marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [["rollout.staleness=1"], ["train.devices=2", "rollout.sleep_level=2"]])
 def test_two_hundred_clients_lose_nothing_across_twenty_updates_and_a_killed_replica(
     cluster, config, layout, monkeypatch
 ):

@@ -32,7 +32,7 @@ def assert_same_run(ours, theirs, evals=True):
     ("family", "layout"),
     [
         ("llama", [*TWO, "rollout.sleep_level=2"]),
-        ("qwen3_moe", ["train.devices=2"]),
+        pytest.param("qwen3_moe", ["train.devices=2"], marks=pytest.mark.slow),
         pytest.param("qwen3_5_text", [*TWO, "sync.transport=disk"], marks=pytest.mark.slow),
         pytest.param("gpt_oss", ["train.devices=3", "rollout.devices=2"], marks=pytest.mark.slow),
         pytest.param("gpt2", ["runtime=ray"], marks=pytest.mark.slow),

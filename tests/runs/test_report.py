@@ -61,6 +61,7 @@ def test_a_long_run_is_thinned_and_keeps_both_ends(tmp_path, monkeypatch):
         write_report([tmp_path / "absent"], tmp_path)
 
 
+@pytest.mark.slow
 def test_tensorboard_and_wandb_get_each_step_across_a_resume(resumable, monkeypatch, tmp_path, caplog):
     for name, value in {
         "MODE": "offline",

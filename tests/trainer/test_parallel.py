@@ -87,9 +87,9 @@ def assert_same_step(ranks, config, tolerance=1e-4):
     [
         ("llama", "megatron tensor=2 pipeline=2"),
         ("qwen3_moe", "megatron expert=2 pipeline=2"),
-        ("qwen3", "megatron tensor=2 context=2"),
         ("qwen3", "torch tensor=2 context=2"),
-        ("qwen3_moe", "torch expert=2 tensor=2"),
+        pytest.param("qwen3", "megatron tensor=2 context=2", marks=MORE),
+        pytest.param("qwen3_moe", "torch expert=2 tensor=2", marks=MORE),
         pytest.param("qwen2", "megatron tensor=2", marks=MORE),
         pytest.param("mistral", "megatron pipeline=2 activation_checkpointing=true", marks=MORE),
         pytest.param("llama", "megatron context=4", marks=MORE),
@@ -102,7 +102,7 @@ def assert_same_step(ranks, config, tolerance=1e-4):
     ],
 )
 @pytest.mark.parametrize(
-    "recipe", ["entropy", "jsd", pytest.param("top_k", marks=MORE), pytest.param("gspo", marks=MORE)]
+    "recipe", ["entropy", *(pytest.param(recipe, marks=MORE) for recipe in ("jsd", "top_k", "gspo"))]
 )
 def test_weights_go_in_and_out_unchanged_and_a_step_is_that_of_one_process(
     ranks, model_of, family, layout, recipe, tmp_path
@@ -129,14 +129,14 @@ def test_a_padded_vocabulary_and_scaled_rope(ranks, model_of, tmp_path, rope):
     assert_same_step(ranks, configure(model, model_of("llama"), "jsd", "megatron tensor=2"))
 
 
-@pytest.mark.parametrize("layout", ["megatron tensor=2 pipeline=2", pytest.param("torch context=2", marks=MORE)])
+@MORE
+@pytest.mark.parametrize("layout", ["megatron tensor=2 pipeline=2", "torch context=2"])
 def test_adapters_with_their_base_as_teacher(ranks, model_of, layout):
     assert_same_step(ranks, configure(model_of("llama"), model_of("llama"), "jsd", layout, "train.lora={}"))
 
 
-@pytest.mark.parametrize(
-    "layout", ["megatron tensor=2 pipeline=2 expert=2", pytest.param("torch context=2 expert=2", marks=MORE)]
-)
+@MORE
+@pytest.mark.parametrize("layout", ["megatron tensor=2 pipeline=2 expert=2", "torch context=2 expert=2"])
 def test_router_replay(ranks, model_of, layout):
     options = ["train.activation_checkpointing=true", "train.micro_batch_tokens=20", "optimizer.lr=0.1"]
     config = configure(model_of("qwen3_moe"), None, {"router_replay": "r2"}, layout, *options)
@@ -148,8 +148,8 @@ def test_router_replay(ranks, model_of, layout):
     ("before", "after"),
     [
         ("megatron tensor=2", "megatron pipeline=2"),
-        ("megatron pipeline=2", "torch tensor=2"),
-        ("torch tensor=2", "megatron tensor=2"),
+        pytest.param("megatron pipeline=2", "torch tensor=2", marks=MORE),
+        pytest.param("torch tensor=2", "megatron tensor=2", marks=MORE),
     ],
 )
 def test_a_checkpoint_of_one_layout_goes_on_in_another(ranks, model_of, before, after, tmp_path):
@@ -164,6 +164,7 @@ def test_a_checkpoint_of_one_layout_goes_on_in_another(ranks, model_of, before, 
     torch.testing.assert_close(served(ranks), expected, atol=1e-5, rtol=0)
 
 
+@MORE
 def test_megatron_in_bf16_keeps_fp32_masters(ranks, model_of, tmp_path):
     config = configure(model_of("qwen3"), None, {}, "megatron tensor=2 pipeline=2", "precision=bf16", "batch.updates=1")
     build(ranks, config).export(tmp_path)

@@ -125,7 +125,9 @@ def test_sleeping_after_each_of_twenty_steps_changes_no_bit_and_leaks_nothing(ra
         assert late[1] <= early[1] and late[2] - early[2] < 8 << 20
 
 
-@pytest.mark.parametrize("recipe", naive.RECIPES)
+@pytest.mark.parametrize(
+    "recipe", [pytest.param(it, marks=() if it in ("gspo", "jsd") else pytest.mark.slow) for it in naive.RECIPES]
+)
 def test_each_recipe_gives_its_naive_loss_and_gradients(ranks, model_of, recipe):
     config = naive.configure(model_of("llama"), model_of("qwen3"), recipe, "train.devices=4", "train.shards=2")
     ranks.call("build", config)
@@ -135,6 +137,7 @@ def test_each_recipe_gives_its_naive_loss_and_gradients(ranks, model_of, recipe)
     naive.assert_equals_naive(config, metrics, ranks.run(lambda holder: holder.seen)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.1)])
 def test_adapters_and_their_base_as_teacher_give_what_one_rank_does(ranks, model_of, precision, tolerance):
     folder = model_of("llama")
