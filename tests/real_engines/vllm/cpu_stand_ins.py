@@ -146,6 +146,7 @@ def register():
     if os.environ.get("VLLM_TARGET_DEVICE") != "cpu":
         return
     from vllm import _cpu_ops
+    from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
     from vllm.platforms import CpuArchEnum
     from vllm.platforms.cpu import CpuPlatform
     from vllm.v1.worker.cpu_worker import CPUWorker
@@ -156,3 +157,4 @@ def register():
     # Only on x86 does it insist on Triton.
     CpuPlatform.get_cpu_architecture = classmethod(lambda _: CpuArchEnum.OTHER)
     CPUWorker.sleep = sleep
+    RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
