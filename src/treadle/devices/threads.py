@@ -20,7 +20,8 @@ _CLOSE_SECONDS = 10
 class Background(Executor):
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
-        self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        # Not a SimpleQueue, whose `get` waits for ever if its timeout runs out during a signal's handler.
+        self._work: queue.Queue[Callable[[], None]] = queue.Queue()
         self._thread = threading.Thread(target=self._loop.run_forever, name="treadle-loop", daemon=True)
         self._thread.start()
 

@@ -61,8 +61,9 @@ def serve(name: str, overrides: Sequence[str]) -> None:
         stack.callback(background.cancel_all)
         registry = Registry(engine, name, None)
         background.start(registry.watch())
-        print(front.start(engine, lambda: registry.services, background, stack).url, flush=True)
+        url = front.start(engine, lambda: registry.services, background, stack).url
         with (preemption := Preemption("Stopping.")).listening(), suppress(Preempted):
+            print(url, flush=True)
             background.run(asyncio.Event().wait(), preemption.check)
 
 
