@@ -33,8 +33,9 @@ def first_step(model, file):
     with tempfile.TemporaryDirectory() as folder:
         config = {"model": model, "output_dir": folder, "steps": 1, "data": {"train": file}, "rewards": ["f1"]}
         config |= {"batch": {"prompts": 1, "samples": 2}, "sampling": {"max_tokens": 2}, "checkpoint": {"keep": 0}}
-        treadle.train(config)
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+        ended = (treadle.train(config).output_dir / "metrics.jsonl").stat().st_mtime
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    print(json.dumps([ended, peak]))
 
 
 def main():
@@ -54,11 +55,9 @@ def main():
             for batch in batches:
                 writer.write(batch)
         for file in (small, large, packed):
-            start, command = time.perf_counter(), [sys.executable, __file__, "--model", options.model, "--file", file]
-            peak = int(subprocess.run(command, check=True, capture_output=True).stdout)
-            print(
-                f"{file.name:<14} {time.perf_counter() - start:5.1f} s to the end of one step, {peak / 2**30:.2f} GiB"
-            )
+            start, command = time.time(), [sys.executable, __file__, "--model", options.model, "--file", file]
+            ended, peak = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+            print(f"{file.name:<14} {ended - start:5.1f} s to the end of one step, {peak / 2**30:.2f} GiB")
     return None
 
 
