@@ -104,6 +104,7 @@ def test_two_hundred_clients_lose_nothing_across_twenty_updates_and_a_killed_rep
     assert min(asked.result()) > 1 and [event["event"] for event in rows(result, "events")] == ["restart"]
 
 
+@pytest.mark.slow
 def test_running_ahead_is_bounded_and_a_resume_trains_each_prompt_once(cluster, resumable, monkeypatch):
     options = ["rollout.staleness=2", "ray.device=cpu", "steps=8", "checkpoint.every=3", "sampling.max_tokens=30"]
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
