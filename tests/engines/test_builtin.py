@@ -9,6 +9,7 @@ import torch
 from tests import tiny
 from treadle import InputError
 from treadle.config.roles import RolloutConfig
+from treadle.devices import matmul
 from treadle.engines.builtin import cache_plan, fast
 from treadle.engines.builtin.engine import BuiltinEngine
 from treadle.model.loading import load_policy
@@ -131,7 +132,9 @@ def test_requests_join_abort_and_cancel_in_flight(model_of, family):
 
 
 @BOTH_PATHS
-def test_new_weights_reach_running_samples_and_no_old_prefix_survives(model_of, family):
+@pytest.mark.parametrize("library", matmul.CHOICES if matmul._has_onednn() else ["default"])
+def test_new_weights_reach_running_samples_and_no_old_prefix_survives(model_of, family, library, monkeypatch):
+    monkeypatch.setattr(matmul, "choice", lambda: library)  # With oneDNN, the engine has packed copies to forget.
     bench, request = Bench(model_of(family)), Request("", tuple(range(10, 30)), 0, 20)
     newer = tiny.stock(model_of(family))
     with torch.no_grad():

@@ -11,7 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle.devices.allocator import keep_freed_memory, return_freed_memory
+from treadle.devices.matmul import limit_caches
 from treadle.errors import InputError
+
+CPU_WORKSPACE = 768 << 20  # Bytes. A CPU's matmuls are at full speed long before its memory runs out.
 
 
 def pick_device() -> torch.device:
@@ -22,6 +25,7 @@ def prepare_device() -> torch.device:
     """`pick_device`, for a process that is about to load a model."""
     if (device := pick_device()).type == "cpu":
         keep_freed_memory()
+        limit_caches()
     return device
 
 
@@ -43,7 +47,7 @@ def activation_memory(device: torch.device, occupied: int, total: int) -> int:
     """Bytes to spend on a micro-batch, beside `occupied` bytes of weights and optimizer state."""
     if device.type == "cuda":
         return max(total - occupied, 0) // 2
-    return 768 << 20  # A CPU's matmuls are at full speed long before its memory runs out.
+    return CPU_WORKSPACE
 
 
 def tile_elements(device: torch.device) -> int:

@@ -8,6 +8,8 @@ from torch.nn.attention.varlen import varlen_attn
 
 def fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
     """[batch, heads, tokens, width] throughout, with perhaps fewer heads of keys, and an additive mask."""
+    if query.is_cpu and query.dtype == torch.bfloat16:  # There, the bf16 kernel's backward pass takes twice as long.
+        return fused_attention(query.float(), key.float(), value.float(), mask.float(), scale).to(query.dtype)
     repeats = query.shape[1] // key.shape[1]
     if repeats > 1 and not query.is_cpu:  # CUDA's fused kernels take a mask or shared heads, but not both.
         key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)

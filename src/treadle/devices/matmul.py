@@ -1,4 +1,4 @@
-"""The fastest way to multiply fp32 matrices on this CPU.
+"""The fastest way to multiply matrices on this CPU.
 
 On some processors torch's default library reaches half of oneDNN's speed. The two differ in rounding, so the choice is
 measured once for a machine, cached, and stored with each run.
@@ -11,9 +11,10 @@ import os
 import platform
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +27,7 @@ FEW_ROWS = 48
 
 
 def _onednn(x: Tensor, weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(_rows_first(x), weight, None, "none", [], "")
 
 
 def _has_onednn() -> bool:
@@ -36,17 +37,62 @@ def _has_onednn() -> bool:
         return False
 
 
+def _rows_first(x: Tensor) -> Tensor:
+    """`x.contiguous()`. A channel shuffle is torch's one vectorised transposition, and three times as fast."""
+    if x.ndim != 2 or x.is_contiguous() or not x.T.is_contiguous():
+        return x.contiguous()
+    channels = x.T.view(1, 1, 1, -1).permute(0, 3, 1, 2)
+    return F.channel_shuffle(channels, x.shape[1]).view(x.shape)
+
+
+class Packed:
+    """Copies of weights in oneDNN's own layout, which it would otherwise make anew for every token.
+
+    They hold only until the weights change. Those that would pass `room` bytes are left as they are.
+    """
+
+    current: ClassVar[ContextVar["Packed | None"]] = ContextVar("packed", default=None)
+
+    def __init__(self, room: int) -> None:
+        self._room = room
+        self._copies: dict[tuple[int, torch.Size], tuple[Tensor, Tensor]] = {}
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        token = self.current.set(self)
+        try:
+            yield
+        finally:
+            self.current.reset(token)
+
+    def of(self, weight: Tensor) -> Tensor | None:
+        if (key := (weight.data_ptr(), weight.shape)) not in self._copies:
+            if weight.nbytes > self._room or not _can_pack(weight.dtype):
+                return None
+            self._room -= weight.nbytes
+            # Holding the weight keeps any other from taking its address.
+            self._copies[key] = weight, torch.ops.mkldnn._reorder_linear_weight(weight, FEW_ROWS)
+        return self._copies[key][1]
+
+
+def _can_pack(dtype: torch.dtype) -> bool:
+    return choice() == "onednn" and (dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 def product(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T`, outside autograd."""
-    if not (x.is_cpu and x.dtype == torch.float32 and x.numel()):
+    if not (x.is_cpu and x.numel()):
+        return F.linear(x, weight)
+    if (packed := Packed.current.get()) and (copy := packed.of(weight)) is not None:
+        return _onednn(x, copy)
+    if x.dtype != torch.float32:
         return F.linear(x, weight)
     multiply = _onednn if choice() == "onednn" else F.linear
     *leading, width = x.shape
     if x.numel() > FEW_ROWS * width:
         return multiply(x, weight)
     # Both libraries rearrange their second operand on every call, so in decoding that had better be the small one.
-    # The extra dimension keeps the copy off torch's slow path for transposed matrices.
-    return multiply(weight, x.reshape(-1, width)).T[None].contiguous().view(*leading, -1)
+    return _rows_first(multiply(weight, x.reshape(-1, width)).T).view(*leading, -1)
 
 
 class _Product(torch.autograd.Function):
@@ -66,20 +112,28 @@ class _Product(torch.autograd.Function):
 
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
+        if self.bias is not None and input.dtype != torch.float32:  # Added afterwards, it would round twice.
+            return super().forward(input)
         if not torch.is_grad_enabled():
             output = product(input, self.weight)
-        elif choice() == "onednn" and input.numel():
+        elif choice() == "onednn" and input.numel() and input.dtype == torch.float32:
             output = _Product.apply(input, self.weight)
         else:
             return super().forward(input)
         return output if self.bias is None else output + self.bias
 
 
+def limit_caches() -> None:
+    """oneDNN keeps code for the last 1,024 shapes, a few hundred MB, and each micro-batch brings new ones."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "128")
+
+
 def use_fastest(model: nn.Module) -> None:
-    """Turn a model's plain fp32 linear layers on the CPU into `Linear`. Their parameters stay as they are."""
+    """Turn a model's plain linear layers on the CPU into `Linear`. Their parameters stay as they are."""
     for module in model.modules():
         plain = type(module) is nn.Linear and "forward" not in vars(module)  # Tensor parallelism wraps its own.
-        if plain and module.weight.is_cpu and module.weight.dtype == torch.float32:
+        if plain and module.weight.is_cpu:
             module.__class__ = Linear
 
 

@@ -183,9 +183,9 @@ class _Score(torch.autograd.Function):
         hidden, weight, bias, *saved = ctx.saved_tensors
         head = replace(ctx.head, weight=weight, bias=bias)
         for_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        for_weight = (
-            (torch.zeros_like if head.vocabulary else torch.empty_like)(weight) if ctx.needs_input_grad[1] else None
-        )
+        # Adding to the gradient of earlier micro-batches spares a second tensor of that size.
+        earlier = weight.grad if ctx.needs_input_grad[1] and weight.is_leaf else None
+        for_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] and earlier is None else earlier
         for_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         grads = tuple(None if grad is None else grad * (head.scale / head.temperature) for grad in grads)
         for part in head.slices(hidden):
@@ -199,10 +199,10 @@ class _Score(torch.autograd.Function):
             for_logits, part = for_logits.to(weight.dtype), head.rows(part)
             for_hidden += product(for_logits, weight[part].T)
             if for_weight is not None:
-                for_weight[part] = product(for_logits.T, hidden.T)
+                for_weight[part].add_(product(for_logits.T, hidden.T))
             if for_bias is not None:
                 for_bias[part] = for_logits.sum(0)
-        return for_hidden.to(hidden.dtype), for_weight, for_bias, None, None, None
+        return for_hidden.to(hidden.dtype), for_weight if earlier is None else None, for_bias, None, None, None
 
 
 def _for_logits(logits: Tensor, part: slice, teacher: Any, saved: list[Tensor], grads: tuple[Any, ...]) -> Tensor:

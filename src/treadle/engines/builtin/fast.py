@@ -15,8 +15,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from treadle.devices import graphs
-from treadle.devices.accelerator import upload
+from treadle.devices import graphs, matmul
+from treadle.devices.accelerator import CPU_WORKSPACE, upload
 from treadle.engines.builtin.cache_plan import ROW_SAMPLES, CachePlan, Row, lay_out, lay_out_rounded
 from treadle.engines.builtin.slots import Node, Slots
 from treadle.engines.sample import Sample
@@ -49,10 +49,10 @@ class FastDecoder:
 
     def clear(self) -> None:
         self._graphs.forget()
+        self._packed = matmul.Packed(CPU_WORKSPACE)
         self._slots = Slots(self._capacity)
-        self._cache: dict[
-            int, tuple[Tensor, Tensor]
-        ] = {}  # By layer: the keys and values of `_size` slots and a spare.
+        # By layer: the keys and values of `_size` slots and a spare.
+        self._cache: dict[int, tuple[Tensor, Tensor]] = {}
         self._size = 0
         self._experts: NDArray[np.int16] | None = None  # By slot.
         self._seats: dict[Sample, _Seat] = {}
@@ -84,6 +84,11 @@ class FastDecoder:
         self._slots.release(seat.node)
 
     def logits(self, samples: Sequence[Sample]) -> Tensor:
+        with self._packed.in_use():
+            return self._policy.head.logits(self._pass(samples))
+
+    def _pass(self, samples: Sequence[Sample]) -> Tensor:
+        """Each sample's last hidden state."""
         seats, fresh = [self._seats[sample] for sample in samples], self._slots.take(len(samples))
         for seat, slot in zip(seats, fresh, strict=True):
             seat.own[seat.used] = slot
@@ -97,12 +102,12 @@ class FastDecoder:
         if self._graphs.working and not branches and (layout := lay_out_rounded(rows, GRAPH_KEYS)):
             padding = np.tile([[0], [0], [self._size]], len(layout[0]) - len(samples))  # It writes to the spare slot.
             inputs = upload([np.concatenate([pack, padding], axis=1), *layout], self._policy.device)
-            return self._policy.head.logits(self._graphs.call(self._hidden, inputs)[: len(samples)])
+            return self._graphs.call(self._hidden, inputs)[: len(samples)]
         with self._routing.watching() if self._routing else contextlib.nullcontext() as choices:
             hidden = self._hidden(*upload([pack, *lay_out(rows)], self._policy.device), prefixes=branches)
         if choices:
             self._note_experts(choices.array(), pack[2], samples)
-        return self._policy.head.logits(hidden[-len(samples) :])
+        return hidden[-len(samples) :]
 
     def _hidden(self, pack: Tensor, *layout: Tensor, prefixes: Sequence[Branch] = ()) -> Tensor:
         tokens, positions, slots = pack

@@ -7,7 +7,7 @@ import torch
 
 from treadle.config import Config
 from treadle.config.roles import EngineConfig
-from treadle.devices.accelerator import activation_memory, tile_elements
+from treadle.devices.accelerator import CPU_WORKSPACE, activation_memory, tile_elements
 from treadle.launch.plan.sizes import Sizes
 from treadle.trainer.budget import fitting, token_bytes
 
@@ -162,6 +162,8 @@ class Estimate:
         own: Parts = {"process": PROCESS[machine.device.type]} if config.on_ray else {}
         weights: Parts = {"weights": model.parameters * machine.itemsize / role.tensor} if config.on_ray else {}
         awake = own | weights | {"cache": self._cache(name, role, each, role.share(beside), sum(weights.values()))}
+        if name == "rollout" and role.engine == "builtin" and not self._on_gpu:
+            awake["packed weights"] = min(model.parameters * machine.itemsize / role.tensor, CPU_WORKSPACE)
         if name == "teacher":
             return dict.fromkeys(PHASES, awake)
         asleep = own | (weights if config.rollout.sleep_level == 1 else {})
