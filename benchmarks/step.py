@@ -81,19 +81,29 @@ def compare(name, options):
         print(
             f"  The floor is {least:.1f} s, at {rate / 1e9:.0f} GFLOP/s. Treadle takes {ours / least:.2f} times that."
         )
-    sides = {f"TRL, micro-batch {size}": ["--micro-batch", str(size)] for size in options.micro_batches}
+    return compete(name, options, ours)
+
+
+def compete(name, options, ours):
+    """Each further option of TRL's is tried on top of the best so far."""
+    workload, tried = workloads.WORKLOADS[name], []
+
+    def attempt(label, arguments, environment=()):
+        seconds, _ = measure(label, name, options, "--side", "theirs", *arguments, environment=environment)
+        tried.append((seconds, arguments))
+        return seconds
+
     if name == "generate":
-        sides = {"generate": [], "continuous batching": ["--continuous"]}
-    theirs = {label: measure(label, name, options, "--side", "theirs", *it)[0] for label, it in sides.items()}
-    if theirs:
-        best = min(theirs, key=theirs.get)
-        print(f"  Treadle is {theirs[best] / ours:.1f} times as fast as the best.", flush=True)
-    if theirs and name == "step":
-        raised, _ = measure(
-            "with raised thresholds", name, options, "--side", "theirs", *sides[best], environment=RAISED
-        )
+        attempt("generate", [])
+    for size in () if name == "generate" else options.micro_batches or workload.micro_batches:
+        attempt(f"TRL, micro-batch {size}", ["--micro-batch", str(size)])
+    if workload.precision == "fp32" and not workload.teacher:  # In bf16, it would round the master weights.
+        attempt("with continuous batching", [*min(tried)[1], "--continuous"])
+    best, arguments = min(tried)
+    print(f"  Treadle is {best / ours:.1f} times as fast as the best.", flush=True)
+    if name == "step":
+        raised = attempt("with raised thresholds", arguments, RAISED)
         print(f"  Treadle is {raised / ours:.1f} times as fast as that.", flush=True)
-    return None
 
 
 def main():
@@ -102,7 +112,7 @@ def main():
     parser.add_argument("--workloads", nargs="+", choices=workloads.WORKLOADS, default=list(workloads.WORKLOADS))
     parser.add_argument("--model", default=workloads.MODEL)
     parser.add_argument("--steps", type=int, default=4, help="the first of them warms up")
-    parser.add_argument("--micro-batches", type=int, nargs="*", default=[2, 4, 8], help="the ones that TRL tries")
+    parser.add_argument("--micro-batches", type=int, nargs="+", help="for TRL to try, in place of each workload's own")
     one = parser.add_argument_group("to run one side of one workload in this process, and print JSON")
     one.add_argument("--side", choices=["ours", "theirs"])
     one.add_argument("--micro-batch", type=int, default=2)

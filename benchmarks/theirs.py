@@ -18,6 +18,8 @@ from transformers import (
 from trl import DistillationConfig, DistillationTrainer, GRPOConfig, GRPOTrainer
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# Of continuous batching. Left to itself on a CPU, it sizes its cache by the whole memory.
+PAGES = {"page_size": 16, "num_blocks": 1280, "max_batch_tokens": 256} if DEVICE == "cpu" else {}
 
 
 class Clock(TrainerCallback):
@@ -69,12 +71,17 @@ def train(workload, options, rows, folder, reward=lambda text, _: graders.noise(
     drawn = [row for row in workloads.as_drawn(rows) for _ in range(workload.samples if workload.teacher else 1)]
     extras = {"train_dataset": Dataset.from_list(drawn), "callbacks": [clock]}
     if workload.teacher:
-        config = DistillationConfig(**shared, beta=1.0, teacher_model_init_kwargs={"dtype": torch.float32})
+        config = DistillationConfig(**shared, beta=1.0, teacher_model_init_kwargs={"dtype": "float32"})
         trainer = DistillationTrainer(options.model, workload.teacher, config, **extras)
     else:
-        trainer = GRPOTrainer(
-            options.model, rewards, GRPOConfig(**shared, num_generations=workload.samples, beta=0), **extras
+        config = GRPOConfig(
+            **shared,
+            num_generations=workload.samples,
+            beta=0,
+            use_transformers_continuous_batching=options.continuous,
+            transformers_continuous_batching_config=PAGES,
         )
+        trainer = GRPOTrainer(options.model, rewards, config, **extras)
     trainer.train()
     tokens = [
         line["completions/mean_length"] * total
@@ -133,7 +140,7 @@ def _padded(model, tokenizer, steps):
 
 
 def _continuous(model, steps):
-    settings = ContinuousBatchingConfig(page_size=16, num_blocks=1024, max_batch_tokens=256)
+    settings = ContinuousBatchingConfig(**PAGES)
     with model.continuous_batching_context_manager(
         model.generation_config, continuous_batching_config=settings
     ) as manager:

@@ -23,14 +23,15 @@ class Workload:
     precision: str = "fp32"
     teacher: str | None = None
     lr: float = 1e-6
+    micro_batches: tuple[int, ...] = (4, 16)  # The ones that TRL tries.
 
 
 WORKLOADS = {
-    "step": Workload("GRPO, 4 prompts x 8 samples x 64 tokens"),
+    "step": Workload("GRPO, 4 prompts x 8 samples x 64 tokens", micro_batches=(2, 16)),
     "bf16": Workload("the same in bf16", precision="bf16"),
-    "long": Workload("GRPO, 2 prompts of 1,000 tokens x 8 x 32", prompts=2, tokens=32, prompt_tokens=1000),
+    "long": Workload("GRPO, 2 prompts of 1,000 tokens x 8 x 32", 2, 8, 32, prompt_tokens=1000, micro_batches=(2,)),
     "distil": Workload("on-policy distillation, 4 x 8 x 64", teacher=TEACHER),
-    "quickstart": Workload("the quickstart, to 90% held out", tokens=8, lr=2e-5),
+    "quickstart": Workload("the quickstart, to 90% held out", tokens=8, lr=2e-5, micro_batches=(8, 32)),
     "generate": Workload("generation alone, 4 prompts x 8 x 8 to 128 tokens", tokens=128),
 }
 
