@@ -87,6 +87,7 @@ def check(faults, config, layout, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_an_engine_a_writer_and_a_trainer_rank_are_lost_in_one_run(cluster, config, monkeypatch):
     check({1: ("engine", KILL), 3: ("writer", KILL), 5: ("trainer", KILL)}, config, TWO, monkeypatch)
 
