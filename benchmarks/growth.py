@@ -16,6 +16,7 @@ from pathlib import Path
 import ours
 import psutil
 import torch
+import transformers
 import workloads
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -72,8 +73,12 @@ def age(options):
 
 
 def ray(options):
-    base = show("4 x 8 x 64, in one process", measure(options, "runtime=embedded"))
-    show("on Ray (the driver's memory)", measure(options, "runtime=ray"), base)
+    """The sides take turns, because a machine's speed drifts by more than they differ."""
+    lines = {"embedded": [], "ray": []}
+    for runtime in ("embedded", "ray", "ray", "embedded") * 2:
+        lines[runtime] += measure(options, f"runtime={runtime}")
+    base = show("4 x 8 x 64, in one process", lines["embedded"])
+    show("on Ray (the driver's memory)", lines["ray"], base)
 
 
 if __name__ == "__main__":
@@ -87,6 +92,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if options.run:
         sys.exit(run(options))
+    transformers.logging.disable_progress_bar()
     print(f"{'':<28}{'seconds':>8}{'tokens':>8}{'GiB':>7}   and each as a ratio")
     for name in options.parts:
         parts[name](options)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 import treadle
 from tests.processes import alive, descendants, eventually
 from treadle.cluster.connection import _connect
+from treadle.devices import allocator
 from treadle.devices.processes import Child
 
 
@@ -133,3 +134,16 @@ def test_a_workers_children_end_with_it_although_ray_goes_on(cluster):
     started = descendants(worker)
     group.close()
     eventually(lambda: not any(map(alive, started)), 10)
+
+
+def tensor_is_in_the_kept_heap(_):
+    allocator.keep_freed_memory()
+    tensor = torch.empty(1 << 20, device="cpu")
+    heaps = [it.addr.split("-") for it in psutil.Process().memory_maps(grouped=False) if it.path == "[heap]"]
+    return any(int(start, 16) <= tensor.data_ptr() < int(end, 16) for start, end in heaps)
+
+
+@pytest.mark.skipif(not allocator.glibc(), reason="needs glibc")
+def test_a_worker_on_a_cpu_keeps_freed_memory(cluster):
+    with started(cluster, 1) as group:
+        assert group.run(tensor_is_in_the_kept_heap) == [True]

@@ -43,7 +43,7 @@ class Cluster:
         with contextlib.ExitStack() as stack:
             if not ray.is_initialized():
                 if address in (None, "", "local"):
-                    address = stack.enter_context(private_ray())
+                    address = stack.enter_context(private_ray(device == "cpu" or not _has_gpu()))
                 stack.callback(connected.shutdown)
                 _connect(str(address))
             if private := MARK in ray.cluster_resources():
@@ -69,6 +69,12 @@ class Cluster:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _has_gpu() -> bool:
+    import torch
+
+    return torch.cuda.device_count() > 0  # Unlike `is_available`, this does not start CUDA.
 
 
 def _connect(address: str) -> None:

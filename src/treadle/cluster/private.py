@@ -14,6 +14,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from treadle.devices.allocator import ONE_ARENA
 from treadle.devices.processes import Child
 from treadle.errors import RunError
 
@@ -27,7 +28,7 @@ QUIET = {
 
 
 @contextlib.contextmanager
-def private_ray() -> Iterator[str]:
+def private_ray(on_cpu: bool) -> Iterator[str]:
     """Gives its address. Until the block ends, this process is set up to connect to it."""
     import ray  # noqa: F401  Now, so that the settings below do not become its defaults for good.
 
@@ -41,7 +42,7 @@ def private_ray() -> Iterator[str]:
         # Where this file is missing, Ray asks the clouds' metadata services where it runs, even with statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         ours, theirs = Pipe()
-        with theirs:
+        with theirs, _environment(ONE_ARENA if on_cpu else {}):
             command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), home]
             stack.callback(Child(command, [theirs.fileno()]).kill)
         address = None

@@ -11,6 +11,8 @@ import psutil
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _MADV_HUGEPAGE = 14
+# A thread keeps the arena that it first used. A process that has threads before `keep_freed_memory` starts with this.
+ONE_ARENA = {"MALLOC_ARENA_MAX": "1"}
 
 
 def glibc() -> ctypes.CDLL | None:
