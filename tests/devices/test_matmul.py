@@ -31,8 +31,21 @@ def test_any_shape_and_layout(library, dtype, packed, monkeypatch):
             assert torch.equal(matmul.product(x, weight).double(), x.double() @ weight.double().T)
 
 
-def test_packed_copies_stay_within_their_room_and_their_block(monkeypatch):
-    monkeypatch.setattr(matmul, "choice", lambda: "onednn")
+@pytest.mark.parametrize(
+    ("wins", "choice"), [([True], "onednn"), ([False, True], "mixed"), ([False, False], "default")]
+)
+def test_onednn_is_chosen_where_it_wins(wins, choice, monkeypatch):
+    def beats(challenger, holder):
+        assert torch.equal(torch.stack(challenger()), torch.stack(holder()))
+        return wins.pop(0)
+
+    monkeypatch.setattr(matmul, "_beats", beats)
+    assert matmul._measure() == choice
+
+
+@pytest.mark.parametrize("library", ["mixed", "onednn"])
+def test_packed_copies_stay_within_their_room_and_their_block(library, monkeypatch):
+    monkeypatch.setattr(matmul, "choice", lambda: library)
     x, weights = torch.ones(1, 4), [torch.ones(4, 4) for _ in range(3)]
 
     def first_outputs():

@@ -1,7 +1,7 @@
 """The fastest way to multiply matrices on this CPU.
 
-On some processors torch's default library reaches half of oneDNN's speed. The two differ in rounding, so the choice is
-measured once for a machine, cached, and stored with each run.
+On some processors torch's default library reaches half of oneDNN's speed, and on others it loses only in decoding. The
+two differ in rounding, so the choice is measured once for a machine, cached, and stored with each run.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import hashlib
 import os
 import platform
 import tempfile
-import time
+import timeit
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from treadle.errors import InputError
 
-CHOICES = ("default", "onednn")
+CHOICES = ("default", "mixed", "onednn")  # The second has oneDNN for decoding alone.
 FEW_ROWS = 48
 
 
@@ -71,12 +71,16 @@ class Packed:
                 return None
             self._room -= weight.nbytes
             # Holding the weight keeps any other from taking its address.
-            self._copies[key] = weight, torch.ops.mkldnn._reorder_linear_weight(weight, FEW_ROWS)
+            self._copies[key] = weight, _pack(weight)
         return self._copies[key][1]
 
 
+def _pack(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, FEW_ROWS)
+
+
 def _can_pack(dtype: torch.dtype) -> bool:
-    return choice() == "onednn" and (dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return choice() != "default" and (dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
@@ -87,7 +91,10 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
         return _onednn(x, copy)
     if x.dtype != torch.float32:
         return F.linear(x, weight)
-    multiply = _onednn if choice() == "onednn" else F.linear
+    return _unpacked(_onednn if choice() == "onednn" else F.linear, x, weight)
+
+
+def _unpacked(multiply: Callable[[Tensor, Tensor], Tensor], x: Tensor, weight: Tensor) -> Tensor:
     *leading, width = x.shape
     if x.numel() > FEW_ROWS * width:
         return multiply(x, weight)
@@ -168,14 +175,16 @@ def _write_once(path: Path, make_text: Callable[[], str]) -> None:
 
 
 def _measure() -> str:
-    x, weights = torch.ones(512, 576), [torch.ones(1536, 576) for _ in range(3)]
+    many, few, weights = torch.ones(512, 576), torch.ones(8, 576), [torch.ones(1536, 576) for _ in range(3)]
+    if _beats(lambda: [_onednn(many, it) for it in weights], lambda: [F.linear(many, it) for it in weights]):
+        return "onednn"
+    copies = [_pack(weight) for weight in weights]
+    if _beats(lambda: [_onednn(few, it) for it in copies], lambda: [_unpacked(F.linear, few, it) for it in weights]):
+        return "mixed"
+    return "default"
 
-    def seconds(multiply: Callable[[Tensor, Tensor], Tensor]) -> float:
-        start = time.perf_counter()
-        for weight in weights:
-            multiply(x, weight)
-        return time.perf_counter() - start
 
-    default, onednn = zip(*((seconds(F.linear), seconds(_onednn)) for _ in range(9)), strict=True)
-    # The margin keeps noise from deciding between two that are about as fast.
-    return "onednn" if min(default) > 1.25 * min(onednn) else "default"
+def _beats(challenger: Callable[[], object], holder: Callable[[], object]) -> bool:
+    """The margin keeps noise from deciding between two that are about as fast."""
+    ours, theirs = zip(*([timeit.timeit(it, number=1) for it in (challenger, holder)] for _ in range(9)), strict=True)
+    return min(theirs) > 1.25 * min(ours)
