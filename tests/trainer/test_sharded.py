@@ -2,6 +2,7 @@
 
 import gc
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -14,8 +15,10 @@ from tests.algorithms.test_recipes import step
 from tests.trainer.test_equivalence import TEMPERATURE, TURNS, WEIGHTS, relative_error, stock_gradients
 from treadle.cluster.waiting import wait
 from treadle.config import load_config
+from treadle.errors import InputError
 from treadle.records import Batch
 from treadle.trainer.remote import RemoteLearner, RemoteScorer
+from treadle.trainer.torch import sharding
 from treadle.trainer.torch.rank import start_rank
 
 BATCH = Batch(TURNS, {"weight": WEIGHTS})
@@ -69,6 +72,7 @@ def lopsided_gradients(ranks):
         ("qwen3_moe", "train.activation_checkpointing=true"),
         ("gpt2", "train.shards=1"),
         ("qwen3_5_text", "train.shards=4"),
+        ("openai-gpt", "train.shards=2"),  # It does not declare its layers.
         *(pytest.param(family, "train.shards=4", marks=pytest.mark.slow) for family in tiny.FAMILIES),
     ],
 )
@@ -79,6 +83,13 @@ def test_uneven_and_empty_ranks_give_stock_gradients(ranks, build, model_of, fam
     assert relative_error(lopsided_gradients(ranks), theirs) < 1e-4
     norm = torch.cat([gradient.flatten() for gradient in theirs.values()]).norm().item()
     assert learner.update(Batch((), {"weight": WEIGHTS[:0]}), logprob, 1).grad_norm == pytest.approx(norm, rel=1e-4)
+
+
+def test_a_model_without_layers_is_refused():
+    model = torch.nn.Linear(1, 1)
+    model._no_split_modules, model.config = ["Missing"], SimpleNamespace(model_type="flat")
+    with pytest.raises(InputError, match="flat has no list of layers"):
+        sharding._layers(model)
 
 
 def test_bf16_reduces_in_fp32_and_sends_bf16(ranks, build, model_of):

@@ -18,6 +18,7 @@ from treadle.checkpoint.tensors import Shard
 from treadle.config.roles import TrainConfig
 from treadle.devices.matmul import use_fastest
 from treadle.devices.offload import local
+from treadle.errors import InputError
 from treadle.groups.world import World
 from treadle.model import parallel
 from treadle.model.context import WHOLE, Context
@@ -110,7 +111,7 @@ class ShardedRanks(Ranks):
             sharded.set_gradient_divide_factor(self.averaged)
             # gloo cannot scale as it reduces. With nobody to reduce with, FSDP would then divide wrongly.
             sharded.set_force_sum_reduction_for_comms(self.shards * self._tensor.size() > self._expert_degree)
-        for layer in reversed([m for m in model.modules() if type(m).__name__ in (model._no_split_modules or ())]):
+        for layer in reversed(_layers(model)):
             fully_shard(layer, mesh=self._mesh, mp_policy=precision)
         # The root keeps the embeddings and the head gathered after its forward pass, which is when the head runs.
         fully_shard(model, mesh=self._mesh, mp_policy=precision, reshard_after_forward=False)
@@ -130,6 +131,15 @@ class ShardedRanks(Ranks):
                 whole.copy_(values[name])
             dist.broadcast(whole, 0)
             local(target).copy_(whole[Shard(name, (), parallel.corner(target), local(target)).box])
+
+
+def _layers(model: Any) -> list[nn.Module]:
+    """Never empty. Our backward pass starts below the root's output, so only a layer's hook has FSDP reduce at all."""
+    if declared := [it for it in model.modules() if type(it).__name__ in (model._no_split_modules or ())]:
+        return declared
+    if stacks := [it for it in model.modules() if isinstance(it, nn.ModuleList) and len(it)]:
+        return list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters())))
+    raise InputError(f"{model.config.model_type} has no list of layers to shard. Train it with train.devices=1.")
 
 
 def _mesh(device: torch.device, **sizes: int) -> DeviceMesh:
