@@ -46,7 +46,7 @@ class Sglang(Dialect):
             "enable-return-routed-experts": launch.experts,
             "custom-weight-loader": "treadle_bucket.load_into",
             "sampling-defaults": "openai",
-            "skip-server-warmup": launch.synced,
+            "skip-server-warmup": True,  # Its greedy request would change the seeded draws that run beside it.
             "log-level-http": "warning",
             **({} if launch.cuda else _ON_A_CPU),
         }
