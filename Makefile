@@ -1,10 +1,12 @@
 PYTHON ?= python3
+# The offline machine's, for the virtual environment that stands in for it.
+PYTHON_OFFLINE ?= python3.12
 BIN := .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet $(PIP_OPTIONS) --constraint constraints.txt --editable
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart distil interview test test-trl test-engines test-slow test-nodes test-parallel chaos lint bench bench-growth bench-sync bench-checkpoint bench-agents bench-data bench-memory docs
+.PHONY: quickstart distil interview test test-trl test-engines test-slow test-nodes test-parallel test-oldest bundle rehearse chaos lint bench bench-gpu bench-growth bench-sync bench-checkpoint bench-agents bench-data bench-memory docs
 
 quickstart: .venv/installed
 	$(BIN)/python examples/quickstart/run.py $(ARGS)
@@ -31,6 +33,16 @@ test-trl: .venv/installed-dev .venv/installed-bench
 test-engines: .venv/installed-dev .engines/sglang/installed .engines/vllm/installed
 	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh $(BIN)/pytest -q -m engines $(ARGS)
 
+test-oldest: .venv-oldest/installed
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -q --numprocesses 2 --dist loadfile $(ARGS)
+
+bundle: | $(BIN)/python
+	sh offline/bundle.sh $(BIN)/python build/bundle
+
+rehearse: bundle .venv-offline/installed
+	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh \
+		.venv-offline/bin/python build/bundle/prove.py --to build/results.md $(ARGS)
+
 chaos: .venv/installed-dev
 	$(BIN)/pytest -q -m chaos $(ARGS)
 
@@ -43,6 +55,9 @@ lint: .venv/installed-dev
 bench bench-growth: .venv/installed-bench
 	$(if $(PROMPTS),,$(error Name a JSONL file of prompts, such as GSM8K's: make $@ PROMPTS=train.jsonl))
 	$(BIN)/python benchmarks/$(if $(filter bench,$@),step,growth).py "$(PROMPTS)" $(ARGS)
+
+bench-gpu: .venv/installed-bench
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 bench-sync: .venv/installed-ray
 	$(BIN)/python benchmarks/sync.py $(ARGS)
@@ -72,6 +87,17 @@ $(BIN)/python:
 .venv/installed-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[$*]'
 	@touch $@ .venv/installed
+
+.venv-oldest/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	grep -vE '^(torch|triton)==' constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/pip install --quiet --no-compile --constraint $(@D)/constraints.txt 'torch==2.11.*' --editable '.[dev]'
+	@touch $@
+
+.venv-offline/installed: offline/image.txt
+	$(PYTHON_OFFLINE) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --requirement $<
+	@touch $@
 
 .engines/%/installed: tests/real_engines/install.sh tests/real_engines/%/requirements.txt
 	PYTHON=$(PYTHON) sh tests/real_engines/install.sh $* .engines/$*

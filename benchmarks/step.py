@@ -118,6 +118,7 @@ def main():
     one.add_argument("--micro-batch", type=int, default=2)
     one.add_argument("--continuous", action="store_true")
     one.add_argument("--overrides", nargs="*", default=[], help="of Treadle's config")
+    parser.set_defaults(vllm=False, weights=torch.float32)
     options = parser.parse_args()
     if options.side:
         return run_side(options)

@@ -48,7 +48,7 @@ def train(workload, options, rows, folder, reward=lambda text, _: graders.noise(
     shared = {
         "output_dir": folder,
         "max_steps": options.steps,
-        "model_init_kwargs": {"dtype": torch.float32},  # Under bf16 these are its master weights.
+        "model_init_kwargs": {"dtype": options.weights},  # Under bf16, fp32 ones are its master weights.
         "bf16": workload.precision == "bf16",
         "use_cpu": DEVICE == "cpu",
         "gradient_checkpointing": False,
@@ -78,6 +78,8 @@ def train(workload, options, rows, folder, reward=lambda text, _: graders.noise(
             **shared,
             num_generations=workload.samples,
             beta=0,
+            use_vllm=options.vllm,
+            vllm_mode="colocate",
             use_transformers_continuous_batching=options.continuous,
             transformers_continuous_batching_config=PAGES,
         )

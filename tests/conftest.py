@@ -80,6 +80,7 @@ def base_config(model_of, tmp_path):
 @pytest.fixture(scope="module")
 def cluster():
     """A private Ray, which runs in the module share. Its workers are as strict as a GPU, and can import the tests."""
+    pytest.importorskip("ray")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TREADLE_REHEARSE", "1")
         patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)

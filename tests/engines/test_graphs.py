@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests import tiny
 from tests.engines.test_builtin import Bench, assert_stock_logprobs, mixed_requests
-from treadle.devices import graphs
+from treadle.accelerator import graphs
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

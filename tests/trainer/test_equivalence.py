@@ -1,12 +1,16 @@
 """The trainer against stock transformers, one sample at a time."""
 
+import inspect
+
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention.varlen import varlen_attn
 
 from tests import tiny
+from treadle.accelerator import attention as kernels
 from treadle.config import load_config
-from treadle.devices import kernels, matmul
+from treadle.devices import matmul
 from treadle.model import attention, probe
 from treadle.model.source import find_model
 from treadle.records import Batch
@@ -94,8 +98,10 @@ def test_a_head_of_unknown_form_falls_back_to_whole_logits(model_of, family, mon
     assert "whole logits are held" in caplog.text
 
 
-def flash_attention_by_its_definition(q, k, v, starts_q, starts_k, max_q, max_k, *, scale, window_size, enable_gqa):
-    assert starts_q.dtype == starts_k.dtype == torch.int32 and enable_gqa
+def flash_attention_by_its_definition(q, k, v, starts_q, starts_k, max_q, max_k, *, scale, window_size, **options):
+    assert starts_q.dtype == starts_k.dtype == torch.int32
+    inspect.signature(varlen_attn).bind(q, k, v, starts_q, starts_k, max_q, max_k, **options)
+    assert options.get("enable_gqa") or "enable_gqa" not in inspect.signature(varlen_attn).parameters
     assert (starts_q.diff().max(), starts_k.diff().max()) == (max_q, max_k)
     k, v = (heads.repeat_interleave(q.shape[1] // k.shape[1], 1) for heads in (k, v))
     left, right = window_size

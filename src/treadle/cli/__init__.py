@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from treadle.cli import convert, data, evaluate, export, init, plan, report, schema, score, serve, status, train
+from treadle.cli import convert, data, doctor, evaluate, export, init, plan, report, schema, score, serve, status, train
 from treadle.errors import InputError, RunError, printable
 
 app = typer.Typer(
@@ -13,7 +13,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (init.init, data.data, score.score, plan.plan, train.train, status.status, report.report):
+for command in (doctor.doctor, init.init, data.data, score.score, plan.plan, train.train, status.status, report.report):
     app.command()(command)
 app.command("eval")(evaluate.evaluate)
 for other in (export.export, serve.serve, convert.convert, schema.schema):

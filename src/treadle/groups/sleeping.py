@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from treadle.compat.torch import collective_names
 from treadle.devices.accelerator import make_room, memory_report
 from treadle.devices.rehearsal import on_host, rehearsing
 from treadle.groups.communicators import Identity, connect
@@ -46,7 +47,7 @@ class SleepingGroup(Identity):
         if self._inner is not None:
             self._inner.abort()
 
-    def _forward(self, name: str, *args: Any, **kwargs: Any) -> Any:
+    def _forward(self, name: str, method: str, *args: Any, **kwargs: Any) -> Any:
         if self._inner is None:
             raise RuntimeError(f"{name} was called on process group {self.getGroupName()}, which is asleep.")
         if name == "all_to_all_single":  # Megatron gives its sizes as arrays.
@@ -58,7 +59,7 @@ class SleepingGroup(Identity):
             self._agree(f"{name} {[(t.dtype, t.numel()) for t in tensors]}" if name in _EVEN else name)
         make_room(self.device)
         try:
-            return getattr(self._inner, name)(*args, **kwargs)
+            return getattr(self._inner, method)(*args, **kwargs)
         except RuntimeError as error:
             error.add_note(memory_report(self.device))
             raise
@@ -87,9 +88,10 @@ def _tensors(values: Any) -> Iterator[Tensor]:
             yield value
 
 
-def _forwarding(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: self._forward(name, *args, **kwargs)
+def _forwarding(name: str, method: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: self._forward(name, method, *args, **kwargs)
 
 
 for _name in (*_PAIRWISE, *_UNEVEN, *_EVEN):
-    setattr(SleepingGroup, _name, _forwarding(_name))
+    for _method in collective_names(_name):
+        setattr(SleepingGroup, _method, _forwarding(_name, _method))

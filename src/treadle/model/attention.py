@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from treadle.devices import kernels
+from treadle.accelerator import attention as kernels
 from treadle.records import Branch
 
 NAME = "treadle"

@@ -15,7 +15,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from treadle.devices import graphs, matmul
+from treadle.accelerator import graphs
+from treadle.devices import matmul
 from treadle.devices.accelerator import CPU_WORKSPACE, upload
 from treadle.engines.builtin.cache_plan import ROW_SAMPLES, CachePlan, Row, lay_out, lay_out_rounded
 from treadle.engines.builtin.slots import Node, Slots

@@ -45,7 +45,7 @@ class TrainerRank(Rank):
         body = TorchBody(policy, train, ranks)
         frozen = frozen_models(config.portable, body, lambda name: load_frozen(config, name, ranks))
         trained = {lora.stored_name(name): it for name, it in policy.model.named_parameters() if it.requires_grad}
-        optimizer = Optimizer(trained, _masters(source, trained), config.optimizer, ranks)
+        optimizer = self.optimizer = Optimizer(trained, _masters(source, trained), config.optimizer, ranks)
         state = NamedState(policy, optimizer, ranks, train.lora)
         learner = Learner(BodyScorer(body, config.sampling.temperature), optimizer, state, config.optimizer, steps)
         super().__init__(learner, frozen, dtype, world)

@@ -15,6 +15,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from treadle.checkpoint.tensors import Shard
+from treadle.compat.torch import reset_fsdp
 from treadle.config.roles import TrainConfig
 from treadle.devices.matmul import use_fastest
 from treadle.devices.offload import local
@@ -118,7 +119,7 @@ class ShardedRanks(Ranks):
         model.to_empty(device=self._device)
         self._fill(model, loaded)
         use_fastest(model)
-        abilities = probe(model, dtype, recover=model.reset_iter_state)
+        abilities = probe(model, dtype, recover=lambda: reset_fsdp(model))
         self.settle(model)
         return Policy(model, abilities, dtype)
 

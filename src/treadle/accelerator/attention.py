@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
+from treadle.compat.torch import GROUPED_QUERIES
+
 
 def fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
     """[batch, heads, tokens, width] throughout, with perhaps fewer heads of keys, and an additive mask."""
@@ -39,6 +41,6 @@ def ragged_attention(
 ) -> Tensor:
     """Many sequences in one call, as [tokens, heads, width]. Each one's last query is aligned with its last key."""
     reach = (-1 if window is None else window - 1, 0)
-    output = varlen_attn(query, key, value, *offsets, *longest, scale=scale, window_size=reach, enable_gqa=True)
+    output = varlen_attn(query, key, value, *offsets, *longest, scale=scale, window_size=reach, **GROUPED_QUERIES)
     assert isinstance(output, Tensor)
     return output

@@ -1,0 +1,1 @@
+"""What depends on a library's version or private names, in one file a library."""

@@ -1,0 +1,37 @@
+"""What differs between the releases of torch that Treadle supports, and what torch offers under private names only."""
+
+import inspect
+from typing import Any
+
+import torch.distributed as dist
+from torch.nn.attention.varlen import varlen_attn
+
+# Before this option existed, fewer heads of keys than of queries were always accepted.
+GROUPED_QUERIES = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+_FORMER_NAMES = {
+    "all_gather_single": "_allgather_base",
+    "all_gather_single_coalesced": "allgather_into_tensor_coalesced",
+    "all_to_all_single": "alltoall_base",
+    "reduce_scatter_single": "_reduce_scatter_base",
+    "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
+}
+
+
+def collective_names(name: str) -> list[str]:
+    """The methods of a process group under which this torch may ask for a collective."""
+    return [it for it in (name, _FORMER_NAMES.get(name)) if it and hasattr(dist.ProcessGroup, it)]
+
+
+def reset_fsdp(root: Any) -> None:
+    """Let a sharded model run again after a forward pass that raised."""
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
+        return
+    shared = root._get_fsdp_state()._state_ctx
+    shared.iter_forward_root = None
+    for state in shared.all_states:
+        state._training_state = idle = type(state._training_state).IDLE
+        for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]):
+            group._training_state = idle
+            group.reshard()

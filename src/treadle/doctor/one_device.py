@@ -1,0 +1,142 @@
+"""The checks that need one device and one process."""
+
+import asyncio
+import platform
+import random
+from contextlib import closing
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from treadle.config import load_config
+from treadle.config.roles import RolloutConfig
+from treadle.devices import matmul
+from treadle.devices.accelerator import pick_device, pick_dtype, total_memory
+from treadle.devices.offload import Offload
+from treadle.devices.threads import Background
+from treadle.doctor.models import random_ids, stock_logprobs, stock_model, tiny_model, tiny_run
+from treadle.doctor.verdicts import Failed, Skipped, within
+from treadle.engines.builtin.engine import BuiltinEngine
+from treadle.errors import InputError
+from treadle.launch import train
+from treadle.model.loading import load_policy
+from treadle.model.source import find_model
+from treadle.records import Batch, Request, Turn
+from treadle.trainer.torch.rank import TrainerRank
+
+TEMPERATURE = 0.8
+
+
+def machine(folder: Path) -> str:
+    device = pick_device()
+    if device.type == "cpu" and torch.cuda.device_count():
+        raise Failed(f"there is a GPU, but torch {torch.__version__} cannot use it. See that its CUDA suits the driver")
+    name = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if device.type == "cuda" else "no GPU"
+    versions = ", ".join(f"{library} {metadata.version(library)}" for library in ("treadle", "torch", "transformers"))
+    return f"{name}, {total_memory(device) / 2**30:.0f} GiB; Python {platform.python_version()}, {versions}"
+
+
+def gpu() -> torch.device:
+    if (device := pick_device()).type != "cuda":
+        raise Skipped("there is no GPU")
+    return device
+
+
+def _dtype(precision: str) -> torch.dtype:
+    try:
+        return pick_dtype(precision, pick_device())
+    except InputError:
+        raise Skipped("this GPU has no bf16") from None
+
+
+def cpu_matmul(folder: Path) -> str:
+    if pick_device().type != "cpu":
+        raise Skipped("a GPU multiplies")
+    x, weight = torch.randn(9, 64), torch.randn(96, 64)
+    with matmul.Packed(1 << 20).in_use():
+        packed = matmul.product(x, weight)
+    error = max((it - F.linear(x, weight)).abs().max().item() for it in (packed, matmul.product(x, weight)))
+    return within(f"with the library `{matmul.choice()}`, the error", error, 1e-4)
+
+
+def decoding(family: str, precision: str, folder: Path) -> str:
+    """Groups with shared prompts, of which samples leave one by one. Then again, as after an update."""
+    dtype, model, rng = _dtype(precision), tiny_model(folder, family), random.Random(0)
+    prompts = [random_ids(rng, 70)] * 4 + [random_ids(rng, 9)] * 2 + [random_ids(rng, 1)]
+    requests = [Request(str(n), prompt, n, 2 + n, TEMPERATURE) for n, prompt in enumerate(prompts)]
+
+    async def sample_twice() -> list[Turn]:
+        first = await asyncio.gather(*map(engine.generate, requests))
+        await engine.serve(0)
+        if first != await asyncio.gather(*map(engine.generate, requests)):
+            raise Failed("the same requests gave other samples the second time")
+        return first
+
+    with closing(Background()) as background:
+        policy = load_policy(find_model(model), dtype, pick_device())
+        engine = BuiltinEngine(policy, str, RolloutConfig(max_running=8), 128, background)
+        turns = background.run(sample_twice())
+    stock = stock_model(model).requires_grad_(False)
+    expected = torch.cat([stock_logprobs(stock, turn.context, turn.ids, TEMPERATURE) for turn in turns])
+    gaps = (torch.tensor([logprob for turn in turns for logprob in turn.logprobs]) - expected).abs()
+    if precision == "fp32":
+        return within("the largest gap to transformers", gaps.max().item(), 1e-3)
+    return within("the median gap to transformers in fp32", gaps.median().item(), 0.05)
+
+
+def gradients(family: str, precision: str, folder: Path, settings: tuple[str, ...] = ()) -> str:
+    _dtype(precision)
+    model, rng = tiny_model(folder, family), random.Random(0)
+    prompts = [random_ids(rng, 70)] * 4 + [random_ids(rng, 9)] * 2
+    turns = tuple(Turn(prompt, random_ids(rng, 3 + 5 * n), (), (), "stop") for n, prompt in enumerate(prompts))
+    weights = np.random.default_rng(0).normal(size=sum(len(turn.ids) for turn in turns)).astype(np.float32)
+    overrides = [f"model={model}", f"precision={precision}", f"sampling.temperature={TEMPERATURE}", *settings]
+    config = load_config(tiny_run(folder, "unused"), ["train.micro_batch_tokens=140", *overrides])
+
+    def ours() -> dict[str, Tensor]:
+        rank = TrainerRank(config, find_model(model), steps=1)
+        rank.learner.backward(Batch(turns, {"weight": weights}), lambda scores, _: scores.logprob)
+        return {name: it.grad.cpu() for name, it in rank.optimizer.masters.items() if it.grad is not None}
+
+    stock = stock_model(model)
+    logprobs = torch.cat([stock_logprobs(stock, turn.context, turn.ids, TEMPERATURE) for turn in turns])
+    (logprobs * torch.from_numpy(weights)).sum().backward()
+    theirs = {name: parameter.grad for name, parameter in stock.named_parameters()}
+    first, second, expected = (torch.cat([it[name].flatten() for name in theirs]) for it in (ours(), ours(), theirs))
+    if not torch.equal(first, second):
+        raise Failed("the same batch gave another gradient the second time")
+    # In bf16, rounding alone can send a token to another expert.
+    limit = 1e-3 if precision == "fp32" else 0.3 if "num_experts_per_tok" in vars(stock.config) else 0.1
+    return within(
+        "the relative error against transformers", ((first - expected).norm() / expected.norm()).item(), limit
+    )
+
+
+def offload(folder: Path) -> str:
+    tensors = [torch.randn(size, device=gpu()) for size in (3, 5 << 20, 1001)]
+    expected, away = [tensor.cpu() for tensor in tensors], Offload(keep=True)
+    before = torch.cuda.memory_allocated()
+    away.release(tensors)
+    freed = before - torch.cuda.memory_allocated()
+    away.restore()
+    if freed < sum(tensor.nbytes for tensor in tensors):
+        raise Failed(f"only {freed} bytes were freed")
+    if not all(torch.equal(tensor.cpu(), it) for tensor, it in zip(tensors, expected, strict=True)):
+        raise Failed("a tensor came back changed")
+    return f"{freed >> 20} MiB left the device and came back unchanged"
+
+
+def whole_run(folder: Path) -> str:
+    unbroken = train(tiny_run(folder, "unbroken"), ["steps=16", "checkpoint.keep=0"])
+    train(tiny_run(folder, "resumed"), ["steps=13"])
+    resumed = train(tiny_run(folder, "resumed"), ["steps=16"])
+    before, after = unbroken.metrics[0]["reward"], unbroken.metrics[-1]["reward"]
+    if not after > before + 0.2:
+        raise Failed(f"the reward went from {before:.2f} to only {after:.2f}")
+    if len({(run.model_dir / "model.safetensors").read_bytes() for run in (unbroken, resumed)}) > 1:
+        raise Failed("a resumed run ended with other weights than an unbroken one")
+    return f"the reward went from {before:.2f} to {after:.2f}, and a resumed run ended bit-identical"

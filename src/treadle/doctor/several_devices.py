@@ -1,0 +1,81 @@
+"""The checks that need several processes: on one GPU, or across all of them."""
+
+import importlib.util
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from treadle.cluster.connection import Cluster
+from treadle.devices.accelerator import pick_device
+from treadle.doctor.models import tiny_run
+from treadle.doctor.one_device import gpu
+from treadle.doctor.verdicts import Failed, Skipped, within
+from treadle.launch import train
+from treadle.weights.channels import Route, Shared
+
+SECONDS = 120  # For one collective or call.
+_READER = """
+import pickle, sys
+rebuild, arguments = pickle.load(sys.stdin.buffer)
+print(rebuild(*arguments).sum().item())
+"""
+
+
+def cuda_ipc(folder: Path) -> str:
+    """As a colocated engine reads the trainer's buckets."""
+    channel = Shared(Route("shared", 1 << 20, folder, SECONDS), gpu())
+    ticket = pickle.dumps(channel.offer())
+    channel.buffer(0).fill_(1)
+    channel.buffer(1).fill_(2)
+    channel.send(1, 1 << 20)
+    read = subprocess.run([sys.executable, "-c", _READER], input=ticket, capture_output=True, timeout=SECONDS)
+    if read.stdout.split() != [b"%d" % (3 << 20)]:
+        raise Failed(f"another process could not read the buffer\n{(read.stdout + read.stderr).decode()[-1000:]}")
+    return "another process read the buffer"
+
+
+def _devices(least: int) -> int:
+    if (count := torch.cuda.device_count()) < least:
+        raise Skipped(f"it needs {least} GPUs, and there {'is 1' if count == 1 else f'are {count}'}")
+    if importlib.util.find_spec("ray") is None:
+        raise Skipped("it needs Treadle's `ray` extra")
+    return count
+
+
+def _exchange(_: None) -> list[float]:
+    """A sum over all ranks, then a pipeline's exchange, in which each rank sends before it receives."""
+    rank, size, device = dist.get_rank(), dist.get_world_size(), pick_device()
+    total, sent, received = (torch.full((1 << 22,), float(rank), device=device) for _ in range(3))
+    dist.all_reduce(total)
+    both = [dist.P2POp(dist.isend, sent, (rank + 1) % size), dist.P2POp(dist.irecv, received, (rank - 1) % size)]
+    for work in dist.batch_isend_irecv(both):
+        work.wait()
+    return [total[-1].item(), received[-1].item()]
+
+
+def collectives(folder: Path) -> str:
+    size = _devices(2)
+    expected = [[sum(range(size)), (rank - 1) % size] for rank in range(size)]
+    with Cluster("local") as cluster:
+        group = cluster.reserve(size).start(type(None), timeout=SECONDS)
+        before = group.run(_exchange)
+        group.sleep()
+        group.wake()
+        if not before == (after := group.run(_exchange)) == expected:
+            raise Failed(f"the ranks got {before} before they slept and {after} after, in place of {expected}")
+    return f"{size} ranks agree, before and after their communicators sleep"
+
+
+def weight_sync(colocated: bool, folder: Path) -> str:
+    """A run in which every sync is checksummed. An engine with stale weights would also show in the gap."""
+    size = min(_devices(2), 4)
+    each = size if colocated else size // 2
+    layout = ["train.offload=true", "rollout.sleep_level=2"][1:] if colocated else ["colocate=[]"]
+    layout += [f"train.devices={each}", f"rollout.devices={each}", "ray.address=local", f"ray.timeout={SECONDS}"]
+    config = tiny_run(folder, "colocated" if colocated else "apart")
+    lines = train(config, [*layout, "steps=3", "precision=fp32", "recovery.restarts=0"]).metrics
+    return within("the gap between engines and trainer", max(line["logprob_gap"] for line in lines), 1e-3)
