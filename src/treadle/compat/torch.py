@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.nn.attention.varlen import varlen_attn
 
 # Before this option existed, fewer heads of keys than of queries were always accepted.
-GROUPED_QUERIES = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+GROUPED_QUERIES: dict[str, Any] = dict.fromkeys({"enable_gqa"} & set(inspect.signature(varlen_attn).parameters), True)
 
 _FORMER_NAMES = {
     "all_gather_single": "_allgather_base",
