@@ -6,7 +6,7 @@ INSTALL = $(BIN)/python -m pip install --quiet $(PIP_OPTIONS) --constraint const
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart distil interview test test-trl test-engines test-slow test-nodes test-parallel test-oldest bundle rehearse chaos lint bench bench-gpu bench-growth bench-sync bench-checkpoint bench-agents bench-data bench-memory docs
+.PHONY: quickstart distil interview test test-trl test-engines test-slow test-nodes test-parallel test-oldest bundle rehearse chaos lint bench bench-gpu bench-host bench-growth bench-sync bench-checkpoint bench-agents bench-data bench-memory docs
 
 quickstart: .venv/installed
 	$(BIN)/python examples/quickstart/run.py $(ARGS)
@@ -58,6 +58,9 @@ bench bench-growth: .venv/installed-bench
 
 bench-gpu: .venv/installed-bench
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
+
+bench-host: .venv/installed-dev
+	$(BIN)/python benchmarks/host.py
 
 bench-sync: .venv/installed-ray
 	$(BIN)/python benchmarks/sync.py $(ARGS)

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,6 +28,9 @@ from treadle.devices.accelerator import pick_device, pick_dtype, synchronize
 from treadle.doctor.models import save_random_model
 from treadle.engines.builtin.engine import BuiltinEngine
 from treadle.engines.sample import Sample
+from treadle.launch.inputs import read_inputs
+from treadle.launch.plan.machine import this_machine
+from treadle.launch.plan.planning import fit, settings
 from treadle.launch.plan.sizes import measure
 from treadle.model.loading import load_policy
 from treadle.model.source import find_model
@@ -117,6 +121,8 @@ def update(options):
     side = SimpleNamespace(model=model(options, "4B"), steps=2)
     config = load_config(ours.configure(workload, side, rows(options, prompts), options.folder))
     rate, rng, source = floor.rate(PRECISION), random.Random(0), find_model(config.model)
+    with ExitStack() as stack:
+        config = fit(config, read_inputs(config, stack), this_machine(config.precision, 1))
     rank = TrainerRank(config, source, 2)
     contexts = [ids(rng, prompt) for _ in range(prompts)]
     turns = [Turn(context, ids(rng, workload.tokens), (), (), "stop") for context in contexts for _ in range(GROUP)]
@@ -128,7 +134,7 @@ def update(options):
     flops = 6 * ((sizes.parameters - sizes.ends + attention) * tokens + sizes.head * len(weights))
     return (
         f"{len(turns)} samples of {length:,} tokens: {tokens / seconds:,.0f} tokens a second, "
-        f"{flops / seconds / rate:.0%} of {rate / 1e12:.3g} TFLOP/s, with {json.dumps(rank.facts())}"
+        f"{flops / seconds / rate:.0%} of {rate / 1e12:.3g} TFLOP/s, with {json.dumps(settings(config) | rank.facts())}"
     )
 
 
@@ -137,13 +143,13 @@ def grpo(options, side, vllm=False):
     if vllm and not importlib.util.find_spec("vllm"):
         return "skipped: vLLM is not installed"
     prompts, tokens = (1, 4) if options.tiny else (32, 1024)
-    settings = SimpleNamespace(model=model(options, "0.6B"), overrides=[], micro_batch=GROUP, continuous=False)
-    settings.vllm, settings.weights = vllm, DTYPE
-    for length, settings.steps in [(tokens, 2)] if side == "ours" or vllm else [(4, 1), (tokens, 1)]:
+    side_options = SimpleNamespace(model=model(options, "0.6B"), overrides=[], micro_batch=GROUP, continuous=False)
+    side_options.vllm, side_options.weights = vllm, DTYPE
+    for length, side_options.steps in [(tokens, 2)] if side == "ours" or vllm else [(4, 1), (tokens, 1)]:
         workload = Workload("", prompts, GROUP, length, precision=PRECISION)
         with tempfile.TemporaryDirectory() as folder:
             seconds, sampled = importlib.import_module(side).train(
-                workload, settings, rows(options, 2 * prompts), folder
+                workload, side_options, rows(options, 2 * prompts), folder
             )
     line, kept = (
         f"{prompts} x {GROUP} x {tokens:,}: {seconds[-1]:.1f} s for {sampled[-1]:,.0f} tokens",

@@ -17,6 +17,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 PARTS = ("doctor", "tests", "benchmark")
 CHECKING = 0.3  # The share of the time that the doctor and the tests may take, if the benchmark is to follow.
+MARKS = "gpu and not engines"  # SGLang and vLLM are not in the bundle.
 TAIL = 40_000  # Characters of each part's output.
 REHEARSAL = {"TREADLE_KERNELS": "triton", "TRITON_INTERPRET": "1"}
 
@@ -79,7 +80,7 @@ def main():
         workers = str(max(1, min(8, os.cpu_count() // 2)))
         checks = {
             "doctor": ["-m", "treadle", "doctor"],
-            "tests": ["-m", "pytest", "-q", "-m", "gpu", "-n", workers, "--tb=short", "-p", "no:cacheprovider", *files],
+            "tests": ["-m", "pytest", "-q", "-m", MARKS, "-n", workers, "--tb=short", "-p", "no:cacheprovider", *files],
         }
         environment |= {"OMP_NUM_THREADS": "2"} | (REHEARSAL if rehearsal else {})
         share = CHECKING if "benchmark" in options.only and not rehearsal else 1

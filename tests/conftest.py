@@ -10,6 +10,9 @@ from hypothesis import HealthCheck, settings
 import treadle
 from tests import tiny
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import. Its kernels still run only where a test asks.
+
 ROOT = Path(__file__).parent.parent
 
 settings.register_profile(
@@ -33,6 +36,15 @@ def on_the_cpu(request, monkeypatch):
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def kernel_device(request, monkeypatch):
+    """Where Triton's kernels run, which the test then uses: on a GPU, or else in the interpreter."""
+    if not pytest.importorskip("triton").knobs.runtime.interpret and request.param == "cpu":
+        pytest.skip("Triton cannot interpret and compile in one process")
+    monkeypatch.setenv("TREADLE_KERNELS", "triton")
+    return torch.device(request.param)
 
 
 @pytest.fixture(scope="session")

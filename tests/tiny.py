@@ -64,6 +64,7 @@ OTHERS = {
     "qwen2": _SHAPE | _WINDOWS | {"use_sliding_window": True},
     "mistral": _SHAPE | {"sliding_window": 6},
     "deepseek_v3": _SHAPE | _LATENT | _GROUPED | {"num_key_value_heads": 4, "moe_intermediate_size": 16},
+    "mixtral": _SHAPE | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "granitemoe": _SHAPE | {"num_local_experts": 4, "num_experts_per_tok": 2},
 }
 

@@ -1,7 +1,7 @@
 """The ways that a run ends badly. Any other exception is a bug, and keeps its traceback."""
 
 import re
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Mapping, Set
 from difflib import get_close_matches
 
 
@@ -20,6 +20,14 @@ class WorkerLost(RunError):
         super().__init__(message)
         self.lost = lost  # Each is a role and a rank.
         self.stuck = stuck  # Those that were left in the middle of a call.
+
+
+class OutOfMemory(WorkerLost):
+    """A rank ran out of memory and left the others in a collective. All must start again, with smaller settings."""
+
+    def __init__(self, message: str, remedy: Mapping[str, int | bool]) -> None:
+        super().__init__(message, set())
+        self.remedy = remedy  # Keys of `train`.
 
 
 class Preempted(Exception):

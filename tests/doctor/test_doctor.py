@@ -44,6 +44,14 @@ def test_a_sound_cpu_passes(tmp_path):
     assert {"a whole run", "gradients of gpt_oss in bf16"} < {it.name for it in verdicts if it.status == "passed"}
 
 
+@pytest.mark.gpu
+def test_cuda_ipc_works_with_expandable_segments(monkeypatch):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    assert [(it.status, it.detail) for it in runner.run_checks(["ipc"])] == [
+        ("passed", "another process read the buffer")
+    ]
+
+
 def test_a_wrong_attention_kernel_fails_it(tmp_path, monkeypatch):
     right = torch.nn.functional.scaled_dot_product_attention
 
@@ -56,7 +64,7 @@ def test_a_wrong_attention_kernel_fails_it(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["NCCL and sleep", "weight sync, colocated", "weight sync, apart"])
+@pytest.mark.parametrize("name", list(checks.CHECKS)[list(checks.CHECKS).index("NCCL and sleep") :])
 def test_the_checks_of_several_gpus_pass_on_gloo(cluster, name, tmp_path, monkeypatch):
     monkeypatch.setattr(several_devices, "_devices", lambda least: 2)
     verdict = runner.judge(name, checks.CHECKS[name], tmp_path)

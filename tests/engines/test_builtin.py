@@ -10,7 +10,7 @@ from tests import tiny
 from treadle import InputError
 from treadle.config.roles import RolloutConfig
 from treadle.devices import matmul
-from treadle.engines.builtin import cache_plan, fast
+from treadle.engines.builtin import block_table, cache_plan
 from treadle.engines.builtin.engine import BuiltinEngine
 from treadle.model.loading import load_policy
 from treadle.model.source import find_model
@@ -22,10 +22,12 @@ BOTH_PATHS = pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
 class Bench:
     """An engine, and the number of tokens in each of its forward passes."""
 
-    def __init__(self, folder, device=tiny.CPU, longest=64, **options):
+    def __init__(self, folder, device=tiny.CPU, longest=64, experts=False, **options):
         source = find_model(folder)
         self.policy, self.text = load_policy(source, torch.float32, device), source.tokenizer.decode
-        self.engine = BuiltinEngine(self.policy, self.text, RolloutConfig(**options), longest, ThreadPoolExecutor(1))
+        self.engine = BuiltinEngine(
+            self.policy, self.text, RolloutConfig(**options), longest, ThreadPoolExecutor(1), experts=experts
+        )
         self.passes = []
         embedding = self.policy.model.get_input_embeddings()
         embedding.register_forward_pre_hook(lambda _, inputs: self.passes.append(inputs[0].numel()))
@@ -76,8 +78,8 @@ def test_greedy_is_stock_generate(model_of, family):
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text"])
 def test_a_small_batch_or_cache_changes_no_sample(model_of, family, options, monkeypatch):
     roomy = Bench(model_of(family)).generate(mixed_requests())
-    monkeypatch.setattr(fast, "HEADROOM", 1)
-    monkeypatch.setattr(fast, "PREFILL_TOKENS", 8)
+    monkeypatch.setattr(block_table, "HEADROOM", 1)
+    monkeypatch.setattr(block_table, "PREFILL_TOKENS", 8)
     monkeypatch.setattr(cache_plan, "SHORT_ROW", 1)
     cramped = Bench(model_of(family), longest=46, **options).generate(mixed_requests())
     assert [turn.ids for turn in cramped] == [turn.ids for turn in roomy]

@@ -29,7 +29,7 @@ def rehearse(monkeypatch):
 def test_after_sleep_and_a_sync_it_serves_the_trainers_weights_and_no_old_prefix(
     config, model_of, family, level, tmp_path
 ):
-    config = load_config(config | {"model": model_of(family)}, ["optimizer.lr=0.05"])
+    config = load_config(config | {"model": model_of(family)}, ["optimizer.lr=0.05", "train.offload=true"])
     trainer, replica = TrainerRank(config, find_model(config.model), 9), Replica(config, 64)
     specs, route = trainer.specs(), Route("disk", 16384, tmp_path, 60)
     replica.accept(specs, route, trainer.offer(specs, route, True), 1, 2)
@@ -41,7 +41,7 @@ def test_after_sleep_and_a_sync_it_serves_the_trainers_weights_and_no_old_prefix
         turns = tuple(tiny.tangled_turns())
         weight = np.ones(sum(len(turn.ids) for turn in turns), np.float32)
         trainer.update(Batch(turns, {"weight": weight}), lambda scores, _: scores.logprob, version)
-        trainer.offload_optimizer()
+        trainer.release_gradients()
         replica.wake_weights()
         assert all(parameter.isnan().all() for parameter in replica.policy.parameters()) == (level == 2)
         with pytest.raises(RunError, match="asleep"):

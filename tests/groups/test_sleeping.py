@@ -1,13 +1,20 @@
 """Process groups that sleep, and that refuse on a CPU what would only hang or crash under NCCL."""
 
+import os
+from datetime import timedelta
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import treadle
+from treadle.config.roles import TrainConfig
 from treadle.errors import InputError
+from treadle.groups import sleeping
 from treadle.groups.communicators import require_distinct
 from treadle.groups.world import World
+from treadle.trainer.megatron import start as megatron
 
 
 class Holder:
@@ -25,7 +32,9 @@ class Holder:
 
 @pytest.fixture(scope="module")
 def group(cluster):
-    return cluster.reserve(2).start(Holder, backend="gloo")
+    return cluster.reserve(2).start(
+        Holder, backend="gloo", environment=megatron.environment(TrainConfig(backend="megatron", devices=2, tensor=2))
+    )
 
 
 def check_sleep(group):
@@ -47,6 +56,65 @@ def test_a_handle_raises_while_asleep_and_works_after(group):
 def test_nccl_groups_sleep_too(cluster):
     with treadle.Cluster(device="gpu") as gpus:
         check_sleep(gpus.reserve(2).start(Holder, backend="nccl"))
+
+
+def test_two_ranks_that_each_send_before_they_receive_do_not_deadlock(group):
+    """As a pipeline's stages do. A rehearsal runs a rank's sends and receives one after the other, as NCCL does."""
+
+    def swap(holder):
+        rank = dist.get_rank()
+        sent, received = ([torch.full((9,), 10.0 * rank + n, device="cpu") for n in range(2)] for _ in range(2))
+        both = [(dist.isend, it) for it in sent] + [(dist.irecv, it) for it in received]
+        for work in dist.batch_isend_irecv([dist.P2POp(*it, 1 - rank, holder.pair) for it in both]):
+            work.wait()
+        return [tensor[0].item() for tensor in received]
+
+    assert group.run(swap) == [[10, 11], [0, 1]]
+
+
+def test_a_send_that_is_not_waited_for_still_goes(group):
+    def one_way(holder):
+        holder.tensor = torch.full((1,), 7.0 * dist.get_rank(), device="cpu")
+        holder.work = dist.isend(holder.tensor, 0) if dist.get_rank() else dist.recv(holder.tensor, 1)
+        return holder.tensor.item()
+
+    assert group.run(one_way) == [7, 7]
+
+
+@pytest.fixture
+def over_a_mock(monkeypatch):
+    monkeypatch.setattr(sleeping, "connect", lambda *_: inner)
+    inner, group = (
+        mock.Mock(),
+        sleeping.SleepingGroup("", dist.HashStore(), 0, 1, torch.device("cpu"), timedelta(seconds=9), None),
+    )
+    group.open()
+    return group, inner
+
+
+def test_coalescing_reaches_the_communicator(over_a_mock, monkeypatch):
+    (group, inner), device = over_a_mock, torch.device("cpu")
+    monkeypatch.setenv("TREADLE_REHEARSE", "1")
+    with dist.distributed_c10d._coalescing_manager(group, device):
+        group.send([torch.ones(1)], 1, 0)
+        group.recv([torch.ones(1)], 1, 0)
+    assert [call[0] for call in inner.method_calls] == ["_start_coalescing", "send", "recv", "_end_coalescing"]
+
+
+def test_free_memory_is_asked_for_only_when_a_communicator_first_runs_a_collective(over_a_mock, monkeypatch):
+    (group, _), asked = over_a_mock, []
+    monkeypatch.setattr(sleeping, "make_room", asked.append)
+    for expected in (1, 2):
+        for _ in range(3):
+            group.allreduce([torch.ones(1)])
+        assert len(asked) == expected
+        group.shutdown()
+        group.open()
+
+
+def test_megatrons_tensor_parallelism_gets_one_connection_to_its_device(group):
+    assert group.run(lambda _: os.environ["CUDA_DEVICE_MAX_CONNECTIONS"]) == ["1", "1"]
+    assert megatron.environment(TrainConfig(devices=2, tensor=2)) == {}
 
 
 def test_a_host_tensor_on_a_device_group_is_refused(group):

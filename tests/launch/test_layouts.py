@@ -1,6 +1,7 @@
 """Whole runs under each kind of parallelism, against the same config in one process."""
 
 import pytest
+import torch
 
 import treadle
 from tests import tiny
@@ -71,6 +72,7 @@ def test_megatron_syncs_to_a_server(cluster, config, engine, tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize(
     "layout", ["megatron 2 tensor=2", "megatron 2 pipeline=2", "megatron 2 expert=2", "torch 2 context=2"]
 )

@@ -36,8 +36,10 @@ def assert_same_run(ours, theirs, evals=True):
         pytest.param("qwen3_5_text", [*TWO, "sync.transport=disk"], marks=pytest.mark.slow),
         pytest.param("gpt_oss", ["train.devices=3", "rollout.devices=2"], marks=pytest.mark.slow),
         pytest.param("gpt2", ["runtime=ray"], marks=pytest.mark.slow),
+        pytest.param("qwen3", [*TWO, "rollout.sleep_level=0"], marks=pytest.mark.slow),
+        pytest.param("qwen3", [*TWO, "train.offload=false"], marks=pytest.mark.slow),
     ],
-    ids=["colocated", "apart", "disk", "odd", "one"],
+    ids=["colocated", "apart", "disk", "odd", "one", "awake", "resident"],
 )
 def test_the_layout_changes_neither_samples_nor_gradients(cluster, config, model_of, family, layout):
     options = [f"model={model_of(family)}", f"data.eval={config['data']['train']}", "sampling.temperature=0.7"]
@@ -46,6 +48,17 @@ def test_the_layout_changes_neither_samples_nor_gradients(cluster, config, model
     assert_same_run(result, again(config, "embedded", *options))
     model = AutoModelForCausalLM.from_pretrained(result.model_dir)
     assert (model.lm_head.weight is model.get_input_embeddings().weight) == model.config.tie_word_embeddings
+
+
+@pytest.mark.slow
+def test_tritons_kernels_on_sharded_roles(cluster, config, model_of, monkeypatch):
+    pytest.importorskip("triton")
+    options = [f"model={model_of('qwen3')}", "steps=2", "batch={prompts: 1, samples: 3}", "sampling.max_tokens=3"]
+    plain = again(config, "plain", *options, "optimizer.eps=1e-5")
+    monkeypatch.setenv("TREADLE_KERNELS", "triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    layout = [*TWO, "rollout.tensor=2", "rollout.sleep_level=2", "ray.device=cpu", "optimizer.eps=1e-5"]
+    assert_same_run(again(config, "triton", *options, *layout), plain)
 
 
 @pytest.mark.parametrize(

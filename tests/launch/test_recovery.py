@@ -1,9 +1,11 @@
 """Workers are killed and frozen in mid-run, and the run ends as if they had not been."""
 
+import json
 import os
 import signal
 
 import pytest
+import torch
 
 import treadle
 from tests.launch.test_on_ray import TWO, assert_same_run
@@ -102,6 +104,26 @@ def test_reward_workers_are_killed_and_frozen(config, monkeypatch):
 def test_every_kind_of_worker_is_lost(cluster, config, layout, number, monkeypatch):
     order = {1: "engine", 2: "idle engine", 3: "writer", 4: "reward", 5: "trainer"}
     check({step: (victim, number) for step, victim in order.items()}, config, LAYOUTS[layout], monkeypatch)
+
+
+@pytest.mark.slow
+def test_when_one_rank_runs_out_of_memory_all_start_again_with_smaller_micro_batches(cluster, config, monkeypatch):
+    def run_out(rank):
+        def fail(*_):
+            raise torch.OutOfMemoryError
+
+        if os.environ["RANK"] == "1":
+            rank.policy.model.model.layers[1].register_forward_pre_hook(fail)
+
+    monkeypatch.setitem(VICTIMS, "memory", (lambda run, _: workers(run, "train").run(run_out), None, None))
+    result = train_with({3: ("memory", None)}, config, TWO, monkeypatch)
+    assert_same_run(result, unbroken(config))
+    (restart,) = (event["message"] for event in rows(result, "events") if event["event"] == "restart")
+    tokens = json.loads((result.output_dir / "run.json").read_text())["micro_batch_tokens"]
+    assert (
+        f"train rank 1 failed during the update: It ran out of memory, and needs train.micro_batch_tokens={tokens}."
+        in restart
+    )
 
 
 @pytest.mark.slow

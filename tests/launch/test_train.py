@@ -62,6 +62,22 @@ def test_engine_and_trainer_agree_on_every_step_and_a_run_repeats_bit_for_bit(co
     assert weights(first.model_dir).keys() == weights(model_of(family)).keys()
 
 
+def test_a_run_on_tritons_kernels_has_the_plain_paths_samples_and_gradients(config, kernel_device, monkeypatch, caplog):
+    options = ["steps=2", "batch.prompts=1", "batch.samples=3", "sampling.max_tokens=3", "sampling.temperature=0.7"]
+    options += ["precision=fp32", "optimizer.eps=1e-5", "algorithm.entropy_bonus=0.1"]
+    ours = again(config, "triton", *options)
+    monkeypatch.setenv("TREADLE_KERNELS", "torch")
+    plain = again(config, "torch", *options)
+    assert [json.loads((it.output_dir / "run.json").read_text())["kernels"] for it in (ours, plain)] == [
+        "triton",
+        "torch",
+    ]
+    assert [s["completion_ids"] for s in rows(ours, "samples")] == [s["completion_ids"] for s in rows(plain, "samples")]
+    assert [m["grad_norm"] for m in ours.metrics] == pytest.approx([m["grad_norm"] for m in plain.metrics], rel=1e-4)
+    torch.testing.assert_close(weights(ours.model_dir), weights(plain.model_dir), atol=1e-4, rtol=0)
+    assert all(line["logprob_gap"] < 1e-4 for line in ours.metrics) and "without" not in caplog.text
+
+
 def test_the_split_changes_neither_samples_nor_gradients(config):
     whole = again(config, "whole")
     split = again(config, "split", "train.micro_batch_tokens=1", "rollout.cache_tokens=40", "rollout.max_running=5")

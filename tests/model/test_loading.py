@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -31,7 +32,20 @@ def test_the_path_that_a_family_takes(model_of, family, dtype, caplog):
 def test_layers_that_mix_samples_are_caught_even_if_the_config_hides_them(model_of, dtype, monkeypatch, caplog):
     monkeypatch.setattr(probe, "_declared_obstacle", lambda _: None)
     assert not load(model_of("qwen3_5_text"), dtype).abilities.packs
-    assert "do not give its stock logits" in caplog.text
+    assert re.search(r"because a pack of samples gives logits that are [\d.]+ from the stock ones", caplog.text)
+
+
+def test_a_fast_path_that_raises_says_with_what_and_a_full_device_is_no_fault_of_its(model_of, monkeypatch, caplog):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(probe.TreePlan, "attend", fail)
+    error = TypeError("an unexpected keyword")
+    assert not load(model_of("llama"), torch.float32).abilities.packs
+    assert "because a pack of samples fails with TypeError: an unexpected keyword" in caplog.text
+    error = torch.OutOfMemoryError()
+    with pytest.raises(torch.OutOfMemoryError):
+        load(model_of("llama"), torch.float32)
 
 
 def test_stop_ids_come_from_the_tokenizer_and_the_generation_defaults(tmp_path):

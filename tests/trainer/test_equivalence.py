@@ -1,6 +1,7 @@
 """The trainer against stock transformers, one sample at a time."""
 
 import inspect
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -28,7 +29,7 @@ def rank_of(folder, *overrides, **keys):
 
 def gradients(folder, precision="fp32", **train):
     learner = rank_of(folder, f"sampling.temperature={TEMPERATURE}", precision=precision, train=train).learner
-    _, scores = learner.backward(Batch(TURNS, {"weight": WEIGHTS}), lambda scores, _: scores.logprob)
+    _, scores = learner.backward(Batch(TURNS, {"weight": WEIGHTS}), lambda scores, _: scores.logprob)()
     np.testing.assert_allclose(learner.score(TURNS).logprob, scores.logprob, atol=1e-5)
     return scores, {name: master.grad.cpu() for name, master in learner.optimizer.masters.items()}
 
@@ -93,7 +94,7 @@ def test_each_matmul_library(model_of, choice, monkeypatch):
 
 @pytest.mark.parametrize("family", ["granite", "qwen3_5_text"])
 def test_a_head_of_unknown_form_falls_back_to_whole_logits(model_of, family, monkeypatch, caplog):
-    monkeypatch.setattr(probe, "_head_form", lambda *_: None)
+    monkeypatch.setattr(probe, "itertools", SimpleNamespace(product=lambda *_: [(3.0, None)]))
     assert_equals_stock(model_of(family))
     assert "whole logits are held" in caplog.text
 

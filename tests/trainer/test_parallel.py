@@ -179,7 +179,7 @@ def test_four_stages_sleep_and_wake_twenty_times(ranks, tmp_path):
         tiny.save_model(tmp_path, "llama", num_hidden_layers=4),
         None,
         {},
-        "megatron pipeline=4",
+        "megatron pipeline=4 offload=true",
         "train.micro_batch_tokens=40",
     )
     learner = build(ranks, config)
@@ -188,5 +188,7 @@ def test_four_stages_sleep_and_wake_twenty_times(ranks, tmp_path):
     for number, norm in enumerate(norms, 1):
         assert learner.update(BATCH, logprob, number).grad_norm == norm
         ranks.call("sleep")
+        # The gradients' buffers are freed, and nothing of them is copied to the host.
+        assert ranks.run(lambda it: (bool(it._gradients._away), it._gradients._copies)) == [(True, [])] * 4
         assert links_between(ranks.run(usage)) == 6  # Those of the CPU group, which stays up for control.
         ranks.call("wake")

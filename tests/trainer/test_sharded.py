@@ -115,9 +115,16 @@ def links_between(usages):
 
 
 @pytest.mark.slow
+def test_a_trainer_that_does_not_offload_keeps_its_communicators(ranks, build):
+    build("llama", "train.offload=false").update(BATCH, logprob, 1)
+    awake = links_between(ranks.run(usage))
+    ranks.call("sleep")
+    assert links_between(ranks.run(usage)) == awake > 6
+
+
 def test_sleeping_after_each_of_twenty_steps_changes_no_bit_and_leaks_nothing(ranks, build):
     def train(after_each):
-        learner = build("llama", "train.shards=2", "algorithm.kl=0.1")
+        learner = build("llama", "train.shards=2", "algorithm.kl=0.1", "train.offload=true")
         history = [(learner.update(BATCH, logprob, step).grad_norm, after_each()) for step in range(1, 21)]
         return *zip(*history, strict=True), ranks.run(lambda holder: dict(holder.stream()))[0]
 

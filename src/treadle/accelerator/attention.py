@@ -5,17 +5,25 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
+from treadle.accelerator.repeatable import insist
 from treadle.compat.torch import GROUPED_QUERIES
 
 
 def fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
     """[batch, heads, tokens, width] throughout, with perhaps fewer heads of keys, and an additive mask."""
-    if query.is_cpu and query.dtype == torch.bfloat16:  # There, the bf16 kernel's backward pass takes twice as long.
+    if not query.is_cpu:
+        repeats = query.shape[1] // key.shape[1]  # CUDA's fused kernels take a mask or shared heads, but not both.
+        key, value = (it.repeat_interleave(repeats, dim=1) if repeats > 1 else it for it in (key, value))
+        return insist(F.scaled_dot_product_attention(query, key, value, _aligned(mask), scale=scale))
+    if query.dtype == torch.bfloat16:  # There, the bf16 kernel's backward pass takes twice as long.
         return fused_attention(query.float(), key.float(), value.float(), mask.float(), scale).to(query.dtype)
-    repeats = query.shape[1] // key.shape[1]
-    if repeats > 1 and not query.is_cpu:  # CUDA's fused kernels take a mask or shared heads, but not both.
-        key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
-    return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=query.is_cpu)
+    return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+
+
+def _aligned(mask: Tensor) -> Tensor:
+    """The memory-efficient kernel needs every row to start at a round address, which those of a corner do not."""
+    keys = mask.shape[-1]
+    return mask.new_empty(*mask.shape[:-1], keys + -keys % 16)[..., :keys].copy_(mask)
 
 
 def has_ragged_attention(query: Tensor, value: Tensor) -> bool:
@@ -43,4 +51,4 @@ def ragged_attention(
     reach = (-1 if window is None else window - 1, 0)
     output = varlen_attn(query, key, value, *offsets, *longest, scale=scale, window_size=reach, **GROUPED_QUERIES)
     assert isinstance(output, Tensor)
-    return output
+    return insist(output)

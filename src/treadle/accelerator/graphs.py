@@ -2,8 +2,7 @@
 
 import functools
 import logging
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,9 +10,8 @@ from torch import Tensor
 
 from treadle.errors import summary
 
-PATIENCE = 3  # Calls with the same shapes that run eagerly, before recording seems worth its cost.
-Function = Callable[..., Tensor]
-Replay = Callable[[], Tensor]
+Function = Callable[..., Sequence[Tensor]]
+Replay = Callable[[], Sequence[Tensor]]
 log = logging.getLogger(__name__)
 
 
@@ -22,50 +20,62 @@ def available(device: torch.device) -> bool:
 
 
 class Graphs:
-    """Calls a function of tensors. Calling it twice must do no harm, and its result lasts only until the next call.
+    """Calls a function of tensors. Calling it twice must do no harm, and its results last only until the next call.
 
-    The first recording is also a check. If the function waits for the GPU, or its replay on other inputs differs from
-    an eager call, then `working` is false from there on and every call is eager.
+    The first recording is also a check. If the function waits for the GPU, or if its first result in a replay on other
+    inputs differs from that of an eager call, then `working` is false from there on and every call is eager.
     """
 
-    def __init__(self) -> None:
-        self.working, self._checked = True, False
-        self.forget()
+    def __init__(self, working: bool = True) -> None:
+        self.working, self._checked = working, False
+        self.recordings = self.replays = 0
+        self._addresses: list[int] = []
+        self._forget()
 
-    def forget(self) -> None:
-        """Whenever a tensor that the function reads, other than its inputs, moves in memory."""
-        self._calls = Counter[tuple[torch.Size, ...]]()
-        self._recorded: dict[tuple[torch.Size, ...], tuple[Sequence[Tensor], Replay]] = {}
-        self._recorder = Recorder()
+    def keep_if_unmoved(self, tensors: Iterable[Tensor]) -> None:
+        """They are what the function reads besides its inputs, and may have moved since it was recorded."""
+        if self.working and (addresses := [tensor.data_ptr() for tensor in tensors]) != self._addresses:
+            self._addresses = addresses
+            self._forget()
 
-    def call(self, function: Function, inputs: Sequence[Tensor]) -> Tensor:
+    def call(self, function: Function, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         shapes = tuple(it.shape for it in inputs)
-        self._calls[shapes] += 1
-        if shapes in self._recorded:
-            return self._replay(function, inputs, *self._recorded[shapes])
-        if self.working and self._calls[shapes] > PATIENCE:
-            fixed = [it.clone() for it in inputs]
-            try:
-                self._recorded[shapes] = fixed, self._recorder.record(function, fixed, strict=not self._checked)
-            except RuntimeError as error:
-                self._give_up(summary(error))
-        return function(*inputs)
-
-    def _replay(self, function: Function, inputs: Sequence[Tensor], fixed: Sequence[Tensor], replay: Replay) -> Tensor:
+        if (new := shapes not in self._recorded) and self.working:
+            self._record(function, inputs, shapes)
+        if not self.working:
+            return function(*inputs)
+        fixed, replay = self._recorded[shapes]
         for place, value in zip(fixed, inputs, strict=True):
             place.copy_(value)
-        output = replay()
-        if self._checked:
-            return output
+        outputs = replay()
+        self.replays += 1
+        if self._checked or new:
+            return outputs
         self._checked, eager = True, function(*inputs)
-        if not torch.dist(output.float(), eager.float()) <= 0.01 * eager.float().norm():
+        # A model whose numbers are not finite is no fault of the graph's.
+        replayed, expected = (it[0].float().nan_to_num(0, 0, 0) for it in (outputs, eager))
+        if torch.dist(replayed, expected) > 0.01 * expected.norm():
             self._give_up("A replay differs from an eager pass.")
         return eager
+
+    def _record(self, function: Function, inputs: Sequence[Tensor], shapes: tuple[torch.Size, ...]) -> None:
+        fixed = [it.clone() for it in inputs]
+        try:
+            self._recorded[shapes] = fixed, self._recorder.record(function, fixed)
+            self.recordings += 1
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            self._give_up(summary(error))
+
+    def _forget(self) -> None:
+        self._recorded: dict[tuple[torch.Size, ...], tuple[Sequence[Tensor], Replay]] = {}
+        self._recorder = Recorder()
 
     def _give_up(self, reason: str) -> None:
         log.warning(f"Decoding without CUDA graphs, which do not work with this model. {reason}")
         self.working = False
-        self.forget()
+        self._forget()
 
 
 class Recorder:
@@ -74,27 +84,23 @@ class Recorder:
     def __init__(self) -> None:
         self._pool: Any = None
 
-    def record(self, function: Function, inputs: Sequence[Tensor], strict: bool) -> Replay:
+    def record(self, function: Function, inputs: Sequence[Tensor]) -> Replay:
         graph, stream, mode = torch.cuda.CUDAGraph(), _side_stream(), torch.cuda.get_sync_debug_mode()
         self._pool = self._pool or torch.cuda.graph_pool_handle()
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
-            # A wait for the GPU spoils a recording halfway, so a rehearsal finds it first. That also lets cuBLAS make
-            # its workspace for this stream outside the graph's memory.
-            torch.cuda.set_sync_debug_mode("error" if strict else mode)
-            try:
-                function(*inputs)
-            finally:
-                torch.cuda.set_sync_debug_mode(mode)
-                stream.synchronize()
+            function(*inputs)  # Triton compiles, and cuBLAS makes this stream's workspace outside the graph's memory.
+            stream.synchronize()
             # Not `torch.cuda.graph`, which empties the allocator's cache each time.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            torch.cuda.set_sync_debug_mode("error")  # A wait for the GPU then raises before it can spoil the stream.
             try:
                 output = function(*inputs)
             finally:
+                torch.cuda.set_sync_debug_mode(mode)
                 graph.capture_end()
 
-        def replay() -> Tensor:
+        def replay() -> Sequence[Tensor]:
             graph.replay()
             return output
 

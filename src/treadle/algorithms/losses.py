@@ -10,9 +10,10 @@ MAX_LOG_RATIO = 20
 
 def over_turn(values: Tensor, turn: Tensor, mean: bool) -> Tensor:
     """For each token, the sum or the mean of the values of its turn."""
-    _, index, lengths = turn.unique(return_inverse=True, return_counts=True)
-    sums = values.new_zeros(len(lengths)).index_add(0, index, values)
-    return (sums / lengths if mean else sums)[index]
+    # Each turn gets the place of its first token in sorted order. To count the turns, the host would have to wait.
+    index = torch.searchsorted(ordered := turn.sort().values, turn)
+    sums = torch.zeros_like(values).index_add(0, index, values)[index]
+    return sums / (torch.searchsorted(ordered, turn, right=True) - index) if mean else sums
 
 
 def ratio(logprob: Tensor, old: Tensor, turn: Tensor, options: AlgorithmConfig) -> Tensor:

@@ -11,6 +11,7 @@ from treadle.cli.arguments import AsJson, ConfigFile, Overrides, notes_on_stderr
 from treadle.errors import InputError, printable
 
 Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="Plan for GPUs of this size, such as 80GiB.")]
+HostMemory = Annotated[str | None, typer.Option(metavar="SIZE", help="The host memory of one node with GPUs.")]
 NodeDevices = Annotated[int, typer.Option(metavar="N", min=1, help="The GPUs in one node.")]
 
 
@@ -19,24 +20,28 @@ def plan(
     overrides: Overrides = None,
     device_memory: Memory = None,
     node_devices: NodeDevices = 8,
+    host_memory: HostMemory = None,
     as_json: AsJson = False,
 ) -> None:
     """Check a config, and show its layout, batches and memory. No weights are loaded."""
     from treadle.config import load_config
 
-    checked, memory = load_config(config, overrides or ()), None if device_memory is None else _bytes(device_memory)
+    checked = load_config(config, overrides or ())
+    memory, host = _bytes("--device-memory", device_memory), _bytes("--host-memory", host_memory)
     from treadle.launch.plan.planning import make_plan
 
     with notes_on_stderr():
-        made = make_plan(checked, memory, node_devices)
+        made = make_plan(checked, memory, node_devices, host)
     print(json.dumps(made) if as_json else printable("\n".join(_lines(made))))
 
 
-def _bytes(size: str) -> int:
+def _bytes(flag: str, size: str | None) -> int | None:
     """A GPU that is sold as 80 GB has 80 GiB."""
+    if size is None:
+        return None
     found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *(?:([mgt])i?b?)?", size.strip().lower())
     if not found or not float(found[1]):
-        raise InputError(f"--device-memory is `{size}`, but should be a size such as 80GiB.")
+        raise InputError(f"{flag} is `{size}`, but should be a size such as 80GiB.")
     return int(float(found[1]) * 1024 ** (2 + "mgt".index(found[2] or "g")))
 
 
@@ -64,15 +69,32 @@ def _lines(made: dict[str, Any]) -> Iterator[str]:
         f"completions, dealt among {_count(batch['data_parallel'], 'data-parallel rank')}."
     )
     yield f"  In {_count(batch['steps'], 'step')}, that is {batch['epochs']:.3g} epochs of {batch['rows']:,} prompts."
+    yield "\nSettings"
+    yield "  " + " ".join(f"train.{key}={json.dumps(value)}" for key, value in made["settings"].items())
+    if cache := made["cache"]:
+        sequences = f"{_count(cache['sequences'], 'sequence')} of the full {cache['sequence_tokens']:,}"
+        yield f"  An engine's KV cache holds {cache['tokens']:,} tokens: {sequences}."
+    yield from _memory(made, device)
+
+
+def _listing(parts: dict[str, int]) -> str:
+    listing = ", ".join(f"{name} {size / 2**30:.2f}" for name, size in parts.items())
+    return f"{sum(parts.values()) / 2**30:>8.2f}  {listing}".rstrip()
+
+
+def _memory(made: dict[str, Any], device: str) -> Iterator[str]:
     yield f"\nMemory of one {device}, estimated, in GiB"
     for role, phases in made["memory"].items():
-        for phase, parts in phases.items():
-            listing = ", ".join(f"{name} {size / 2**30:.2f}" for name, size in parts.items())
-            yield f"  {role:<8} {phase:<9}{sum(parts.values()) / 2**30:>8.2f}  {listing}".rstrip()
+        yield from (f"  {role:<8} {phase:<9}{_listing(parts)}" for phase, parts in phases.items())
+    if host := made["host_memory"]:
+        yield "\nHost memory of one of the trainer's nodes, in GiB. All but the processes' is pinned"
+        yield f"{'':<20}{_listing(host)}"
     yield f"\nA checkpoint takes {_gib(made['checkpoint_bytes'])} on disk, and as much host memory across the nodes."
     where = "a GPU's" if made["device"] == "gpu" else "this machine's"
-    verdict = "fits" if made["fits"] else "does not fit"
+    verdict = "fits" if made["peak_bytes"] <= made["device_memory_bytes"] else "does not fit"
     yield f"The peak is {_gib(made['peak_bytes'])}, which {verdict} in {where} {_gib(made['device_memory_bytes'])}."
+    if (have := made["host_memory_bytes"]) and sum(host.values()) > have:
+        yield f"A node needs {_gib(sum(host.values()))} of host memory, which does not fit in its {_gib(have)}."
     if made["alternatives"]:
         yield "These overrides compute the same, and fit:"
         yield from (f"  {' '.join(it['overrides'])}  ({_gib(it['peak_bytes'])})" for it in made["alternatives"])

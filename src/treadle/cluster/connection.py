@@ -14,7 +14,7 @@ from treadle.cluster.private import MARK, private_ray
 from treadle.cluster.waiting import connected
 from treadle.errors import InputError, summary
 
-_FORWARDED = ("TREADLE_", "NCCL_", "TORCH_NCCL_")
+_FORWARDED = ("TREADLE_", "TRITON_INTERPRET", "NCCL_", "TORCH_NCCL_", "CUDA_DEVICE_MAX_CONNECTIONS")
 _CONNECT_SECONDS = 5
 
 

@@ -24,7 +24,7 @@ import cloudpickle
 import psutil
 
 from treadle.devices import imports
-from treadle.errors import InputError, RunError, WorkerLost
+from treadle.errors import InputError, OutOfMemory, RunError, WorkerLost
 
 compute_thread = ThreadPoolExecutor(1, "treadle-compute")
 
@@ -51,6 +51,7 @@ class Failure:
     bad_input: bool
     time: float
     lost: bool  # What the worker depends on has gone, so it may help to replace it.
+    remedy: Mapping[str, int | bool] | None  # That of an `OutOfMemory`.
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Reply:
 class Host(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
+        self.world: Any = None
         self._notes: list[str] = []
         self._mode: Callable[[], Any] = contextlib.nullcontext
         logging.getLogger("treadle").addHandler(self)
@@ -82,13 +84,17 @@ class Host(logging.Handler):
         except Exception as error:
             explained = isinstance(error, InputError | RunError)
             text = str(error) if explained else traceback.format_exc().rstrip()
-            failure = Failure(text, isinstance(error, InputError), time.time(), isinstance(error, WorkerLost))
+            remedy = error.remedy if isinstance(error, OutOfMemory) else None
+            failure = Failure(text, isinstance(error, InputError), time.time(), isinstance(error, WorkerLost), remedy)
         notes, self._notes = self._notes, []
         return Reply(value, failure, notes)
 
     def _compute(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with self._mode():
-            return function(self, *args, **kwargs)
+            value = function(self, *args, **kwargs)
+            if self.world:
+                self.world.issue_held()
+        return value
 
     def stack(self) -> str:
         """Where the worker's code is now."""

@@ -39,6 +39,7 @@ class Slot:
 
 class Pool:
     def __init__(self, site: Site, placement: Any, slots: Sequence[Slot]) -> None:
+        self.gpu = site.gpu
         self._site = site
         self._placement = placement
         self._slots = in_rank_order(slots)
@@ -54,18 +55,19 @@ class Pool:
         timeout: float = DEFAULT_TIMEOUT,
         silence: float = DEFAULT_SILENCE,
         wait: bool = True,
+        environment: Mapping[str, str] | None = None,
     ) -> WorkerGroup:
         """A process on each device, joined in torch's default group unless `backend` is None, holding `worker(*args)`.
 
         `options` makes the back end's own options. `timeout` is in seconds, for each collective and for each call, and
         a process that answers nothing for `silence` seconds is frozen. Without `wait`, call the group's `ready` later.
+        `environment` is set before CUDA starts. The variables that are passed on from this process come first.
         """
         if backend not in ("auto", "nccl", "gloo", None) or rendezvous not in ("tcp", "env"):
             raise InputError("The backend is auto, nccl, gloo or None, and the rendezvous is tcp or env.")
         site = self._site
-        recipe = Recipe(
-            worker, args, role, backend, rendezvous, options, timeout, silence, site.environment, site.files
-        )
+        variables = {**(environment or {}), **site.environment}
+        recipe = Recipe(worker, args, role, backend, rendezvous, options, timeout, silence, variables, site.files)
         group = WorkerGroup(recipe, self._placement, self._places())
         site.stack.callback(group.close)
         return group.ready() if wait else group

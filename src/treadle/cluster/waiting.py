@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.cluster.host import Reply
-from treadle.errors import InputError, RunError, WorkerLost
+from treadle.errors import InputError, OutOfMemory, RunError, WorkerLost
 
 log = logging.getLogger(__name__)
 
@@ -156,6 +156,8 @@ class _Wait:
         failures.sort(key=lambda pair: pair[1].time)
         if failures and failures[0][1].bad_input:
             return InputError(failures[0][1].text)
+        if failures and (remedy := failures[0][1].remedy):
+            return OutOfMemory(f"{failures[0][0]} failed during {self._phase}: {failures[0][1].text}", remedy)
         phase, stacks = self._phase, self.stacks()
         frozen = [call for call in self._pending.values() if call not in stacks]
         lines = [f"{call} died during {phase}: {cause}" for call, cause in self._dead.items()]

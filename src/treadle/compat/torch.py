@@ -1,8 +1,13 @@
 """What differs between the releases of torch that Treadle supports, and what torch offers under private names only."""
 
+import contextlib
 import inspect
+import os
+import re
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.nn.attention.varlen import varlen_attn
 
@@ -21,6 +26,22 @@ _FORMER_NAMES = {
 def collective_names(name: str) -> list[str]:
     """The methods of a process group under which this torch may ask for a collective."""
     return [it for it in (name, _FORMER_NAMES.get(name)) if it and hasattr(dist.ProcessGroup, it)]
+
+
+@contextlib.contextmanager
+def without_expandable_segments() -> Iterator[None]:
+    """CUDA IPC cannot share an expandable segment, so what is allocated in this block gets a plain one."""
+    from_environment = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+    settings = getattr(torch._C, "_accelerator_getAllocatorSettings", str)() or from_environment
+    # Each call resets the settings that it does not name.
+    plain = re.sub(r"expandable_segments\s*:\s*True", "expandable_segments:False", settings)
+    if plain != settings:
+        torch._C._accelerator_setAllocatorSettings(plain)
+    try:
+        yield
+    finally:
+        if plain != settings:
+            torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def reset_fsdp(root: Any) -> None:

@@ -34,6 +34,8 @@ def check_layout(config: "Config") -> None:
     _check_servers(config)
     if (colocated := config.colocated) and config.rollout.staleness:
         raise KeyProblem("rollout.staleness", "needs engines that run while the trainer does, but they are colocated.")
+    if colocated and config.rollout.sleep_level == 0 and config.train.offload is True:
+        raise KeyProblem("train.offload", "is true, but with rollout.sleep_level 0 nothing is offloaded. Keep one.")
     if config.sync.transport == "broadcast" and colocated:
         raise KeyProblem("sync.transport", "is broadcast, but NCCL cannot join two processes on one GPU. Use shared.")
     if config.sync.transport == "shared" and not colocated:

@@ -7,6 +7,8 @@ from pydantic import AfterValidator, NonNegativeFloat, NonNegativeInt, PositiveF
 
 from treadle.config.section import File, KeyProblem, OneOrMany, Section, Share, Text
 
+WHOLE_ENGINE_SHARE = 0.85  # Of a device that an engine has to itself: for its weights and its cache.
+
 
 def _base_url(url: str) -> str:
     if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", url):
@@ -63,8 +65,12 @@ class TrainConfig(RoleConfig):
     """Degree of context parallelism."""
     micro_batch_tokens: PositiveInt | Literal["auto"] = "auto"
     """Tokens in one forward pass. It changes memory and speed, never the gradient. One sample is never split."""
-    activation_checkpointing: bool = False
-    """Recompute each layer in the backward pass, to save memory."""
+    activation_checkpointing: bool | Literal["auto"] = "auto"
+    """Recompute each layer in the backward pass, to save memory. `auto` is on where the plan needs it."""
+    offload: bool | Literal["auto"] = "auto"
+    """Keep the optimizer's state, and a sleeping trainer, in host memory. `auto` is on where the plan needs it."""
+    compile: bool | Literal["auto"] = "auto"
+    """On torch: `torch.compile` each layer. `auto` is on for a GPU whose steps are large enough to repay it."""
     shards: PositiveInt | Literal["auto"] = "auto"
     """On torch: how many devices share one copy of the model. `auto` is a node's, if it has several, or all."""
     lora: LoraConfig | None = None
@@ -79,6 +85,8 @@ class TrainConfig(RoleConfig):
         _require_divisor("shards", self.shards, self.devices)
         if self.backend == "megatron" and self.shards != "auto":
             raise KeyProblem("shards", "is for FSDP, which train.backend megatron does not use.")
+        if self.backend == "megatron" and self.compile is True:
+            raise KeyProblem("compile", "is for transformers' layers, which train.backend megatron does not use.")
         return self
 
     @model_validator(mode="after")
@@ -110,7 +118,7 @@ class EngineConfig(RoleConfig):
     data: PositiveInt = 1
     """Degree of data parallelism inside one server, which takes `tensor` x `data` devices."""
     memory: Share | Literal["auto"] = "auto"
-    """A share of the device, for the built-in cache (`auto` is 0.25) or a whole server (0.85, or 0.7 colocated)."""
+    """A share of the device, for the built-in cache (`auto` is what is left) or a server (0.85, or 0.7 colocated)."""
     cache_tokens: PositiveInt | None = None
     """The KV cache's size in tokens, instead of `memory`."""
     max_running: PositiveInt = 256
@@ -146,8 +154,8 @@ class EngineConfig(RoleConfig):
         return self
 
     def share(self, colocated: bool = False) -> float:
-        """`memory`, with `auto` decided."""
-        usual = 0.25 if self.engine == "builtin" else 0.7 if colocated else 0.85
+        """`memory`, where the plan has left `auto`, as it does on a CPU."""
+        usual = 0.25 if self.engine == "builtin" else 0.7 if colocated else WHOLE_ENGINE_SHARE
         return usual if self.memory == "auto" else self.memory
 
     @property
@@ -161,8 +169,8 @@ class EngineConfig(RoleConfig):
 
 
 class RolloutConfig(EngineConfig):
-    sleep_level: Literal[1, 2] = 1
-    """What a colocated engine gives up while the trainer works: its cache, or its weights too."""
+    sleep_level: Literal[0, 1, 2] = 1
+    """What a colocated engine gives up for the trainer: 1 its cache, 2 its weights too. With 0, nothing sleeps."""
     staleness: NonNegativeInt = 0
     """How many steps ahead the engines may sample while the trainer works. They need devices of their own."""
 

@@ -260,6 +260,11 @@ class Config(Section):
         return any({"train", "rollout"} <= set(pool) for pool in self.pools)
 
     @property
+    def sleep_level(self) -> int:
+        """`rollout.sleep_level`, or 0 for roles apart, which never sleep."""
+        return self.rollout.sleep_level if self.colocated else 0
+
+    @property
     def servers(self) -> dict[str, EngineConfig]:
         """The roles whose engine is SGLang or vLLM."""
         return {name: it for name, it in self.roles.items() if isinstance(it, EngineConfig) and it.engine != "builtin"}

@@ -1,7 +1,7 @@
 """What every section of the config has in common: frozen, typed, and with no unknown keys."""
 
 import os
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
@@ -42,7 +42,8 @@ class Section(BaseModel):
     @classmethod
     def _plain_value(cls, value: Any, info: ValidationInfo) -> Any:
         # Python would take true as the number 1.
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
             raise ValueError("cannot be true or false")
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 

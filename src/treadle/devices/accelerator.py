@@ -2,13 +2,10 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import psutil
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from treadle.devices.allocator import keep_freed_memory, return_freed_memory
 from treadle.devices.matmul import limit_caches
@@ -26,6 +23,8 @@ def prepare_device() -> torch.device:
     if (device := pick_device()).type == "cpu":
         keep_freed_memory()
         limit_caches()
+    else:  # cuDNN's attention builds a plan for each new shape, and nearly every pass has one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     return device
 
 
@@ -43,10 +42,15 @@ def total_memory(device: torch.device) -> int:
     return psutil.virtual_memory().total
 
 
+def usable_memory(total: int) -> int:
+    """Of a GPU's bytes. The rest is for the driver, and for the gaps that an allocator leaves."""
+    return int(0.95 * total)
+
+
 def activation_memory(device: torch.device, occupied: int, total: int) -> int:
     """Bytes to spend on a micro-batch, beside `occupied` bytes of weights and optimizer state."""
     if device.type == "cuda":
-        return max(total - occupied, 0) // 2
+        return max(usable_memory(total) - occupied, 0) * 3 // 4
     return CPU_WORKSPACE
 
 
@@ -70,22 +74,6 @@ def release_device_memory(device: torch.device) -> None:
 
 
 @contextlib.contextmanager
-def repeatable(device: torch.device) -> Iterator[None]:
-    """On a CPU, keep threads from adding up gradients in whatever order they arrive, as indexing's backward does."""
-    if device.type != "cpu" or torch.are_deterministic_algorithms_enabled():
-        yield
-        return
-    settings: Any = torch.utils.deterministic
-    fills, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False
-    torch.set_deterministic_debug_mode("warn")
-    try:
-        yield
-    finally:
-        torch.set_deterministic_debug_mode("default")
-        settings.fill_uninitialized_memory = fills
-
-
-@contextlib.contextmanager
 def half_the_cores() -> Iterator[None]:
     """For two processes that work at once on one device. With more threads than cores, each waits for the other's."""
     torch.set_num_threads(max((threads := torch.get_num_threads()) // 2, 1))
@@ -93,11 +81,6 @@ def half_the_cores() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
-
-
-def upload(arrays: Sequence[NDArray[Any]], device: torch.device) -> list[Tensor]:
-    """Unlike a plain copy to a GPU, this does not wait for the work that is queued there."""
-    return [torch.from_numpy(array).to(device, non_blocking=True) for array in arrays]
 
 
 def synchronize(device: torch.device) -> None:

@@ -1,13 +1,18 @@
 """Frees the device memory behind tensors and brings it back. Each tensor and each view stays the same object."""
 
-from collections.abc import Iterable
+import itertools
+import weakref
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from treadle.devices.accelerator import release_device_memory
+from treadle.devices.accelerator import release_device_memory, synchronize
 from treadle.devices.rehearsal import rehearsing
+from treadle.devices.shared_buffer import SharedBuffer
+
+_ALIGNMENT = 256
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -16,36 +21,46 @@ def local(tensor: Tensor) -> Tensor:
 
 
 class Offload:
-    def __init__(self, keep: bool) -> None:
-        """With `keep`, the contents wait in host memory. Without it, they are lost."""
-        self._keep = keep
+    def __init__(self, keep: bool, constant: bool = False) -> None:
+        """With `keep`, the contents wait in host memory. Without it, they are lost. `constant` ones are copied once."""
+        self._keep, self._constant = keep, constant
         self._away: list[tuple[torch.UntypedStorage, int]] = []
-        self._copies: dict[int, Tensor] = {}  # Reused, since pinning memory is slow.
+        self._copies: list[Tensor] = []  # Reused, since pinning memory is slow.
 
     def release(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors:
-            storage = local(tensor).untyped_storage()
-            # A CPU has nowhere else to keep the contents.
-            if not (size := storage.nbytes()) or (self._keep and tensor.is_cpu and not rehearsing()):
-                continue
-            if self._keep:
-                place = len(self._away)
-                if place not in self._copies or len(self._copies[place]) != size:
-                    self._copies[place] = torch.empty(size, dtype=torch.uint8, pin_memory=tensor.is_cuda)
-                self._copies[place].copy_(_bytes(storage))
+        """It does nothing while they are away."""
+        # A CPU has nowhere else to keep the contents.
+        movable = (it for it in tensors if not (self._keep and it.is_cpu and not rehearsing()))
+        storages = {(storage := local(it).untyped_storage()).data_ptr(): storage for it in movable}
+        if self._away or not (leaving := [(it, it.nbytes()) for it in storages.values() if it.nbytes()]):
+            return
+        sizes, device = [size for _, size in leaving], leaving[0][0].device
+        if fresh := self._keep and sizes != [len(copy) for copy in self._copies]:
+            self._copies = self._host_memory(sizes, device)
+        for place, (storage, _) in enumerate(leaving):
+            if fresh or (self._keep and not self._constant):
+                self._copies[place].copy_(_bytes(storage), non_blocking=True)
+        synchronize(device)
+        for storage, _ in leaving:
             storage.resize_(0)
-            self._away.append((storage, size))
-        if self._away:
-            release_device_memory(self._away[0][0].device)
+        self._away = leaving
+        release_device_memory(device)
 
     def restore(self) -> None:
         for place, (storage, size) in enumerate(self._away):
             storage.resize_(size)
             if self._keep:
-                _bytes(storage).copy_(self._copies[place])
+                _bytes(storage).copy_(self._copies[place], non_blocking=True)
             elif rehearsing():
                 _bytes(storage).fill_(0xFF)  # NaN in every float format.
         self._away = []
+
+    def _host_memory(self, sizes: Sequence[int], device: torch.device) -> list[Tensor]:
+        """One pinned buffer of their size. torch's own pinned memory would round each up to a power of two."""
+        starts = list(itertools.accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0))
+        buffer = SharedBuffer(starts[-1], device)
+        weakref.finalize(self, buffer.close).atexit = False
+        return [buffer.bytes[start : start + size] for start, size in zip(starts, sizes, strict=False)]
 
 
 def _bytes(storage: torch.UntypedStorage) -> Tensor:

@@ -15,10 +15,13 @@ CHECKS: dict[str, Check] = {
         for precision in ("bf16", "fp32")
         for family in FAMILIES
     },
+    "compiled layers": one_device.compiled,
     "offload": one_device.offload,
     "a whole run": one_device.whole_run,
     "CUDA IPC": several_devices.cuda_ipc,
     "NCCL and sleep": several_devices.collectives,
     "weight sync, colocated": partial(several_devices.weight_sync, True),
     "weight sync, apart": partial(several_devices.weight_sync, False),
+    "tensor-parallel decoding": several_devices.split_engine,
+    "Megatron's pipeline": several_devices.megatron_pipeline,
 }

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.accelerator.choice import use_triton
 from treadle.config import load_config
 from treadle.config.roles import RolloutConfig
 from treadle.devices import matmul
@@ -21,7 +22,6 @@ from treadle.devices.threads import Background
 from treadle.doctor.models import random_ids, stock_logprobs, stock_model, tiny_model, tiny_run
 from treadle.doctor.verdicts import Failed, Skipped, within
 from treadle.engines.builtin.engine import BuiltinEngine
-from treadle.errors import InputError
 from treadle.launch import train
 from treadle.model.loading import load_policy
 from treadle.model.source import find_model
@@ -37,7 +37,8 @@ def machine(folder: Path) -> str:
         raise Failed(f"there is a GPU, but torch {torch.__version__} cannot use it. See that its CUDA suits the driver")
     name = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if device.type == "cuda" else "no GPU"
     versions = ", ".join(f"{library} {metadata.version(library)}" for library in ("treadle", "torch", "transformers"))
-    return f"{name}, {total_memory(device) / 2**30:.0f} GiB; Python {platform.python_version()}, {versions}"
+    kernels = f"Triton {metadata.version('triton')}" if use_triton(device, torch.float32) else "no Triton kernels"
+    return f"{name}, {total_memory(device) / 2**30:.0f} GiB; Python {platform.python_version()}, {versions}; {kernels}"
 
 
 def gpu() -> torch.device:
@@ -47,10 +48,14 @@ def gpu() -> torch.device:
 
 
 def _dtype(precision: str) -> torch.dtype:
-    try:
-        return pick_dtype(precision, pick_device())
-    except InputError:
-        raise Skipped("this GPU has no bf16") from None
+    device = pick_device()
+    if (
+        precision == "bf16"
+        and pick_dtype("auto", device) != torch.bfloat16
+        and (device.type == "cuda" or use_triton(device, torch.float32))
+    ):
+        raise Skipped("this GPU has no bf16" if device.type == "cuda" else "Triton's interpreter has no bf16")
+    return pick_dtype(precision, device)
 
 
 def cpu_matmul(folder: Path) -> str:
@@ -66,8 +71,8 @@ def cpu_matmul(folder: Path) -> str:
 def decoding(family: str, precision: str, folder: Path) -> str:
     """Groups with shared prompts, of which samples leave one by one. Then again, as after an update."""
     dtype, model, rng = _dtype(precision), tiny_model(folder, family), random.Random(0)
-    prompts = [random_ids(rng, 70)] * 4 + [random_ids(rng, 9)] * 2 + [random_ids(rng, 1)]
-    requests = [Request(str(n), prompt, n, 2 + n, TEMPERATURE) for n, prompt in enumerate(prompts)]
+    prompts = [random_ids(rng, 9)] * 2 + [random_ids(rng, 1)] + [random_ids(rng, 70)] * 2
+    requests = [Request(str(n), prompt, n, 1 + n, TEMPERATURE) for n, prompt in enumerate(prompts)]
 
     async def sample_twice() -> list[Turn]:
         first = await asyncio.gather(*map(engine.generate, requests))
@@ -116,6 +121,11 @@ def gradients(family: str, precision: str, folder: Path, settings: tuple[str, ..
     )
 
 
+def compiled(folder: Path) -> str:
+    precision = "bf16" if pick_dtype("auto", gpu()) == torch.bfloat16 else "fp32"
+    return gradients("qwen3", precision, folder, ("train.compile=true", "train.activation_checkpointing=true"))
+
+
 def offload(folder: Path) -> str:
     tensors = [torch.randn(size, device=gpu()) for size in (3, 5 << 20, 1001)]
     expected, away = [tensor.cpu() for tensor in tensors], Offload(keep=True)
@@ -131,9 +141,11 @@ def offload(folder: Path) -> str:
 
 
 def whole_run(folder: Path) -> str:
+    if (device := pick_device()).type == "cpu" and use_triton(device, torch.float32):
+        raise Skipped("Triton's interpreter would take too long")
     unbroken = train(tiny_run(folder, "unbroken"), ["steps=16", "checkpoint.keep=0"])
-    train(tiny_run(folder, "resumed"), ["steps=13"])
-    resumed = train(tiny_run(folder, "resumed"), ["steps=16"])
+    train(tiny_run(folder, "resumed"), ["steps=13", "train.offload=true"])
+    resumed = train(tiny_run(folder, "resumed"), ["steps=16", "train.offload=true"])
     before, after = unbroken.metrics[0]["reward"], unbroken.metrics[-1]["reward"]
     if not after > before + 0.2:
         raise Failed(f"the reward went from {before:.2f} to only {after:.2f}")

@@ -38,6 +38,20 @@ def cuda_ipc(folder: Path) -> str:
     return "another process read the buffer"
 
 
+def split_engine(folder: Path) -> str:
+    """Its graphs hold NCCL's kernels too."""
+    _devices(2)
+    return _run_on_ray(folder, "split", 2, ["rollout.tensor=2"])
+
+
+def megatron_pipeline(folder: Path) -> str:
+    _devices(2)
+    if importlib.util.find_spec("megatron") is None:
+        raise Skipped("it needs Treadle's `megatron` extra")
+    layout = ["train.backend=megatron", "train.pipeline=2", "train.micro_batch_tokens=64", "train.offload=true"]
+    return _run_on_ray(folder, "megatron", 2, layout)
+
+
 def _devices(least: int) -> int:
     if (count := torch.cuda.device_count()) < least:
         raise Skipped(f"it needs {least} GPUs, and there {'is 1' if count == 1 else f'are {count}'}")
@@ -71,11 +85,20 @@ def collectives(folder: Path) -> str:
 
 
 def weight_sync(colocated: bool, folder: Path) -> str:
-    """A run in which every sync is checksummed. An engine with stale weights would also show in the gap."""
     size = min(_devices(2), 4)
-    each = size if colocated else size // 2
-    layout = ["train.offload=true", "rollout.sleep_level=2"][1:] if colocated else ["colocate=[]"]
-    layout += [f"train.devices={each}", f"rollout.devices={each}", "ray.address=local", f"ray.timeout={SECONDS}"]
-    config = tiny_run(folder, "colocated" if colocated else "apart")
-    lines = train(config, [*layout, "steps=3", "precision=fp32", "recovery.restarts=0"]).metrics
+    if colocated:
+        return _run_on_ray(folder, "colocated", size, ["train.offload=true", "rollout.sleep_level=2"])
+    return _run_on_ray(folder, "apart", size // 2, ["colocate=[]"])
+
+
+def _run_on_ray(folder: Path, name: str, each: int, layout: list[str]) -> str:
+    """Every sync is checksummed. An engine with stale weights would also show in the gap."""
+    layout = [
+        *layout,
+        f"train.devices={each}",
+        f"rollout.devices={each}",
+        "ray.address=local",
+        f"ray.timeout={SECONDS}",
+    ]
+    lines = train(tiny_run(folder, name), [*layout, "steps=3", "precision=fp32", "recovery.restarts=0"]).metrics
     return within("the gap between engines and trainer", max(line["logprob_gap"] for line in lines), 1e-3)

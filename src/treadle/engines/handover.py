@@ -17,10 +17,10 @@ class Handover:
         trainer: WorkerGroup,
         engines: WorkerGroup,
         connect: Callable[[], Syncing],
-        sleep_level: int | None,
+        sleep_level: int,
         restarts: Restarts,
     ) -> None:
-        """`sleep_level` is None for roles apart. Otherwise the trainer starts out asleep."""
+        """`sleep_level` is 0 for roles apart too. Above that, the trainer starts out asleep."""
         self._trainer = trainer
         self._engines = engines
         self._connect = connect
@@ -68,7 +68,7 @@ class Handover:
     def _publish(self) -> None:
         if self._sleep_level:
             self._release()
-            self._trainer.call("offload_optimizer")
+            self._trainer.call("release_gradients")
             self._engines.call("wake_weights")
         else:
             self._engines.call("pause")

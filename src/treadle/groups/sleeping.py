@@ -4,6 +4,7 @@ Communicators hold GPU memory that a colocated engine needs. Destroying a group 
 dead handle, so the handle is this wrapper, and only what it forwards to is dropped and rebuilt.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor
 from treadle.compat.torch import collective_names
 from treadle.devices.accelerator import make_room, memory_report
 from treadle.devices.rehearsal import on_host, rehearsing
+from treadle.groups import pairwise
 from treadle.groups.communicators import Identity, connect
 
 _PAIRWISE = ("send", "recv", "recv_anysource")
@@ -32,10 +34,13 @@ class SleepingGroup(Identity):
         self._settings = (rank, size, device, timeout, options)
         self._inner: dist.ProcessGroup | None = None
         self._generation = self._calls = 0
+        self._coalescing = False
+        self._used: set[str] = set()  # The collectives that this communicator has run.
 
     def open(self) -> None:
         if self._inner is None:
             self._generation += 1
+            self._used = set()
             self._inner = connect(dist.PrefixStore(f"generation{self._generation}", self._store), *self._settings)
 
     def shutdown(self) -> None:
@@ -47,19 +52,42 @@ class SleepingGroup(Identity):
         if self._inner is not None:
             self._inner.abort()
 
-    def _forward(self, name: str, method: str, *args: Any, **kwargs: Any) -> Any:
+    def _start_coalescing(self, device: torch.device) -> None:
+        pairwise.issue_held()
+        self._awake("coalescing")._start_coalescing(device)
+        self._coalescing = True
+
+    def _end_coalescing(self, device: torch.device) -> Any:
+        self._coalescing = False
+        return self._awake("coalescing")._end_coalescing(device)
+
+    def _awake(self, name: str) -> Any:
         if self._inner is None:
             raise RuntimeError(f"{name} was called on process group {self.getGroupName()}, which is asleep.")
+        return self._inner
+
+    def _forward(self, name: str, method: str, *args: Any, **kwargs: Any) -> Any:
+        collective = getattr(self._awake(name), method)
         if name == "all_to_all_single":  # Megatron gives its sizes as arrays.
             args = (*args[:2], *([int(size) for size in sizes] for sizes in args[2:4]), *args[4:])
         tensors = list(_tensors(args))
         if any(tensor.device.type != self.device.type or (rehearsing() and on_host(tensor)) for tensor in tensors):
             raise RuntimeError(f"{name} was given a host tensor on a device group. Use the CPU group, or move it.")
+        call = functools.partial(self._run, name, collective, *args, **kwargs)
+        if name in ("send", "recv") and (self.device.type == "cuda" or rehearsing()) and not self._coalescing:
+            sender, receiver = (self.rank(), args[1]) if name == "send" else (args[1], self.rank())
+            return pairwise.Held(self.getGroupName(), sender, receiver, call)
+        pairwise.issue_held()
         if rehearsing() and name not in _PAIRWISE:
             self._agree(f"{name} {[(t.dtype, t.numel()) for t in tensors]}" if name in _EVEN else name)
-        make_room(self.device)
+        return call()
+
+    def _run(self, name: str, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if name not in self._used:  # That is when NCCL takes its memory.
+            self._used.add(name)
+            make_room(self.device)
         try:
-            return getattr(self._inner, method)(*args, **kwargs)
+            return collective(*args, **kwargs)
         except RuntimeError as error:
             error.add_note(memory_report(self.device))
             raise

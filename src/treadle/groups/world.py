@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from treadle.devices.accelerator import release_device_memory, synchronize
 from treadle.groups.communicators import connect, reach_store
+from treadle.groups.pairwise import issue_held
 from treadle.groups.sleeping import SleepingGroup
 
 BACKEND = "treadle"
@@ -16,6 +17,8 @@ BACKEND = "treadle"
 
 class World:
     current: ClassVar["World | None"] = None  # One for a process, like torch's default group.
+
+    issue_held = staticmethod(issue_held)  # At the end of a call on a worker, too.
 
     def __init__(self, device: torch.device, timeout: timedelta, rendezvous: str, options: Any) -> None:
         """Joins the group that the environment describes, as torchrun would have set it. Its store already runs."""
@@ -45,12 +48,14 @@ class World:
 
     def combine(self, value: float, operation: Any = dist.ReduceOp.SUM) -> float:
         """A number reduced over all ranks, on the CPU group. That group never sleeps."""
+        issue_held()
         tensor = torch.tensor([value], dtype=torch.float64)
         self._control.allreduce(tensor, operation).wait()
         return tensor.item()
 
     def sleep(self) -> None:
         """Close every communicator, in one order on all ranks: overlapping groups would otherwise deadlock."""
+        issue_held()
         synchronize(self._device)
         self.combine(0)  # A barrier.
         self._asleep = True

@@ -7,6 +7,8 @@ from treadle.devices.threads import Background
 from treadle.engines.builtin.engine import BuiltinEngine
 from treadle.engines.shared import NoEngine, SharedEngine
 from treadle.launch.inputs import Inputs
+from treadle.launch.plan.machine import this_machine
+from treadle.launch.plan.planning import fit, settings
 from treadle.launch.roles import Roles
 from treadle.model.policy import Policy
 from treadle.trainer.torch.rank import TrainerRank
@@ -21,6 +23,7 @@ def start_engine(config: Config, inputs: Inputs, background: Background, policy:
 
 
 def start_roles(config: Config, inputs: Inputs, background: Background, stack: ExitStack) -> Roles:
+    config = fit(config, inputs, this_machine(config.precision, 1))
     trainer = stack.enter_context(closing(TrainerRank(config, inputs.source, inputs.data.steps)))
     engine = start_engine(config, inputs, background, trainer.policy)
     return Roles(
@@ -30,5 +33,5 @@ def start_roles(config: Config, inputs: Inputs, background: Background, stack: E
         reference=trainer.frozen.get("reference"),
         teacher=trainer.frozen.get("teacher"),
         transport=engine or NoEngine(),
-        facts={"runtime": "embedded", **trainer.facts()},
+        facts={"runtime": "embedded", **trainer.facts(), **settings(config)},
     )

@@ -1,12 +1,16 @@
 """The roles as groups of workers on a Ray cluster. Data, rewards and the loop stay in this process."""
 
 import functools
+import os
 import shutil
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
+
+import torch
 
 from treadle.cluster.connection import Cluster
 from treadle.cluster.pool import Pool
@@ -19,6 +23,8 @@ from treadle.engines.shared import NoEngine
 from treadle.engines.sync import Sync, Syncing
 from treadle.launch import servers
 from treadle.launch.inputs import Inputs
+from treadle.launch.plan.machine import Machine, this_machine
+from treadle.launch.plan.planning import fit, settings
 from treadle.launch.roles import Roles
 from treadle.runs.folder import RunFolder
 from treadle.runs.restarts import Restarts
@@ -34,11 +40,13 @@ _WORKERS: dict[str, Callable[..., Any]] = {"train": start_rank, "rollout": Repli
 def start_roles(config: Config, inputs: Inputs, folder: RunFolder, restarts: Restarts, stack: ExitStack) -> Roles:
     stack.callback(shutil.rmtree, buckets := folder.path / "sync", ignore_errors=True)
     cluster = stack.enter_context(Cluster(config.ray.address, device=config.ray.device, wait=config.ray.wait))
-    groups = _start_groups(config, inputs, folder, _reserve(config, cluster))
+    pools = _reserve(config, cluster)
+    config = fit(config, inputs, _machine(config, pools))
+    groups = _start_groups(config, inputs, folder, pools)
     trainer, engines, teachers = groups["train"], groups.get("rollout"), groups.get("teacher")
     if teachers:  # First, since those that share a device leave it at once.
         teachers.ready()
-    facts = {"runtime": "ray", **trainer.ready().call("facts")[0]}
+    facts = {"runtime": "ray", **trainer.ready().call("facts")[0], **settings(config)}
     roles = Roles(
         engine=None,
         learner=RemoteLearner(trainer),
@@ -50,14 +58,14 @@ def start_roles(config: Config, inputs: Inputs, folder: RunFolder, restarts: Res
     )
     if engines is None:
         return roles
-    if config.colocated:
+    if config.sleep_level:
         trainer.call("sleep")
     engines.ready()
     route = _route(config, facts["device"], buckets)
     connect: Callable[[], Syncing] = functools.partial(Sync, trainer, engines, route)
     if "rollout" in config.servers:
         connect = servers.syncing(config, inputs.source, inputs.first.ids, trainer, engines, route)
-    handover = Handover(trainer, engines, connect, config.rollout.sleep_level if config.colocated else None, restarts)
+    handover = Handover(trainer, engines, connect, config.sleep_level, restarts)
     stack.callback(handover.close)
     return replace(
         roles, engine=Fleet(engines, handover.mend), transport=handover, facts=facts | {"sync": route.channel}
@@ -72,6 +80,24 @@ def _reserve(config: Config, cluster: Cluster) -> dict[str, Pool]:
         attached = bool(getattr(sharing[0], "urls", ()))  # Its workers only talk to servers.
         pools |= dict.fromkeys(names, cluster.reserve(sharing[0].workers, nodes, " with ".join(names), cpu=attached))
     return pools
+
+
+def _machine(config: Config, pools: dict[str, Pool]) -> Machine:
+    """Workers are asked, since the driver may have no GPU. If their devices differ, the smallest counts."""
+    if not pools["train"].gpu:
+        here = this_machine(config.precision, config.devices, torch.device("cpu"))
+        return replace(here, memory=sys.maxsize) if config.joins_a_cluster else here  # It says nothing of the others.
+    asked = [pool for pool in dict.fromkeys(pools.values()) if pool.gpu]
+    groups = [pool.start(this_machine, config.precision, 1, role="planner", backend=None, wait=False) for pool in asked]
+    machines = [group.ready().run(_described) for group in groups]
+    for group in groups:
+        group.close()
+    least = min(machine.memory for some in machines for machine in some)
+    return replace(machines[0][0], memory=least, host_memory=min(it.host_memory for it in machines[0]))
+
+
+def _described(machine: Machine) -> Machine:
+    return replace(machine, node_devices=int(os.environ["LOCAL_WORLD_SIZE"]))
 
 
 def _start_groups(config: Config, inputs: Inputs, folder: RunFolder, pools: dict[str, Pool]) -> dict[str, WorkerGroup]:
@@ -89,6 +115,7 @@ def _start_groups(config: Config, inputs: Inputs, folder: RunFolder, pools: dict
             timeout=config.ray.timeout,
             silence=config.recovery.silence,
             wait=False,
+            environment=megatron.environment(config.train) if name == "train" else {},
         )
         groups[name].span = getattr(config.roles[name], "span", 1)
     groups["train"].stages = config.train.pipeline

@@ -90,6 +90,8 @@ def evaluate(config: ConfigSource, overrides: Sequence[str] = ()) -> list[dict[s
         sampler, _ = start_sampling(config, inputs, engine, background, stack)
         display.phase("eval")
         sets = dict(Evaluation(sampler, inputs.data.held_out, config.evaluation).collect())
+        if engine:
+            engine.release()  # A teacher needs the cache's room.
         teacher = as_teacher(student.teacher, config, inputs.source, inputs.teacher)
         divergences = held_out_divergence(inputs.algorithm.divergence, sets, student, teacher) if teacher else {}
     groups = [group for held_out in sets.values() for group in held_out]

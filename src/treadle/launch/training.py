@@ -9,11 +9,11 @@ from treadle.checkpoint.shelf import Shelf
 from treadle.config import Config
 from treadle.config.changes import resolved
 from treadle.devices.threads import Background
-from treadle.errors import Preempted, WorkerLost
+from treadle.errors import OutOfMemory, Preempted, WorkerLost
 from treadle.launch import embedded, on_ray
 from treadle.launch.inputs import Inputs
 from treadle.launch.models import as_teacher
-from treadle.launch.plan.planning import check_memory
+from treadle.launch.plan.settling import changed
 from treadle.launch.resume import check_resume
 from treadle.launch.roles import Roles
 from treadle.launch.sampling import start_sampling
@@ -32,6 +32,7 @@ from treadle.runs.restarts import Restarts
 class Training:
     def __init__(self, config: Config, inputs: Inputs, folder: RunFolder, display: Display) -> None:
         self._config = config
+        self._remedies: dict[str, int | bool] = {}  # Keys of `train`, since a rank ran out of memory.
         assert inputs.data.train
         self._inputs, self._train = inputs, inputs.data.train
         self._folder = folder
@@ -52,7 +53,6 @@ class Training:
                 "bold",
             )
             return
-        check_memory(config, inputs)
         self._display.prompt(inputs.first, inputs.codec.verbatim(inputs.first.ids))
         self._start_roles()
 
@@ -80,6 +80,8 @@ class Training:
 
     def _restart(self, lost: WorkerLost) -> None:
         self._restarts.allow(lost, "all the workers start again, from the last checkpoint.")
+        if isinstance(lost, OutOfMemory):
+            self._remedies |= lost.remedy
         self.stop()
         try:
             self._start_roles()
@@ -87,7 +89,7 @@ class Training:
             self._restart(again)
 
     def _start_roles(self) -> None:
-        config, inputs, stack = self._config, self._inputs, self._stack
+        config, inputs, stack = changed(self._config, train=self._remedies), self._inputs, self._stack
         background = stack.enter_context(closing(Background()))
         if config.on_ray:
             roles = on_ray.start_roles(config, inputs, self._folder, self._restarts, stack)

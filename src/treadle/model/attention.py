@@ -13,6 +13,8 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from treadle.accelerator import attention as kernels
+from treadle.accelerator.repeatable import Gather
+from treadle.accelerator.transfers import upload
 from treadle.records import Branch
 
 NAME = "treadle"
@@ -49,7 +51,7 @@ def _attention(
     return plan.attend(query, key, value, layer).unsqueeze(0), None
 
 
-AttentionInterface.register(NAME, _attention)
+AttentionInterface.register(NAME, torch.compiler.disable(_attention))  # A plan differs in every pass.
 
 
 class TreePlan:
@@ -58,12 +60,12 @@ class TreePlan:
     def __init__(self, branches: Sequence[Branch], device: torch.device) -> None:
         self._queries = [branch.length for branch in branches]
         self._keys = [len(branch.path) for branch in branches]
-        self._paths = torch.from_numpy(np.concatenate([branch.path for branch in branches])).to(device)
+        self._on_paths = Gather(np.concatenate([branch.path for branch in branches]), device)
         self._offsets = (_offsets(self._queries, device), _offsets(self._keys, device))
         self._masks: dict[int | None, Tensor] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        key, value = key.index_select(0, self._paths), value.index_select(0, self._paths)
+        key, value = self._on_paths(key), self._on_paths(value)
         if layer.fusable and kernels.has_ragged_attention(query, value):
             longest = (max(self._queries), max(self._keys))
             return kernels.ragged_attention(query, key, value, self._offsets, longest, layer.scale, layer.window)
@@ -89,7 +91,7 @@ class TreePlan:
 
 
 def _offsets(lengths: Sequence[int], device: torch.device) -> Tensor:
-    return torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32, device=device)
+    return upload(np.cumsum([0, *lengths], dtype=np.int32), device)
 
 
 def additive_mask(visible: Tensor, distance: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:

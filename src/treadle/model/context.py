@@ -13,6 +13,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from treadle.accelerator.transfers import upload
 from treadle.model.attention import Layer, Plan
 from treadle.records import Branch, Forest
 
@@ -50,7 +51,7 @@ class Context:
         """A value for each of this rank's pairs gives one for each of all P. The gradient is that of its own alone."""
         if self.size == 1:
             return values
-        pairs = torch.from_numpy(self.pairs(forest)).to(values.device)
+        pairs = upload(self.pairs(forest), values.device)
         ours = values.new_zeros(len(forest.sources), *values.shape[1:]).index_copy(0, pairs, values)
         dist.all_reduce(all := ours.detach().clone(), group=self.group)
         return all + (ours - ours.detach())

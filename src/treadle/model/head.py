@@ -3,6 +3,7 @@
 Shapes: P tokens, W the hidden width, V the vocabulary, C the ids in one slice, K the ids asked about for each token.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.accelerator.choice import Results, noise, trusted, use_triton
 from treadle.devices.accelerator import tile_elements
 from treadle.devices.matmul import product
 from treadle.records import Scores
@@ -39,6 +41,7 @@ class Head:
     softcap: float | None = None
     temperature: float = 1.0
     vocabulary: Vocabulary | None = None  # Then each rank has its own part of the gradient of the hidden states.
+    fused: bool = False  # Whether a kernel does all that follows each slice's matmul. `score` decides.
 
     def logits(self, hidden: Tensor, ids: slice = slice(None)) -> Tensor:
         """[P, C] in fp32, outside autograd."""
@@ -60,7 +63,12 @@ class Head:
         """`ids` is [P, K]."""
         hidden = hidden if self.weight is None else hidden.to(self.weight.dtype)
         asked = targets[:, None] if ids is None else torch.cat([targets[:, None], ids], dim=1)
-        logprobs, entropy, divergence = _Score.apply(hidden, self.weight, self.bias, asked, self, teacher)
+        simple = self.weight is not None and ids is None and teacher is None and len(hidden) > 0
+        fused = simple and use_triton(hidden.device, hidden.dtype)
+        head = replace(
+            self, fused=fused and _kernels_work(hidden.device, hidden.dtype, self.bias is not None, self.softcap)
+        )
+        logprobs, entropy, divergence = _Score.apply(hidden, self.weight, self.bias, asked, head, teacher)
         at_ids = None if ids is None else logprobs[:, 1:]
         return Scores(logprobs[:, 0], entropy, at_ids=at_ids, divergence=divergence if teacher else None)
 
@@ -91,7 +99,8 @@ class Head:
         """Of this rank's ids."""
         rows = hidden.shape[1] if self.weight is None else len(self.weight)
         first, end = (self.vocabulary.start, self.vocabulary.size) if self.vocabulary else (0, rows)
-        size = max(MIN_SLICE, tile_elements(hidden.device) // max(len(hidden), 1) // MIN_SLICE * MIN_SLICE)
+        elements = tile_elements(hidden.device) * (4 if self.fused else 1)  # The kernels need no temporaries.
+        size = max(MIN_SLICE, elements // max(len(hidden), 1) // MIN_SLICE * MIN_SLICE)
         end = min(first + rows, end)
         return (slice(start, min(start + size, end)) for start in range(first, end, size))
 
@@ -156,13 +165,10 @@ class _Score(torch.autograd.Function):
         chosen = torch.zeros(ids.shape, device=hidden.device)
         normalisers, means = [], []  # For each slice: its log-sum-exp, and its mean logit under its own softmax.
         for part in head.slices(hidden):
-            logits, (inside, column) = head.logits(hidden, part), _within(ids, part)
-            chosen = torch.where(inside, logits.gather(1, column), chosen)
-            peak = logits.amax(1, keepdim=True)
-            masses = logits.sub_(peak).exp()
-            total = masses.sum(1, keepdim=True)
-            normalisers.append(peak + total.log())
-            means.append(peak + masses.mul_(logits).sum(1, keepdim=True) / total)
+            normaliser, mean, inside = _moments(head, hidden, ids, part)
+            normalisers.append(normaliser)
+            means.append(mean)
+            chosen += inside
         normaliser, mean = _combined(torch.cat(normalisers, dim=1), torch.cat(means, dim=1))
         normaliser, mean = _combined(head.side_by_side(normaliser), head.side_by_side(mean))
         chosen, entropy = head.summed(chosen), (normaliser - mean)[:, 0]
@@ -189,10 +195,7 @@ class _Score(torch.autograd.Function):
         for_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         grads = tuple(None if grad is None else grad * (head.scale / head.temperature) for grad in grads)
         for part in head.slices(hidden):
-            logits = head.logits(hidden, part)
-            slope = None if head.softcap is None else 1 - (logits * (head.temperature / head.softcap)).square()
-            for_logits = _for_logits(logits, part, ctx.teacher, saved, grads)
-            for_logits = for_logits if slope is None else for_logits.mul_(slope)
+            for_logits = _for_slice(head, hidden, part, ctx.teacher, saved, grads)
             if weight is None:
                 for_hidden[:, part] = for_logits
                 continue
@@ -203,6 +206,57 @@ class _Score(torch.autograd.Function):
             if for_bias is not None:
                 for_bias[part] = for_logits.sum(0)
         return for_hidden.to(hidden.dtype), for_weight if earlier is None else None, for_bias, None, None, None
+
+
+def _moments(head: Head, hidden: Tensor, ids: Tensor, part: slice) -> tuple[Tensor, ...]:
+    """Of one slice: [P, 1] its log-sum-exp and its mean logit, and [P, K] the logits of the ids, or 0 outside it."""
+    if head.fused:
+        from treadle.accelerator.kernels.head import moments
+
+        return moments(*_for_kernel(head, hidden, ids, part))[:, :, None].unbind()
+    logits, (inside, column) = head.logits(hidden, part), _within(ids, part)
+    chosen, peak = torch.where(inside, logits.gather(1, column), 0), logits.amax(1, keepdim=True)
+    masses = logits.sub_(peak).exp()
+    total = masses.sum(1, keepdim=True)
+    return peak + total.log(), peak + masses.mul_(logits).sum(1, keepdim=True) / total, chosen
+
+
+def _for_slice(head: Head, hidden: Tensor, part: slice, teacher: Any, saved: list[Tensor], grads: Any) -> Tensor:
+    """[P, C] The gradient of one slice's matmul."""
+    if head.fused:
+        from treadle.accelerator.kernels.head import to_gradient
+
+        ids, normaliser, entropy, _ = saved
+        given = [torch.zeros_like(entropy) if it is None else it.flatten() for it in (normaliser, entropy, *grads[:2])]
+        return to_gradient(*_for_kernel(head, hidden, ids, part), torch.stack(given))
+    logits = head.logits(hidden, part)
+    slope = None if head.softcap is None else 1 - (logits * (head.temperature / head.softcap)).square()
+    for_logits = _for_logits(logits, part, teacher, saved, grads)
+    return for_logits if slope is None else for_logits.mul_(slope)
+
+
+def _for_kernel(head: Head, hidden: Tensor, ids: Tensor, part: slice) -> tuple[Tensor, Tensor, Any]:
+    assert head.weight is not None
+    bias = None if head.bias is None else head.bias[head.rows(part)]
+    form = bias, float(head.scale), head.softcap and float(head.softcap), float(head.temperature)
+    return F.linear(hidden, head.weight[head.rows(part)]), ids[:, 0] - part.start, form
+
+
+@functools.cache
+def _kernels_work(device: torch.device, dtype: torch.dtype, biased: bool, softcap: float | None) -> bool:
+    like = torch.empty(0, device=device, dtype=dtype)
+    inputs = noise(6, 16, like=like), noise(1280, 16, like=like), noise(1280, like=like) if biased else None
+    targets, learning = 255 * torch.arange(6, device=device)[:, None], [it for it in inputs if it is not None]
+
+    def both_ways(fused: bool) -> Results:
+        head = Head(inputs[1], inputs[2], 0.5, softcap, 0.8, fused=fused)
+        with torch.enable_grad():
+            logprobs, entropy, _ = _Score.apply(
+                *(it if it is None else it.requires_grad_() for it in inputs), targets, head, None
+            )
+            return logprobs, entropy, *torch.autograd.grad(logprobs.sum() + entropy.sum(), learning)
+
+    return trusted("the fused head", dtype, lambda: (both_ways(True), both_ways(False)))
 
 
 def _for_logits(logits: Tensor, part: slice, teacher: Any, saved: list[Tensor], grads: tuple[Any, ...]) -> Tensor:

@@ -6,9 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.model.attention import Plan
+from treadle.model.attention import Layer, Plan
 from treadle.model.head import Head
 from treadle.model.routing import Routing
+
+
+@dataclass(frozen=True)
+class SeenAttention:
+    """What one layer gives the attention function."""
+
+    heads: int  # Of queries.
+    key: torch.Size  # Of one token.
+    value: torch.Size
+    layer: Layer
 
 
 @dataclass(frozen=True)
@@ -16,13 +26,13 @@ class Abilities:
     """Which shortcuts give this model's stock results. `probe` finds out."""
 
     head: tuple[float, float | None] | None = None  # The scale and soft cap of a head that is one linear layer.
-    cache_shapes: tuple[tuple[torch.Size, torch.Size], ...] = ()  # One token's key and value, in each layer.
+    attention: tuple[SeenAttention, ...] = ()
     stock_cache: bool = False  # On the plain path: whether transformers' cache can serve a batch that changes.
 
     @property
     def packs(self) -> bool:
         """Whether the model is on the fast path, where our attention function is all that mixes tokens."""
-        return bool(self.cache_shapes)
+        return bool(self.attention)
 
 
 class Policy(nn.Module):

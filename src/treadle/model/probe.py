@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treadle.errors import InputError, summary
 from treadle.model import attention
 from treadle.model.attention import Layer, TreePlan
-from treadle.model.policy import Abilities, Policy
+from treadle.model.policy import Abilities, Policy, SeenAttention
 from treadle.records import Branch
 
 log = logging.getLogger(__name__)
@@ -34,18 +35,21 @@ class _Test:
     def policy(self, abilities: Abilities) -> Policy:
         return Policy(self.model, abilities, self.dtype)
 
-    def agrees(self, abilities: Abilities, shortcut: Callable[[Policy], Tensor], stock: Tensor) -> bool:
-        """`shortcut` gives hidden states."""
+    def fault(self, abilities: Abilities, shortcut: Callable[[Policy], Tensor], stock: Tensor) -> str | None:
+        """`shortcut` gives hidden states. What is wrong with it, if anything, reads on from "because it"."""
         policy, stock = self.policy(abilities), stock.flatten(0, -2)
         try:
             hidden = shortcut(policy).flatten(0, -2)
             error = (policy.head.logits(hidden) - stock).norm(dim=1) / stock.norm(dim=1)
-        except Exception:  # A model that was not written for a shortcut can fail in any way.
+        except (torch.OutOfMemoryError, InputError):
+            raise
+        except Exception as problem:  # A model that was not written for a shortcut can fail in any way.
             log.debug("A shortcut failed.", exc_info=True)
             self.recover()
-            return False
+            return f"fails with {summary(problem)}"
         # In bf16, rounding alone can send a token to another expert, so the typical token decides.
-        return bool(error.max() < 1e-4 if self.dtype == torch.float32 else error.median() < 0.05)
+        worst, limit = (error.max(), 1e-4) if self.dtype == torch.float32 else (error.median(), 0.05)
+        return None if worst < limit else f"gives logits that are {worst:.2g} from the stock ones"
 
 
 @torch.no_grad()
@@ -60,31 +64,33 @@ def probe(model: Any, dtype: torch.dtype, recover: Callable[[], None] = lambda: 
     rows = rows.to(model.device)
     test = _Test(model, dtype, rows, model(input_ids=rows, use_cache=False).logits.float(), recover)
     abilities = Abilities(head=_head_form(test))
-    if abilities.head is None:
-        log.warning(
-            f"The head of {model.config.model_type} is unusual, so whole logits are held: expect more memory use."
-        )
     stock_attention = model.config._attn_implementation
     plan = _WatchedPlan(model.device)
     obstacle = _declared_obstacle(model) or _observed_obstacle(test, abilities, plan)
     if obstacle is None:
-        return replace(abilities, cache_shapes=tuple(plan.shapes))
+        return replace(abilities, attention=tuple(plan.seen))
     log.warning(f"{model.config.model_type} takes the plain path, which is correct but slower, because {obstacle}.")
     model.set_attn_implementation(stock_attention)
-    return replace(abilities, stock_cache=test.agrees(abilities, lambda p: _decode(p, rows), test.stock[:, PREFIX:]))
+    if fault := test.fault(abilities, lambda policy: _decode(policy, rows), test.stock[:, PREFIX:]):
+        log.warning(f"{model.config.model_type} reads every token again for each new one, because its cache {fault}.")
+    return replace(abilities, stock_cache=not fault)
 
 
 def _head_form(test: _Test) -> tuple[float, float | None] | None:
     """Families name their scale differently, and disagree on whether it multiplies or divides."""
-    if not isinstance(test.model.get_output_embeddings(), torch.nn.Linear):
-        return None
+    fault: str | None = "is not one linear layer"
     config = test.model.config.get_text_config(decoder=True)
     names = ("logits_scaling", "logit_scale", "lm_head_multiplier", "output_multiplier")
     factors = [factor for name in names if (factor := getattr(config, name, None))]
     caps = [cap for name in ("final_logit_softcapping", "logits_soft_cap") if (cap := getattr(config, name, None))]
-    for form in itertools.product([*factors, *(1 / factor for factor in factors), 1.0], [*caps, None]):
-        if test.agrees(Abilities(head=form), lambda policy: policy.run(test.rows, use_cache=False)[0], test.stock):
+    forms = itertools.product([*factors, *(1 / factor for factor in factors), 1.0], [*caps, None])
+    for form in forms if isinstance(test.model.get_output_embeddings(), torch.nn.Linear) else ():
+        fault = test.fault(Abilities(head=form), lambda policy: policy.run(test.rows, use_cache=False)[0], test.stock)
+        if not fault:
             return form
+    log.warning(
+        f"For {test.model.config.model_type}, whole logits are held, because its head {fault}. That takes memory."
+    )
     return None
 
 
@@ -105,12 +111,10 @@ class _WatchedPlan(TreePlan):
         own = LENGTH - PREFIX
         paths = [np.r_[:PREFIX, PREFIX + row * own : PREFIX + (row + 1) * own] for row in range(ROWS)]
         super().__init__([Branch(PREFIX, np.arange(PREFIX)), *(Branch(own, path) for path in paths)], device)
-        self.shapes: list[tuple[torch.Size, torch.Size]] = []
-        self.windows = 0
+        self.seen: list[SeenAttention] = []
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        self.shapes.append((key.shape[1:], value.shape[1:]))
-        self.windows += layer.window is not None
+        self.seen.append(SeenAttention(query.shape[1], key.shape[1:], value.shape[1:], layer))
         return super().attend(query, key, value, layer)
 
 
@@ -120,12 +124,16 @@ def _observed_obstacle(test: _Test, abilities: Abilities, plan: _WatchedPlan) ->
 
     tokens, positions = pack(test.rows), pack(torch.arange(LENGTH, device=test.rows.device).expand(ROWS, -1))
     test.model.set_attn_implementation(attention.NAME)
-    if not test.agrees(abilities, lambda p: p.packed(tokens, positions, plan), pack(test.stock)) or not plan.shapes:
-        return "packed samples do not give its stock logits"
+    if fault := test.fault(abilities, lambda policy: policy.packed(tokens, positions, plan), pack(test.stock)):
+        return f"a pack of samples {fault}"
+    if not plan.seen:
+        return "it never calls the attention function"
     # A few tokens cannot show a long window, so see that it arrives.
     config, types = test.model.config.get_text_config(decoder=True), _layer_types(test.model)
     windowed = "sliding_attention" in types if types else getattr(config, "sliding_window", None)
-    return "its sliding window is only in its mask" if windowed and not plan.windows else None
+    return (
+        "its sliding window is only in its mask" if windowed and not any(it.layer.window for it in plan.seen) else None
+    )
 
 
 def _decode(policy: Policy, rows: Tensor) -> Tensor:

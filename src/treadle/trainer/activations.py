@@ -7,6 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+
+def marked_layers(model: nn.Module) -> list[nn.Module]:
+    """transformers' own switch for these works only in training mode, which would also turn dropout on."""
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def recompute(layers: Iterable[nn.Module]) -> None:

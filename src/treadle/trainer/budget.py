@@ -10,6 +10,7 @@ from treadle.config.roles import TrainConfig
 from treadle.devices.accelerator import activation_memory, total_memory
 from treadle.devices.offload import local
 
+Remedy = dict[str, int | bool]  # Keys of `train` that take less memory.
 MIN_TOKENS, MAX_TOKENS = 512, 16384
 STATE_BYTES = 18  # For a parameter that trains: master, gradient, two moments and a bf16 copy.
 
@@ -21,17 +22,34 @@ class Budget(NamedTuple):
 
 def token_bytes(config: TrainConfig, shape: Any, itemsize: int) -> int:
     """What a backward pass remembers of one token, on one device."""
-    width, layers = shape.hidden_size, getattr(shape, "num_hidden_layers", 1)
-    # A layer keeps about 24 values for each unit of width, some of them in fp32 whatever the precision.
-    layer = width * (20 * itemsize + 16)
+    layer, layers = layer_bytes(shape, itemsize, bool(config.lora)), getattr(shape, "num_hidden_layers", 1)
+    recomputed = 2 * layer + layers * shape.hidden_size * 4
     # A pipeline's first stage has as many micro-batches under way as there are stages, so that saves nothing.
-    return (2 * layer + layers * width * 4 if config.activation_checkpointing else layers * layer) // config.span
+    return (recomputed if config.activation_checkpointing is True else layers * layer) // config.span
+
+
+def layer_bytes(shape: Any, itemsize: int, adapters: bool = False) -> int:
+    """Of one token's activations in one layer."""
+    width, heads, mlp = shape.hidden_size, getattr(shape, "num_attention_heads", 1), _mlp_width(shape)
+    each = getattr(shape, "head_dim", None) or width // heads
+    attention = each * (heads + (getattr(shape, "num_key_value_heads", None) or heads))
+    # Norms keep their inputs in fp32 whatever the precision, and so does each of peft's adapters.
+    in_fp32 = 2 * width + attention + (5 * width + each * heads + mlp if adapters and itemsize < 4 else 0)
+    return itemsize * (6 * width + 3 * attention + 4 * mlp) + 4 * in_fp32
+
+
+def _mlp_width(shape: Any) -> int:
+    """That one token passes through. Each of its experts also has a copy of it, going in and coming out."""
+    dense = getattr(shape, "intermediate_size", None) or 4 * shape.hidden_size
+    if experts := getattr(shape, "num_experts_per_tok", None):
+        return experts * ((getattr(shape, "moe_intermediate_size", None) or dense) + shape.hidden_size // 2)
+    return dense
 
 
 def agree_on_budget(
     config: TrainConfig, shape: Any, dtype: torch.dtype, parameters: Iterable[Tensor], most: Callable[[int], int]
 ) -> Budget:
-    """`auto` is worked out from the model's shape and the device's size, so it is the same in every run."""
+    """Where the plan has left `auto`, it follows from the model's shape and the device's size, as in every run."""
     held = list(parameters)
     occupied = sum(local(it).numel() * (STATE_BYTES if it.requires_grad else it.itemsize) for it in held)
     device, each = held[0].device, token_bytes(config, shape, dtype.itemsize)

@@ -27,7 +27,7 @@ def frozen_models(config: Config, policy: Body, load: Callable[[str], Body]) -> 
 
 def offloaded(body: Body, temperature: float) -> BodyScorer:
     """It waits in host memory between calls."""
-    away = Offload(keep=True)
+    away = Offload(keep=True, constant=True)
 
     @contextlib.contextmanager
     def brought_in() -> Iterator[None]:

@@ -1,6 +1,7 @@
 """The model in training: a batch and a loss go in, and the weights move. A back end supplies its parts."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,10 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from treadle.accelerator.repeatable import repeatable
+from treadle.accelerator.transfers import Download, upload
 from treadle.checkpoint.export import Specs, write_adapter, write_weights
 from treadle.checkpoint.tensors import Shard
 from treadle.config.schema import OptimizerConfig
-from treadle.devices.accelerator import repeatable
+from treadle.devices.offload import Offload
 from treadle.errors import InputError
 from treadle.protocols import Loss
 from treadle.records import NOTHING_MORE, Ask, Batch, Forest, Scores, Turn, Update
@@ -20,6 +23,7 @@ from treadle.trainer.schedule import learning_rate
 from treadle.trainer.scorer import BodyScorer
 
 Stream = Iterator[tuple[str, Tensor]]
+Result = Callable[[], tuple[float, Scores[NDArray[Any]]]]  # Waits for the loss and the scores.
 
 
 class Stepper(Protocol):
@@ -28,8 +32,16 @@ class Stepper(Protocol):
     def step(self, lr: float) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
 
+    def allocate_gradients(self) -> None:
+        """Before the passes of an update."""
+
+    def zero_grad(self) -> None: ...
+
     def state(self) -> list[Tensor]:
-        """All that it holds apart from the model's own parameters."""
+        """The masters and moments, other than the model's own parameters. No pass reads them."""
+
+    def buffers(self) -> list[Tensor]:
+        """What it keeps for gradients. Between two updates, their contents do not matter."""
 
     def loaded(self) -> None:
         """After its shards have been overwritten."""
@@ -57,29 +69,57 @@ class Learner:
     state: Named
     schedule: OptimizerConfig
     steps: int
+    offloads: bool  # Whether the optimizer's state is in host memory, other than inside `resident`.
+
+    def __post_init__(self) -> None:
+        self._offload = Offload(keep=True)
+        self._send_away()
+
+    @contextlib.contextmanager
+    def resident(self) -> Iterator[None]:
+        """Around whatever touches the optimizer's state."""
+        self._offload.restore()
+        try:
+            yield
+        finally:
+            self._send_away()
+
+    def _send_away(self) -> None:
+        if self.offloads:
+            self._offload.release(self.optimizer.state())
 
     def score(self, turns: Sequence[Turn], ask: Ask = NOTHING_MORE) -> Scores[NDArray[Any]]:
         return self.scorer.score(turns, ask)
 
     def update(self, batch: Batch, loss: Loss, step: int) -> Update:
-        value, scores = self.backward(batch, loss)
-        lr = learning_rate(self.schedule, step, self.steps)
-        return Update(value, self.optimizer.step(lr), lr, scores)
+        """The host waits once, for the gradient's norm. By then the loss and the scores have arrived."""
+        with torch.enable_grad():
+            result = self.scorer.fitting(batch.turns, lambda: self.backward(batch, loss), self.optimizer.zero_grad)
+        with self.resident():
+            norm = self.optimizer.step(lr := learning_rate(self.schedule, step, self.steps))
+        value, scores = result()
+        return Update(value, norm, lr, scores)
 
-    def backward(self, batch: Batch, loss: Loss) -> tuple[float, Scores[NDArray[Any]]]:
-        """Add the batch's gradient to the master weights' own. Returns the loss and the scores."""
-        total = torch.zeros((), dtype=torch.float64, device=(device := self.scorer.body.device))
+    def backward(self, batch: Batch, loss: Loss) -> Result:
+        """Add the batch's gradient to the master weights' own."""
+        self.optimizer.allocate_gradients()
+        total = torch.zeros((), dtype=torch.float64, device=self.scorer.body.device)
 
         def weighted(forest: Forest, scores: Scores[Tensor]) -> Tensor:
             total.add_((value := _weighted(loss, scores, batch, forest)).detach())
             return value
 
-        with torch.enable_grad(), repeatable(device):
+        with torch.enable_grad(), repeatable():
             scores = self.scorer.run(batch.turns, batch.ask, weighted)
-        return total.item(), scores
+        summed = Download(total)
+        return lambda: (float(summed.arrays()[0]), scores())
 
     def export(self, folder: Path, adapter: bool = False) -> None:
         """In fp32, because the updates of a short run are smaller than bf16 can show."""
+        with self.resident():
+            self._export(folder, adapter)
+
+    def _export(self, folder: Path, adapter: bool) -> None:
         specs, tensors = self.state.exact(adapter)
         specs = {
             name: (shape, torch.float32 if kind.is_floating_point else kind) for name, (shape, kind) in specs.items()
@@ -96,7 +136,7 @@ def _weighted(loss: Loss, scores: Scores[Tensor], batch: Batch, forest: Forest) 
     if not forest.members:  # Padding, which a user's loss need not expect.
         return scores.logprob.sum()
     device = scores.logprob.device
-    columns = {name: torch.from_numpy(all[forest.places]).to(device) for name, all in batch.columns.items()}
+    columns = {name: upload(all[forest.places], device) for name, all in batch.columns.items()}
     values = loss(scores, columns)
     if (shape := getattr(values, "shape", None)) != scores.logprob.shape:
         raise InputError(f"A loss returns a value for each token, but this one gave {shape} for {len(forest.places)}.")

@@ -8,9 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from treadle.accelerator.choice import use_triton
 from treadle.checkpoint.saver import Saving
 from treadle.checkpoint.tensors import Shard
 from treadle.devices import matmul
+from treadle.devices.accelerator import release_device_memory
 from treadle.devices.offload import Offload
 from treadle.groups.world import World
 from treadle.protocols import Loss
@@ -30,7 +32,7 @@ class Rank(Sending, Saving):
         self.device = self._body.device
         self.place = (world.rank, world.size) if world else (0, 1)
         learner.scorer.teacher = frozen.get("teacher")
-        self._model, self._optimizer = Offload(keep=True), Offload(keep=True)
+        self._model, self._gradients = Offload(keep=True), Offload(keep=False)
 
     def facts(self) -> dict[str, Any]:
         """What was chosen for this machine, and can change the rounding."""
@@ -38,6 +40,7 @@ class Rank(Sending, Saving):
             "device": self.device.type,
             "precision": "bf16" if self._dtype == torch.bfloat16 else "fp32",
             "path": "fast" if self._body.packs else "plain",
+            "kernels": "triton" if use_triton(self.device, self._dtype) else "torch",
             "micro_batch_tokens": self._body.budget.tokens,
             "threads": torch.get_num_threads(),
             **({"matmul": matmul.choice()} if self.device.type == "cpu" else {}),
@@ -63,20 +66,33 @@ class Rank(Sending, Saving):
     def loaded(self) -> None:
         self.learner.optimizer.loaded()
 
-    def offload_optimizer(self) -> None:
-        self._optimizer.release(self.learner.optimizer.state())
+    def stage(self) -> None:
+        with self.learner.resident():
+            super().stage()
+
+    def load(self, folder: Path) -> str | None:
+        with self.learner.resident():
+            return super().load(folder)
+
+    def release_gradients(self) -> None:
+        """Until `wake`. With them goes all that torch's allocator has kept of the update."""
+        self._gradients.release(self.learner.optimizer.buffers())
+        release_device_memory(self.device)
 
     def sleep(self) -> None:
-        self.offload_optimizer()
-        self._model.release(self._body.parameters())
-        if self._world:
-            self._world.sleep()
+        """Unless it offloads, there is room for its weights and its communicators to stay."""
+        self.release_gradients()
+        if self.learner.offloads:
+            self._model.release(self._body.parameters())
+            if self._world:
+                self._world.sleep()
 
     def wake(self) -> None:
         if self._world:
             self._world.wake()
         self._model.restore()
-        self._optimizer.restore()
+        self._gradients.restore()
+        self.learner.optimizer.zero_grad()
 
     def specs(self) -> list[Spec]:
         return [Spec(name, *spec) for name, spec in self.learner.state.served()[0].items()]

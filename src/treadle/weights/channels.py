@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
+from treadle.accelerator.transfers import shareable
 from treadle.devices.accelerator import make_room, synchronize
 from treadle.errors import RunError
 from treadle.groups.communicators import connect, host_store, reach_store
@@ -79,7 +80,7 @@ class Shared(Channel):
 
     def offer(self) -> Any:
         if self._device.type == "cuda":
-            self._buffers = torch.empty(2, self._size, dtype=torch.uint8, device=self._device)
+            self._buffers = shareable(2, self._size, device=self._device)
             return reduce_tensor(self._buffers)
         # A container's /dev/shm is often tiny, and writing past its end would kill the process.
         roomy = Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").free > 4 * self._size
@@ -115,11 +116,11 @@ class Broadcast(Channel):
 
     def join(self, ticket: Any, rank: int, ranks: int) -> None:
         super().join(ticket, rank, ranks)
+        make_room(self._device)
         host, port = ticket
         self._group = connect(reach_store(host, port, self._timeout), rank, ranks, self._device, self._timeout)
 
     def send(self, number: int, length: int) -> None:
-        make_room(self._device)
         self._group.broadcast(self.buffer(number)[:length], 0).wait()
 
     receive = send

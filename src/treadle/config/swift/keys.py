@@ -106,7 +106,7 @@ _IDLE = {
     "gradient_accumulation_fusion recompute_method recompute_num_layers vllm_enable_prefix_caching vllm_enable_lora "
     "vllm_enforce_eager vllm_mode",
     "the context is sized from the data": "vllm_max_model_len",
-    "whatever is idle on a shared device is always offloaded": "offload_model offload_optimizer offload_teacher_model",
+    "what is idle is offloaded where the plan needs its room": "offload_model offload_optimizer offload_teacher_model",
     "checkpoints are always whole, and written in the background": "no_save_optim no_save_rng async_save",
     "the same command always resumes": "finetune",
     "every step is logged, with samples and the engine's gap": "logging_steps log_completions "

@@ -123,7 +123,7 @@ def _placement(get: Account) -> None:
     # Either back end computes the same. Only Megatron has pipelines, and LoRA under tensor parallelism.
     lora = get.ours.get("train.lora", get.native["train"].get("lora")) is not None
     get.put("train.backend", "megatron" if degrees["pipeline"] > 1 or (lora and degrees["tensor"] > 1) else "torch")
-    get.put("train.activation_checkpointing", get("recompute_granularity") == "full")
+    get.put("train.activation_checkpointing", get("recompute_granularity") == "full" or None)
     _engine(get, "rollout")
     get.put("rollout.sleep_level", get("sleep_level") or 1)
     get.put("colocate", get("colocate_groups"))

@@ -38,28 +38,12 @@ def lay_out(rows: Sequence[Row]) -> list[NDArray[np.int64]]:
         if not tiles or tiles[-1][0].keys > max(row.keys * 3 // 2, SHORT_ROW):
             tiles.append([])
         tiles[-1].append(row)
-    return _with_order([_describe(tile, *_extent(tile)) for tile in tiles])
+    return _with_order([_describe(tile) for tile in tiles]) if tiles else []
 
 
-def lay_out_rounded(rows: Sequence[Row], most_keys: int) -> list[NDArray[np.int64]] | None:
-    """The same as one tile, with powers of two for sizes so that many passes have one shape. None if it is too big."""
-    count, (samples, keys) = _rounded(len(rows)), map(_rounded, _extent(rows))
-    if count * (keys := max(keys, SHORT_ROW)) > most_keys:
-        return None
-    order, *tile = _with_order([_describe([*rows, *[rows[-1]] * (count - len(rows))], samples, keys)])
-    return [np.pad(order, (0, _rounded(len(order)) - len(order))), *tile]
-
-
-def _rounded(size: int) -> int:
-    return 1 << (size - 1).bit_length()
-
-
-def _extent(rows: Sequence[Row]) -> tuple[int, int]:
-    return max(len(row.own) for row in rows), max(row.keys for row in rows)
-
-
-def _describe(rows: Sequence[Row], samples: int, keys: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def _describe(rows: Sequence[Row]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """[3, R, K] Each key's slot, owner and position. [3, R, S] Each query's place, owner and position."""
+    samples, keys = max(len(row.own) for row in rows), max(row.keys for row in rows)
     slots, owners, positions = by_key = np.zeros((3, len(rows), keys), np.int64)
     queries, members, query_positions = by_query = np.zeros((3, len(rows), samples), np.int64)
     for at, row in enumerate(rows):
@@ -113,7 +97,7 @@ class CachePlan:
         self._slots = slots
         self._prefixes = TreePlan(prefixes, slots.device) if prefixes else None
         self._prefix_tokens = sum(branch.length for branch in prefixes)
-        self._order = layout[0]
+        self._order = layout[0] if layout else None
         self._tiles = [_Tile(*pair) for pair in zip(layout[1::2], layout[2::2], strict=True)]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
@@ -121,9 +105,10 @@ class CachePlan:
         # Written before anything is read, so a sample can start in the pass that computes its prompt.
         key_cache.index_copy_(0, self._slots, key)
         value_cache.index_copy_(0, self._slots, value)
-        decoding = query[self._prefix_tokens :]
-        output = torch.cat([tile.attend(decoding, key_cache, value_cache, layer) for tile in self._tiles])
-        output = output.index_select(0, self._order)
-        if self._prefixes is None:
-            return output
-        return torch.cat([self._prefixes.attend(query[: self._prefix_tokens], key_cache, value_cache, layer), output])
+        outputs, decoding = [], query[self._prefix_tokens :]
+        if self._prefixes is not None:
+            outputs.append(self._prefixes.attend(query[: self._prefix_tokens], key_cache, value_cache, layer))
+        if self._order is not None:
+            by_tile = [tile.attend(decoding, key_cache, value_cache, layer) for tile in self._tiles]
+            outputs.append(torch.cat(by_tile).index_select(0, self._order))
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]

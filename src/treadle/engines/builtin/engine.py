@@ -2,17 +2,20 @@
 
 import asyncio
 import math
+from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any
 
 import torch.distributed as dist
 
-from treadle.config.roles import RolloutConfig
+from treadle.accelerator.choice import use_triton
+from treadle.config.roles import WHOLE_ENGINE_SHARE, RolloutConfig
 from treadle.devices.accelerator import total_memory
+from treadle.devices.offload import local
 from treadle.engines.builtin import lockstep
 from treadle.engines.builtin.fast import FastDecoder
 from treadle.engines.builtin.plain import PlainDecoder
-from treadle.engines.builtin.scheduler import Scheduler
+from treadle.engines.builtin.scheduler import Decoder, Limits, Scheduler
 from treadle.engines.sample import Detokenize, Sample, check_request
 from treadle.errors import InputError
 from treadle.model.policy import Policy
@@ -37,9 +40,9 @@ class BuiltinEngine:
         self._executor = executor
         if experts:
             policy.routing = policy.routing or Routing.of(policy)
-        kind = FastDecoder if policy.abilities.packs else PlainDecoder
-        decoder = kind(policy, _capacity(config, policy, longest), policy.routing if experts else None)
-        self._scheduler: Scheduler | lockstep.Leading = Scheduler(decoder, detokenize, config.max_running)
+        limits = Limits(_capacity(config, policy, longest), config.max_running, longest, config.sleep_level == 0)
+        self.decoder = _decoder_for(policy)(policy, limits, policy.routing if experts else None)
+        self._scheduler: Scheduler | lockstep.Leading = Scheduler(self.decoder, detokenize, config.max_running)
         self.passes = 0
         self._follows = False
         self._version = version or 0
@@ -134,14 +137,26 @@ class BuiltinEngine:
         self._open, self._joining, self._leaving = {}, [], set()
 
 
+def _decoder_for(policy: Policy) -> Callable[[Policy, Limits, Routing | None], Decoder]:
+    if not policy.abilities.packs:
+        return PlainDecoder
+    if use_triton(policy.device, policy.dtype):
+        from treadle.engines.builtin import paged
+
+        if paged.kernels_work(policy):
+            return paged.PagedDecoder
+    return FastDecoder
+
+
 def _capacity(config: RolloutConfig, policy: Policy, longest: int) -> int:
     """The cache's size in tokens: what the config allows, and no more than a full batch can use."""
     shape = policy.model.config.get_text_config(decoder=True)
-    values = sum(math.prod(key) + math.prod(value) for key, value in policy.abilities.cache_shapes)
+    values = sum(math.prod(seen.key) + math.prod(seen.value) for seen in policy.abilities.attention)
     values = values or 2 * shape.hidden_size * getattr(shape, "num_hidden_layers", 1)  # The plain path's estimate.
-    allowed = config.cache_tokens or int(config.share() * total_memory(policy.device)) // (
-        values * policy.dtype.itemsize
-    )
+    room = config.share() * (total := total_memory(policy.device))
+    if config.memory == "auto" and policy.device.type == "cuda":  # Beside a trainer, the plan has set `cache_tokens`.
+        room = max(WHOLE_ENGINE_SHARE * total - sum(local(it).nbytes for it in policy.parameters()), 0)
+    allowed = config.cache_tokens or int(room) // (values * policy.dtype.itemsize)
     if allowed < longest:
         raise InputError(
             f"rollout.{'cache_tokens' if config.cache_tokens else 'memory'} allows a KV cache of {allowed} tokens, but "

@@ -14,6 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from treadle.engines.builtin.sampler import Drawn, draw_for
+from treadle.engines.builtin.scheduler import Limits
 from treadle.engines.sample import Sample
 from treadle.model.policy import Policy
 from treadle.model.routing import Routing
@@ -27,10 +29,10 @@ class _Cohort:
 
 
 class PlainDecoder:
-    def __init__(self, policy: Policy, capacity: int, routing: Routing | None = None) -> None:
+    def __init__(self, policy: Policy, limits: Limits, routing: Routing | None = None) -> None:
         self._policy = policy
         self._routing = routing
-        self._capacity = capacity
+        self._capacity = limits.cache_tokens
         self.clear()
 
     def clear(self) -> None:
@@ -51,18 +53,18 @@ class PlainDecoder:
     def release(self, sample: Sample) -> None:
         del self._cohorts[sample]
 
-    def logits(self, samples: Sequence[Sample]) -> Tensor:
+    def advance(self, samples: Sequence[Sample]) -> Drawn:
         self._joining = {}
         hidden: dict[Sample, Tensor] = {}
         for cohort in dict.fromkeys(self._cohorts.values()):
             with self._routing.watching() if self._routing else contextlib.nullcontext() as choices:
-                fresh, states = self._policy.abilities.stock_cache and cohort.cache is None, self._advance(cohort)
+                fresh, states = self._policy.abilities.stock_cache and cohort.cache is None, self._run(cohort)
             if choices:
                 _note_experts(choices.array(), cohort.rows, rows=1 if fresh else len(cohort.rows))
             hidden.update(zip(cohort.rows, states, strict=True))
-        return self._policy.head.logits(torch.stack([hidden[sample] for sample in samples]))
+        return draw_for(samples, self._policy.head.logits(torch.stack([hidden[sample] for sample in samples])))
 
-    def _advance(self, cohort: _Cohort) -> Tensor:
+    def _run(self, cohort: _Cohort) -> Tensor:
         """The last hidden state of each row that is still running."""
         policy, device = self._policy, self._policy.device
         kept = [at for at, sample in enumerate(cohort.rows) if self._cohorts.get(sample) is cohort]

@@ -6,6 +6,7 @@ cumulative sum would shift every boundary. Shapes: B samples, V ids.
 """
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,12 +14,30 @@ import torch.nn.functional as F
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
-from treadle.devices.accelerator import upload
+from treadle.accelerator.transfers import upload
+from treadle.engines.sample import Sample
 from treadle.errors import RunError
 from treadle.records import Likeliest, Request
 
 BLOCK = 256
 LIKELY = 512  # How many ids top-p looks at before it sorts them all.
+
+
+class Drawn(NamedTuple):
+    """One more token for each of some samples."""
+
+    samples: Sequence[Sample]
+    tokens: Sequence[int]
+    logprobs: Sequence[float]
+
+
+def draw_for(samples: Sequence[Sample], logits: Tensor) -> Drawn:
+    """It also gives them the alternatives that they ask for."""
+    tokens, logprobs = draw(logits, [sample.request for sample in samples], [len(sample.ids) for sample in samples])
+    for row, sample in enumerate(samples):
+        if sample.request.alternatives:
+            sample.alternatives.append(as_pairs(*likeliest(logits[row], sample.request)))
+    return Drawn(list(samples), tokens, logprobs)
 
 
 def draw(logits: Tensor, requests: Sequence[Request], positions: Sequence[int]) -> tuple[list[int], list[float]]:
@@ -33,14 +52,23 @@ def draw(logits: Tensor, requests: Sequence[Request], positions: Sequence[int]) 
         greedy = logits.argmax(1)
         tokens = tokens.where(_column(temperatures, bool, logits)[:, 0], greedy) if any(temperatures) else greedy
     # One transfer, which is where the host waits for a GPU's pass.
-    ids, chosen = torch.stack([tokens.double(), logprobs.gather(1, tokens[:, None])[:, 0].double()]).numpy(force=True)
+    return checked(torch.stack([tokens.double(), logprobs.gather(1, tokens[:, None])[:, 0].double()]).numpy(force=True))
+
+
+def checked(drawn: NDArray[np.float64]) -> tuple[list[int], list[float]]:
+    """[2, B] Tokens and their log-probabilities."""
+    ids, chosen = drawn
     if not np.isfinite(chosen).all():
         raise RunError("The model's logits are not finite. If it has been training, lower optimizer.lr.")
     return ids.astype(int).tolist(), chosen.tolist()
 
 
-def likeliest(logits: Tensor, request: Request) -> Likeliest:
-    logprobs, ids = (logits / (request.temperature or 1)).log_softmax(0).topk(request.alternatives)
+def likeliest(logits: Tensor, request: Request) -> tuple[Tensor, Tensor]:
+    """Log-probabilities, and their ids."""
+    return (logits / (request.temperature or 1)).log_softmax(0).topk(request.alternatives)
+
+
+def as_pairs(logprobs: Tensor | NDArray[Any], ids: Tensor | NDArray[Any]) -> Likeliest:
     return tuple(zip(ids.tolist(), logprobs.tolist(), strict=True))
 
 
@@ -64,13 +92,13 @@ def _truncate(probs: Tensor, requests: Sequence[Request]) -> Tensor:
 
 
 def _column(values: Sequence[float], dtype: DTypeLike, like: Tensor) -> Tensor:
-    return upload([np.array(values, dtype)[:, None]], like.device)[0]
+    return upload(np.array(values, dtype)[:, None], like.device)
 
 
 def _race(probs: Tensor, seeds: Sequence[int], positions: Sequence[int]) -> Tensor:
     rows, vocabulary = probs.shape
     blocks = (F.pad(probs, (0, padding)) if (padding := -vocabulary % BLOCK) else probs).view(rows, -1, BLOCK)
-    (times,) = upload([_exponentials(seeds, positions, BLOCK + blocks.shape[1])], probs.device)
+    times = upload(_exponentials(seeds, positions, BLOCK + blocks.shape[1]), probs.device)
     block = (blocks.sum(2) / times[:, BLOCK:]).argmax(1)
     within = (blocks[torch.arange(rows, device=probs.device), block] / times[:, :BLOCK]).argmax(1)
     return block * BLOCK + within

@@ -2,14 +2,20 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
-from torch import Tensor
 
-from treadle.engines.builtin.sampler import draw, likeliest
+from treadle.engines.builtin.sampler import Drawn
 from treadle.engines.sample import Detokenize, Sample
 from treadle.records import FinishReason
+
+
+class Limits(NamedTuple):
+    cache_tokens: int
+    running: int  # Samples at once.
+    longest: int  # Tokens in a request, context included.
+    keeps_memory: bool = False  # Whether the cache's memory may stay while it is empty.
 
 
 class Decoder(Protocol):
@@ -21,13 +27,13 @@ class Decoder(Protocol):
     def overfull(self) -> bool:
         """Whether the samples that were admitted lack the room for another token each."""
 
-    def logits(self, samples: Sequence[Sample]) -> Tensor:
-        """Of the next token, for all the samples that were admitted."""
+    def advance(self, samples: Sequence[Sample]) -> Drawn:
+        """Run a pass for all the samples that were admitted. It may return the tokens of the pass before."""
 
     def release(self, sample: Sample) -> None: ...
 
     def clear(self) -> None:
-        """Release every sample, and all memory."""
+        """Release every sample, and empty the cache."""
 
 
 class Scheduler:
@@ -61,16 +67,12 @@ class Scheduler:
 
     @torch.inference_mode()
     def step(self, version: int) -> list[tuple[Sample, FinishReason]]:
-        """One more token for each running sample. Returns those that it ended."""
+        """One more pass. Returns the samples that have ended."""
         self._schedule()
-        running = self._running
-        logits = self._decoder.logits(running)
-        tokens, logprobs = draw(logits, [s.request for s in running], [len(s.ids) for s in running])
-        for row, (sample, token, logprob) in enumerate(zip(running, tokens, logprobs, strict=True)):
+        drawn = self._decoder.advance(self._running)
+        for sample, token, logprob in zip(*drawn, strict=True):
             sample.add(token, logprob, version)
-            if sample.request.alternatives:
-                sample.alternatives.append(likeliest(logits[row], sample.request))
-        ended = [(sample, reason) for sample in running if (reason := sample.finish_reason(self._detokenize))]
+        ended = [(sample, reason) for sample in drawn.samples if (reason := sample.finish_reason(self._detokenize))]
         for sample, _ in ended:
             self.remove(sample)
         return ended

@@ -38,6 +38,7 @@ class Node:
 
 class Slots:
     def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
         self.available = capacity  # Free, or held only by idle nodes.
         self.extent = 0  # No slot from here on has been used yet.
         self._free = np.arange(capacity)[::-1].copy()  # A stack, which keeps the extent low.

@@ -102,7 +102,7 @@ def start_server(
         str(pick_dtype(config.precision, device)).removeprefix("torch."),
         cuda=device.type == "cuda",
         longest=longest,
-        sleeps=config.colocated if rollout else (name,) not in config.pools,
+        sleeps=config.sleep_level > 0 if rollout else (name,) not in config.pools,
         synced=synced,
         temperature=config.sampling.temperature if rollout else 1,
         top_k=getattr(role, "top_k", None) or 0,

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
+from treadle.accelerator.transfers import shareable
 from treadle.devices.shared_buffer import SharedBuffer
 from treadle.weights.buckets import Piece
 
@@ -16,7 +17,7 @@ class Staging:
     def __init__(self, size: int, device: torch.device) -> None:
         self.ticket: dict[str, Any] = {"name": secrets.token_hex(8), "size": size}
         if device.type == "cuda":
-            self.bytes = torch.empty(size, dtype=torch.uint8, device=device)
+            self.bytes = shareable(size, device=device)
             handle = reduce_tensor(self.bytes)[1][7:]  # What `rebuild_cuda_tensor` takes after the device.
             self.ticket["gpu"] = str(torch.cuda.get_device_properties(device).uuid)
             self.ticket["handle"] = [value.hex() if isinstance(value, bytes) else value for value in handle]

@@ -1,1 +1,1 @@
-"""What a run will need, before any weight is loaded: `sizes` of models, `memory` by phase, and `layouts` that fit."""
+"""What a run will need, before any weight is loaded: its `memory` by phase, and the settings and layouts that fit."""

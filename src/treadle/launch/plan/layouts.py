@@ -6,25 +6,28 @@ from dataclasses import replace
 from typing import Any
 
 from treadle.config import Config, load_config
+from treadle.config.roles import WHOLE_ENGINE_SHARE
 from treadle.errors import InputError
 from treadle.launch.plan.memory import Estimate
+from treadle.launch.plan.settling import changed, could_fit, settle
 
 WANTED = 3
 MAX_DEVICES = 4096
 
 
 def nearest(estimate: Estimate, check: Callable[[Config], None]) -> list[tuple[list[str], Estimate]]:
-    """Each is some overrides. Those with the fewest devices come first, and among them those that change least."""
+    """Each is some overrides, and their settled estimate. The fewest devices come first, and then the least change."""
     found, rollout = _search(estimate, check), estimate.config.rollout
-    if found or rollout.urls or rollout.cache_tokens:
+    if (found and found[0][1].config.devices == estimate.config.devices) or rollout.engine != "builtin":
         return found
     # A server can be split further than the built-in engine, and be given most of its devices.
-    server = ["rollout.engine=sglang"] * (rollout.engine == "builtin") + ["rollout.memory=0.85"]
+    server = ["rollout.engine=sglang", f"rollout.memory={WHOLE_ENGINE_SHARE}"]
     try:
         estimate = replace(estimate, config=load_config(estimate.config, server))
     except InputError:
-        return []
-    return [([*server, *overrides], other) for overrides, other in _search(estimate, check)]
+        return found
+    found += [([*server, *overrides], other) for overrides, other in _search(estimate, check)]
+    return sorted(found, key=lambda pair: pair[1].config.devices)[:WANTED]
 
 
 def _search(estimate: Estimate, check: Callable[[Config], None]) -> list[tuple[list[str], Estimate]]:
@@ -32,15 +35,16 @@ def _search(estimate: Estimate, check: Callable[[Config], None]) -> list[tuple[l
     config, scale = estimate.config, 1
     while len(found) < WANTED and config.devices * scale <= MAX_DEVICES:
         for changes in sorted(_candidates(estimate, scale), key=len):
-            overrides = [f"{role}.{key}={str(value).lower()}" for (role, key), value in changes.items()]
+            overrides = [f"{role}.{key}={'null' if value is None else value}" for (role, key), value in changes.items()]
             if len(found) == WANTED or any(set(simpler) <= set(overrides) for simpler, _ in found):
                 continue
-            if replace(estimate, config=_with(config, changes)).peak <= estimate.machine.memory:
+            other = _with(estimate, changes)
+            if could_fit(other) and (other := settle(other)).fits:
                 try:
-                    check(valid := load_config(config, overrides))
+                    check(load_config(config, overrides))
                 except InputError:
                     continue
-                found.append((overrides, replace(estimate, config=valid)))
+                found.append((overrides, other))
         scale *= 2
     return found
 
@@ -48,7 +52,7 @@ def _search(estimate: Estimate, check: Callable[[Config], None]) -> list[tuple[l
 def _candidates(estimate: Estimate, scale: int) -> Iterator[dict[tuple[str, str], Any]]:
     config, node = estimate.config, estimate.machine.node_devices
     train, devices = config.train, config.train.devices * scale
-    options: dict[tuple[str, str], list[Any]] = {("train", "activation_checkpointing"): [True]}
+    options: dict[tuple[str, str], list[Any]] = {}
     options["train", "context"] = _doublings(train.context, min(devices, 8))
     if train.backend == "megatron":
         options["train", "tensor"] = _doublings(train.tensor, min(devices, node))
@@ -63,10 +67,9 @@ def _candidates(estimate: Estimate, scale: int) -> Iterator[dict[tuple[str, str]
             grown |= {(name, "nodes"): role.nodes * scale} if role.nodes != "auto" else {}
         if name != "train" and not getattr(role, "urls", ()):
             options[name, "tensor"] = _doublings(role.tensor, min(role.devices * scale, node))
-    if config.colocated and devices > 1:
-        options["rollout", "sleep_level"] = [2]
-    for values in itertools.product(*([None, *values] for values in options.values())):
-        changes = grown | {key: value for key, value in zip(options, values, strict=True) if value is not None}
+    options |= _memory_settings(config)  # Last, so that they are tried first.
+    for values in itertools.product(*([..., *values] for values in options.values())):
+        changes = grown | {key: value for key, value in zip(options, values, strict=True) if value is not ...}
         degree = {key: changes.get(("train", key), getattr(train, key)) for key in ("tensor", "pipeline", "context")}
         if changes and devices % (degree["tensor"] * degree["pipeline"] * degree["context"]) == 0:
             yield changes
@@ -76,7 +79,22 @@ def _doublings(start: int, most: int) -> list[int]:
     return [start << power for power in range(1, most.bit_length()) if start << power <= most]
 
 
-def _with(config: Config, changes: dict[tuple[str, str], Any]) -> Config:
-    """Unchecked, which is quick."""
+def _memory_settings(config: Config) -> dict[tuple[str, str], list[Any]]:
+    """Those that the config has fixed, and that the plan would otherwise have chosen. Then deeper sleep."""
+    train, rollout = config.train, config.rollout
+    options: dict[tuple[str, str], list[Any]] = {
+        ("train", key): ["auto"]
+        for key in ("activation_checkpointing", "offload", "micro_batch_tokens")
+        if getattr(train, key) != "auto"
+    }
+    if "rollout" in config.roles and not rollout.urls:
+        shares = ["auto"] if rollout.engine == "builtin" else ["auto", WHOLE_ENGINE_SHARE, 0.5]
+        options["rollout", "memory"] = [share for share in shares if share != rollout.memory]
+        options["rollout", "cache_tokens"] = [None] if rollout.cache_tokens else []
+        options["rollout", "sleep_level"] = list(range(rollout.sleep_level + 1, 3)) if config.colocated else []
+    return options
+
+
+def _with(estimate: Estimate, changes: dict[tuple[str, str], Any]) -> Estimate:
     roles = {role: {key: value for (owner, key), value in changes.items() if owner == role} for role, _ in changes}
-    return config.model_copy(update={role: getattr(config, role).model_copy(update=it) for role, it in roles.items()})
+    return replace(estimate, config=changed(estimate.config, **roles))

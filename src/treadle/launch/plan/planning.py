@@ -1,19 +1,22 @@
-"""A run's plan, for `treadle plan` and for the check that `train` makes first."""
+"""A run's plan, for `treadle plan` and for `train`, which follows it."""
 
 import logging
+import math
 import statistics
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from treadle.config import Config
-from treadle.devices.accelerator import pick_device, pick_dtype, total_memory
 from treadle.errors import InputError
 from treadle.launch.degrees import check_degrees, check_megatron
 from treadle.launch.inputs import Inputs, read_inputs
 from treadle.launch.plan.layouts import nearest
-from treadle.launch.plan.memory import Estimate, Machine, Work
+from treadle.launch.plan.machine import Machine, this_machine
+from treadle.launch.plan.memory import Estimate, Work
+from treadle.launch.plan.settling import settle
 from treadle.launch.plan.sizes import measure
 from treadle.launch.servers import check_servers
 from treadle.runs.trackers import check_trackers
@@ -23,7 +26,9 @@ log = logging.getLogger(__name__)
 NODE_DEVICES = 8
 
 
-def make_plan(config: Config, device_memory: int | None = None, node_devices: int = NODE_DEVICES) -> dict[str, Any]:
+def make_plan(
+    config: Config, device_memory: int | None = None, node_devices: int = NODE_DEVICES, host_memory: int | None = None
+) -> dict[str, Any]:
     """With `device_memory` it is for GPUs of that size, and otherwise for this machine."""
     with ExitStack() as stack:
         inputs = read_inputs(config, stack, here=False)
@@ -36,11 +41,13 @@ def make_plan(config: Config, device_memory: int | None = None, node_devices: in
         log.warning(f"{config.model} is quantised, and cannot be trained. This plan is for its unquantised release.")
     if inputs.source.estimates_tokens:
         log.warning(f"{config.model} has no tokenizer, so a token is taken to be three characters.")
-    estimate = _estimate(config, inputs, device_memory, node_devices)
-    fits, on_gpu = estimate.peak <= estimate.machine.memory, estimate.machine.device.type == "cuda"
-    others = (
-        [] if fits or not on_gpu else nearest(estimate, lambda it: check_degrees(it, inputs.source, inputs.teacher))
-    )
+    if device_memory:
+        machine = Machine(torch.device("cuda"), device_memory, 4 if config.precision == "fp32" else 2, node_devices)
+    else:
+        machine = this_machine(config.precision, node_devices)
+    asked = _estimate(config, inputs, replace(machine, host_memory=host_memory or machine.host_memory))
+    fits, on_gpu, host = (estimate := settle(asked)).fits, asked.on_gpu, asked.machine.host_memory
+    others = [] if fits or not on_gpu else nearest(asked, lambda it: check_degrees(it, inputs.source, inputs.teacher))
     return {
         "model": config.model,
         "parameters": estimate.work.model.parameters,
@@ -64,6 +71,10 @@ def make_plan(config: Config, device_memory: int | None = None, node_devices: in
             }
             for role, phases in estimate.roles.items()
         },
+        "settings": settings(estimate.config) | {"micro_batch_tokens": estimate.budget().tokens},
+        "cache": _cache(estimate),
+        "host_memory": {part: round(size) for part, size in estimate.host.items() if size},
+        "host_memory_bytes": host if on_gpu and math.isfinite(host) else None,
         "checkpoint_bytes": estimate.checkpoint,
         "peak_bytes": estimate.peak,
         "device_memory_bytes": estimate.machine.memory,
@@ -72,31 +83,37 @@ def make_plan(config: Config, device_memory: int | None = None, node_devices: in
     }
 
 
-def check_memory(config: Config, inputs: Inputs) -> None:
-    """Refuses what cannot fit whatever the batch. Of the rest it only warns, since that is an estimate."""
-    if config.on_ray and config.joins_a_cluster:  # This machine says nothing of the others.
-        return
-    estimate = _estimate(
-        config, inputs, None, max(torch.cuda.device_count(), 1) if torch.cuda.is_available() else config.devices
-    )
-    parts, memory = estimate.roles["train"]["training"], estimate.machine.memory
-    advice = f"and there are {memory / 2**30:.1f}. `treadle plan` shows what takes them, and layouts that fit."
-    if (state := sum(parts[name] for name in ("weights", "optimizer", "gradients"))) > memory:
-        raise InputError(f"The weights, gradients and optimizer alone take {state / 2**30:.1f} GiB a device, {advice}")
-    if estimate.peak > memory:
-        log.warning(f"This run may need {estimate.peak / 2**30:.1f} GiB, {advice}")
+def fit(config: Config, inputs: Inputs, machine: Machine) -> Config:
+    """The config with each `auto` of memory decided. It refuses what cannot fit whatever the batch, and else warns."""
+    estimate = settle(_estimate(config, inputs, machine))
+    advice = "`treadle plan` shows what takes them, and layouts that fit."
+    if (state := sum(estimate.state.values())) > machine.memory:
+        raise InputError(
+            f"The weights, gradients and optimizer alone take {state / 2**30:.1f} GiB a device, "
+            f"and there are {machine.memory / 2**30:.1f}. {advice}"
+        )
+    needs = {"": (estimate.peak, machine.memory), " of host memory": (sum(estimate.host.values()), machine.host_memory)}
+    for kind, (need, have) in needs.items():
+        if need > have:
+            log.warning(f"This run may need {need / 2**30:.1f} GiB{kind}, and there are {have / 2**30:.1f}. {advice}")
+    return estimate.config
 
 
-def _estimate(config: Config, inputs: Inputs, device_memory: int | None, node_devices: int) -> Estimate:
-    if device_memory:
-        machine = Machine(torch.device("cuda"), device_memory, 4 if config.precision == "fp32" else 2, node_devices)
-    else:
-        device = pick_device()
-        machine = Machine(device, total_memory(device), pick_dtype(config.precision, device).itemsize, node_devices)
+def settings(settled: Config) -> dict[str, Any]:
+    return {key: getattr(settled.train, key) for key in ("activation_checkpointing", "offload", "compile")}
+
+
+def _estimate(config: Config, inputs: Inputs, machine: Machine) -> Estimate:
     prompt = round(statistics.fmean(len(prompt.ids) for prompt in inputs.data.sets[0]))
-    teacher = measure(inputs.teacher) if inputs.teacher else None
-    work = Work(measure(inputs.source, config.train.lora), teacher, prompt, inputs.data.longest)
-    return Estimate(config, work, machine)
+    model, teacher = measure(inputs.source, config.train.lora), measure(inputs.teacher) if inputs.teacher else None
+    return Estimate(config, Work(model, teacher, prompt, inputs.data.longest, inputs.longest), machine)
+
+
+def _cache(estimate: Estimate) -> dict[str, int] | None:
+    if "rollout" not in estimate.roles:
+        return None
+    tokens, longest = estimate.cache_tokens, estimate.work.longest
+    return {"tokens": tokens, "sequences": tokens // longest, "sequence_tokens": longest}
 
 
 def _batch(config: Config, inputs: Inputs, estimate: Estimate) -> dict[str, Any]:

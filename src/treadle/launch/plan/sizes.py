@@ -9,6 +9,7 @@ from treadle.config.roles import LoraConfig
 from treadle.model import lora
 from treadle.model.loading import empty_model
 from treadle.model.source import ModelSource
+from treadle.trainer.activations import marked_layers
 from treadle.trainer.megatron.families import head_width
 
 
@@ -22,6 +23,7 @@ class Sizes:
     experts: int
     ends: int  # The embeddings and the head.
     cached: int  # The keys and values of one token.
+    marks_layers: bool  # So that they can be recomputed or compiled.
 
     @property
     def trained(self) -> int:
@@ -49,4 +51,5 @@ def measure(source: ModelSource, adapters: LoraConfig | None = None) -> Sizes:
         experts=sum(parameter.numel() for name, parameter in model.named_parameters() if ".experts." in name),
         ends=sum(weight.numel() for weight in ends),
         cached=2 * heads * head_width(shape) * sum(kind != "linear_attention" for kind in kinds) if heads else 0,
+        marks_layers=bool(marked_layers(model)),
     )

@@ -5,15 +5,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from numpy.typing import NDArray
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from treadle.accelerator.repeatable import Gather
+from treadle.accelerator.transfers import upload
 from treadle.config.roles import TrainConfig
 from treadle.groups.world import World
 from treadle.model.attention import TreePlan
@@ -23,7 +23,7 @@ from treadle.model.routing import Choices, Routing
 from treadle.model.source import ModelSource
 from treadle.records import Forest
 from treadle.trainer.body import Finish
-from treadle.trainer.budget import agree_on_budget
+from treadle.trainer.budget import Remedy, agree_on_budget
 from treadle.trainer.megatron import adapters
 from treadle.trainer.megatron.families import head_width, window
 from treadle.trainer.megatron.layout import layout
@@ -46,6 +46,7 @@ class MegatronBody:
             parameter.detach().zero_()
         self._frequencies, self._sharpening = _rope(source.config, device)
         self._routing: Routing | None = None
+        self.can_recompute = config.activation_checkpointing is not True
         self.budget = agree_on_budget(config, source.config, dtype, self.model.parameters(), self.most)
 
     def replay_routers(self) -> None:
@@ -55,13 +56,16 @@ class MegatronBody:
     def most(self, count: int) -> int:
         return int(self._world.combine(count, dist.ReduceOp.MAX))
 
+    def economise(self, remedy: Remedy) -> bool:
+        return False
+
     def parameters(self) -> Iterable[Tensor]:
         return self.model.parameters()
 
     def without_adapters(self) -> AbstractContextManager[Any]:
         return adapters.switched_off(self.model)
 
-    def run(self, forests: Sequence[Forest], finish: Finish) -> list[NDArray[np.int16] | None]:
+    def run(self, forests: Sequence[Forest], finish: Finish) -> list[Tensor | None]:
         if not forests:
             return []
         passes = [(forest, self._pass(forest)) for forest in forests]
@@ -69,7 +73,7 @@ class MegatronBody:
         def forward(remaining: Iterator[tuple[Forest, Pass]], model: Any) -> tuple[Tensor, Any]:
             forest, current = next(remaining)
             own = self.context.own(forest)
-            tokens, positions = (torch.from_numpy(it[own]).to(self.device) for it in (forest.tokens, forest.positions))
+            tokens, positions = (upload(it[own], self.device) for it in (forest.tokens, forest.positions))
             angles = (positions[:, None] * self._frequencies).repeat(1, 2)
             return model(tokens, angles, current), functools.partial(self._finish, forest, finish)
 
@@ -85,11 +89,7 @@ class MegatronBody:
         return [self._own_choices(forest, current.choices) if self._routing else None for forest, current in passes]
 
     def _pass(self, forest: Forest) -> Pass:
-        given = (
-            None
-            if forest.experts is None
-            else torch.from_numpy(forest.experts[self._routed(forest)]).to(self.device).long()
-        )
+        given = None if forest.experts is None else upload(forest.experts[self._routed(forest)], self.device).long()
         windows = [window(self._shape, layer) for layer in range(self._shape.num_hidden_layers)]
         plan = self.context.plan(TreePlan(forest.branches, self.device))
         return Pass(plan, windows, self._sharpening, self._routing, Choices(given))
@@ -104,7 +104,7 @@ class MegatronBody:
             start = parallel_state.get_tensor_model_parallel_rank() * len(weight)
             vocabulary = Vocabulary(start, self._shape.vocab_size, parallel_state.get_tensor_model_parallel_group())
         sources = forest.sources[self.context.pairs(forest)] - self.context.own(forest).start
-        hidden = hidden[:, 0].index_select(0, torch.from_numpy(sources).to(self.device))
+        hidden = Gather(sources, self.device)(hidden[:, 0])
         value = finish(forest, hidden, Head(weight, vocabulary=vocabulary))
         return hidden.new_zeros(()) if value is None else value, torch.ones((), dtype=torch.int, device=self.device), {}
 
@@ -114,14 +114,14 @@ class MegatronBody:
         start = self.context.own(forest).start + parallel_state.get_tensor_model_parallel_rank() * each
         return slice(start, start + each)
 
-    def _own_choices(self, forest: Forest, choices: Choices) -> NDArray[np.int16]:
+    def _own_choices(self, forest: Forest, choices: Choices) -> Tensor:
         """From all the ranks that saw some of its tokens in some of its layers."""
         shape = (len(forest.tokens), self._shape.num_hidden_layers, self._shape.num_experts_per_tok)
         own = torch.zeros(shape, dtype=torch.int32, device=self.device)
         own[self._routed(forest), sorted(choices.made)] = choices.own.int()
         for group in (parallel_state.get_model_parallel_group(), self.context.group):
             dist.all_reduce(own, group=group)
-        return own.to(torch.int16).numpy(force=True)
+        return own.to(torch.int16)
 
 
 def _rope(shape: Any, device: torch.device) -> tuple[Tensor, float]:

@@ -66,7 +66,7 @@ class MegatronOptimizer:
                 group["lr"] = lr
             self._chain.step_with_ready_grads()
             self._updates += 1
-        self._clear()
+        self.zero_grad()
         return norm
 
     def shards(self, kinds: Sequence[str] = (WEIGHTS, *MOMENTS)) -> list[Shard]:
@@ -81,8 +81,10 @@ class MegatronOptimizer:
     def state(self) -> list[Tensor]:
         # In fp32 a master is a view of the parameter itself.
         masters = [master for held, _, master, _ in self._masters if held.parameter.dtype != torch.float32]
-        gradients = [it.grad_data for it in (*self.ddp.buffers, *self.ddp.expert_parallel_buffers)]
-        return [*masters, *gradients, *(state[kind] for *_, state in self._masters for kind in MOMENTS)]
+        return [*masters, *(state[kind] for *_, state in self._masters for kind in MOMENTS)]
+
+    def buffers(self) -> list[Tensor]:
+        return [it.grad_data for it in (*self.ddp.buffers, *self.ddp.expert_parallel_buffers)]
 
     @torch.no_grad()
     def loaded(self) -> None:
@@ -93,9 +95,12 @@ class MegatronOptimizer:
                 group["step"] = int(self._updates)
             part._copy_main_params_to_model_params()
         self.ddp.start_param_sync(force_sync=True)
-        self._clear()
+        self.zero_grad()
 
-    def _clear(self) -> None:
+    def allocate_gradients(self) -> None:
+        """DDP's buffers are always there."""
+
+    def zero_grad(self) -> None:
         self.ddp.zero_grad_buffer()
         self._chain.zero_grad()
 

@@ -41,7 +41,7 @@ class MegatronRank(Rank):
         adapters = adapt(body.model, body.held, initial, train.lora) if train.lora else []
         if config.algorithm.router_replay != "none":
             body.replay_routers()
-        if train.activation_checkpointing:
+        if train.activation_checkpointing is True:
             recompute(body.model.decoder.layers)
         optimizer = MegatronOptimizer(body.model, adapters or body.held, config.optimizer, world)
         body.wrapped = optimizer.ddp
@@ -51,7 +51,8 @@ class MegatronRank(Rank):
         optimizer.loaded()
         factors = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in initial.items()}
         state = MegatronState(skeleton, body.held, adapters, optimizer, train.lora, factors)
-        learner = Learner(BodyScorer(body, config.sampling.temperature), optimizer, state, config.optimizer, steps)
+        scorer = BodyScorer(body, config.sampling.temperature)
+        learner = Learner(scorer, optimizer, state, config.optimizer, steps, train.offload is True)
         super().__init__(learner, frozen_models(config.portable, body, load), dtype, world)
 
 

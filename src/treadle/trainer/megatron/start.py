@@ -5,9 +5,15 @@ import warnings
 import torch
 
 from treadle.config import Config
+from treadle.config.roles import TrainConfig
 from treadle.groups.world import World
 from treadle.trainer.megatron import stand_ins
 from treadle.trainer.rank import Rank
+
+
+def environment(config: TrainConfig) -> dict[str, str]:
+    """For a trainer's workers. Tensor parallelism overlaps its collectives only if kernels start in order."""
+    return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if config.backend == "megatron" and config.tensor > 1 else {}
 
 
 def start_rank(config: Config, steps: int) -> Rank:

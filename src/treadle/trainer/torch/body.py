@@ -11,14 +11,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from treadle.accelerator.repeatable import Gather
+from treadle.accelerator.transfers import upload
 from treadle.config.roles import TrainConfig
 from treadle.errors import InputError
 from treadle.model import lora
 from treadle.model.attention import TreePlan
 from treadle.model.policy import Policy
 from treadle.records import Forest
+from treadle.trainer.activations import marked_layers, recompute
 from treadle.trainer.body import Finish
-from treadle.trainer.budget import agree_on_budget
+from treadle.trainer.budget import Budget, Remedy, agree_on_budget
 from treadle.trainer.torch.sharding import ALONE, Ranks
 
 
@@ -30,12 +33,25 @@ class TorchBody:
             raise InputError(f"train.context needs the fast path, which {policy.model.config.model_type} is not on.")
         shape = policy.model.config.get_text_config(decoder=True)
         self.budget = agree_on_budget(config, shape, policy.dtype, policy.parameters(), ranks.most)
+        self.can_recompute = bool(marked_layers(policy))
 
-    def run(self, forests: Sequence[Forest], finish: Finish) -> list[NDArray[np.int16] | None]:
+    def run(self, forests: Sequence[Forest], finish: Finish) -> list[Tensor | None]:
         routes = [self._pass(forest, finish) for forest in forests]
         if not torch.is_grad_enabled():
             self._ranks.settle(self.policy)
         return routes
+
+    def recompute(self) -> None:
+        recompute(marked_layers(self.policy))
+        self.can_recompute = False
+
+    def economise(self, remedy: Remedy) -> bool:
+        if self._ranks is not ALONE:
+            return False
+        self.budget = Budget(remedy.get("micro_batch_tokens", self.budget.tokens), elastic=False)
+        if remedy.get("activation_checkpointing"):
+            self.recompute()
+        return True
 
     def parameters(self) -> Iterable[Tensor]:
         return self.policy.parameters()
@@ -43,7 +59,7 @@ class TorchBody:
     def without_adapters(self) -> AbstractContextManager[Any]:
         return lora.switched_off(self.policy)
 
-    def _pass(self, forest: Forest, finish: Finish) -> NDArray[np.int16] | None:
+    def _pass(self, forest: Forest, finish: Finish) -> Tensor | None:
         policy, context, own = self.policy, self.context, self.context.own(forest)
         given = None if forest.experts is None else self._laid_out(forest.experts, forest).flatten(0, 1).long()
         with policy.routing.watching(given) if policy.routing else contextlib.nullcontext() as choices:
@@ -54,14 +70,16 @@ class TorchBody:
             else:
                 hidden = policy.run(tokens, use_cache=False)[0].flatten(0, 1)
             sources = self._places(forest)[forest.sources[context.pairs(forest)]] - own.start
-            value = finish(forest, hidden.index_select(0, torch.from_numpy(sources).to(self.device)), policy.head)
+            value = finish(forest, Gather(sources, self.device)(hidden), policy.head)
             if value is not None:
                 (value * self._ranks.averaged).backward()
-        return context.gather(choices.own).to(torch.int16).numpy(force=True)[self._places(forest)] if choices else None
+        return (
+            context.gather(choices.own).to(torch.int16)[upload(self._places(forest), self.device)] if choices else None
+        )
 
     def _laid_out(self, values: NDArray[Any], forest: Forest) -> Tensor:
         """One row of this rank's tokens or, off the fast path, one for each branch. No token looks ahead at padding."""
-        tensor = torch.from_numpy(values[self.context.own(forest)]).to(self.device)
+        tensor = upload(values[self.context.own(forest)], self.device)
         return (
             tensor[None]
             if self.packs

@@ -39,6 +39,17 @@ class Optimizer:
             moments = {kind: torch.zeros_like(master) for kind in MOMENTS}
             self._adamw.state[master] = {"step": torch.zeros((), device=master.device), **moments}
 
+    def allocate_gradients(self) -> None:
+        """On a GPU, those that were made among a pass's activations would pin their blocks of memory down."""
+        for _, master in self._copies:
+            if master.grad is None and not master.is_cpu:
+                master.grad = torch.zeros_like(master)
+
+    def zero_grad(self) -> None:
+        self._adamw.zero_grad()
+        for parameter, _ in self._copies:  # A backward pass that raised may not have handed it over.
+            parameter.grad = None
+
     @torch.no_grad()
     def step(self, lr: float) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
@@ -70,8 +81,10 @@ class Optimizer:
         return {name: self._adamw.state[master][kind] for name, master in self.masters.items()}
 
     def state(self) -> list[Tensor]:
-        """All that it holds apart from the model's own parameters."""
         return [*(master for _, master in self._copies), *(m for kind in MOMENTS for m in self.moments(kind).values())]
+
+    def buffers(self) -> list[Tensor]:
+        return []
 
     @torch.no_grad()
     def loaded(self) -> None:

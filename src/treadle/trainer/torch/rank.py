@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.modeling_layers import GradientCheckpointingLayer
 
+from treadle.accelerator.compiling import CompiledLayers
 from treadle.config import Config
 from treadle.devices.accelerator import pick_dtype, prepare_device
 from treadle.errors import InputError
@@ -16,7 +16,7 @@ from treadle.model import lora
 from treadle.model.loading import load_model
 from treadle.model.routing import Routing
 from treadle.model.source import ModelSource, find_model
-from treadle.trainer.activations import recompute
+from treadle.trainer.activations import marked_layers
 from treadle.trainer.frozen import frozen_models
 from treadle.trainer.learner import Learner
 from treadle.trainer.rank import Rank
@@ -35,19 +35,19 @@ class TrainerRank(Rank):
         policy = self.policy = ranks.load(source, dtype, device, trains=not train.lora, adapt=adapt)
         if config.algorithm.router_replay != "none":
             policy.routing = Routing.of(policy)
-        if train.activation_checkpointing:
-            # transformers' own switch works only in training mode, which would also turn dropout on.
-            if not (layers := [it for it in policy.modules() if isinstance(it, GradientCheckpointingLayer)]):
-                raise InputError(
-                    f"train.activation_checkpointing: {type(policy.model).__name__} does not mark its layers."
-                )
-            recompute(layers)
+        for key in ("activation_checkpointing", "compile"):
+            if getattr(train, key) is True and not marked_layers(policy):
+                raise InputError(f"train.{key}: {type(policy.model).__name__} does not mark its layers.")
+        self.compiled = CompiledLayers(marked_layers(policy), dtype) if train.compile is True else None
         body = TorchBody(policy, train, ranks)
+        if train.activation_checkpointing is True:
+            body.recompute()
         frozen = frozen_models(config.portable, body, lambda name: load_frozen(config, name, ranks))
         trained = {lora.stored_name(name): it for name, it in policy.model.named_parameters() if it.requires_grad}
         optimizer = self.optimizer = Optimizer(trained, _masters(source, trained), config.optimizer, ranks)
         state = NamedState(policy, optimizer, ranks, train.lora)
-        learner = Learner(BodyScorer(body, config.sampling.temperature), optimizer, state, config.optimizer, steps)
+        scorer = BodyScorer(body, config.sampling.temperature)
+        learner = Learner(scorer, optimizer, state, config.optimizer, steps, train.offload is True)
         super().__init__(learner, frozen, dtype, world)
 
     def facts(self) -> dict[str, Any]:

@@ -1,0 +1,57 @@
+"""The host's time for one decoding pass of the GPU's decoder, the model aside. It needs no GPU.
+
+Everything runs, from the engine's event loop to the upload and back, but for the call that would replay the graph.
+"""
+
+import asyncio
+import os
+import tempfile
+import time
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TREADLE_KERNELS": "triton", "TRITON_INTERPRET": "1"}
+
+import numpy as np
+import torch
+
+from treadle.config.roles import RolloutConfig
+from treadle.devices.threads import Background
+from treadle.doctor.models import tiny_model
+from treadle.engines.builtin.engine import BuiltinEngine
+from treadle.model.loading import load_policy
+from treadle.model.source import find_model
+from treadle.records import Request
+
+SAMPLES, GROUP, PROMPT, TIMED = 256, 8, 200, 100
+MARKS = (500, 2000, 8000)
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        policy = load_policy(find_model(tiny_model(Path(folder), "qwen3")), torch.float32, torch.device("cpu"))
+    longest, launches = MARKS[-1] + 2 * TIMED, []
+    drawn = torch.stack([torch.full([SAMPLES], 300.0), -torch.rand(SAMPLES)]).double()
+
+    def replay(function, inputs):
+        launches.append(time.perf_counter())
+        return None, drawn
+
+    async def sample():
+        first = Request("", (), 0, longest - PROMPT, stop_ids=frozenset({0}))
+        await asyncio.gather(
+            *(engine.generate(replace(first, id=str(n), context=(1 + n // GROUP,) * PROMPT)) for n in range(SAMPLES))
+        )
+
+    with closing(Background()) as background:
+        engine = BuiltinEngine(policy, str, RolloutConfig(cache_tokens=SAMPLES * longest), longest, background)
+        engine.decoder._prefill, engine.decoder.graphs.call = lambda _: None, replay
+        background.run(sample())
+    medians = [np.median(np.diff(launches)[length - PROMPT :][:TIMED]) for length in MARKS]
+    for length, seconds in zip(MARKS, medians, strict=True):
+        print(f"{SAMPLES} x {length:>5,} tokens: {seconds * 1e3:.2f} ms, {seconds / medians[0]:.2f} times the first")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""`torch.compile` for each of a model's layers, where a backward pass follows. Like layers share their code."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle.accelerator.choice import noise, trusted
+
+Forward = Callable[..., Any]
+
+
+class CompiledLayers:
+    """The first call of a layer is also run eagerly, in both directions. If the two differ, all stay eager."""
+
+    def __init__(self, layers: Iterable[nn.Module], dtype: torch.dtype) -> None:
+        self.working: bool | None = None
+        self._dtype = dtype
+        for layer in layers:
+            # Otherwise the compiler picks among ways to add by timing them.
+            compiled = torch.compile(layer.forward, dynamic=True, options={"deterministic": True})
+            layer.forward = functools.partial(self._call, layer.forward, compiled)
+
+    def _call(self, eager: Forward, compiled: Forward, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled() or hidden.shape[1] == 1:  # A size of 1 would be compiled apart.
+            return eager(hidden, *args, **kwargs)
+
+        def both_ways(forward: Forward) -> tuple[Tensor, Tensor]:
+            # What the trial saves must not pass for the layer's own under activation checkpointing.
+            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+                output = forward(given := hidden.detach().requires_grad_(), *args, **kwargs)
+            output = output[0] if isinstance(output, tuple) else output
+            upstream = noise(output.shape[-1], like=output).expand_as(output).contiguous()
+            return output.detach(), torch.autograd.grad(output, given, upstream)[0]
+
+        if self.working is None:
+            self.working = trusted("torch.compile", self._dtype, lambda: (both_ways(compiled), both_ways(eager)))
+        return (compiled if self.working else eager)(hidden, *args, **kwargs)

@@ -1,0 +1,229 @@
+"""Decoding on a GPU: paged attention, sampling on the device, and a CUDA graph for every pass.
+
+A pass leaves its tokens on the device for the next, so the host launches that one before it reads them. It therefore
+learns one pass late that a sample has ended, and throws the extra token away. New prefixes have a pass of their own.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from treadle.accelerator import graphs
+from treadle.accelerator.choice import Results, noise, trusted
+from treadle.accelerator.kernels import sampling
+from treadle.accelerator.kernels.paged_attention import Tiles, splits_for
+from treadle.accelerator.transfers import Download, upload
+from treadle.devices.offload import local
+from treadle.engines.builtin import sampler
+from treadle.engines.builtin.block_table import BlockTable, Prefill
+from treadle.engines.builtin.paged_plan import KVCache, PagedPlan, attention_trial, decode_ranges, prefill_plan
+from treadle.engines.builtin.sampler import Drawn
+from treadle.engines.builtin.scheduler import Limits
+from treadle.engines.sample import Sample
+from treadle.model.fusion import Fusion
+from treadle.model.policy import Policy
+from treadle.model.routing import Routing
+from treadle.records import Request
+
+# The rows of a decoding pass's one input, which has a column for each sample.
+ROW, POSITION, SLOT, COUNTER = range(4)
+SETTINGS, OWN_TILES, SHARED_TILES, FIELDS = slice(4, 9), slice(9, 14), slice(14, 19), 19
+
+
+@dataclass
+class _InFlight:
+    """What one `advance` has launched."""
+
+    samples: list[Sample] = field(default_factory=list)
+    drawn: Download | None = None
+    likeliest: list[tuple[Sample, Download]] = field(default_factory=list)
+    experts: list[tuple[NDArray[np.int64], Download]] = field(default_factory=list)  # By slot.
+    released: set[Sample] = field(default_factory=set)
+
+
+@torch.no_grad()
+def kernels_work(policy: Policy) -> bool:
+    like = policy.model.get_input_embeddings().weight
+    attention = partial(attention_trial, policy.abilities.attention, like)
+    return trusted("paged attention", policy.dtype, attention) and trusted(
+        "paged attention and its sampling kernel", torch.float32, partial(_sampling_trial, policy)
+    )
+
+
+class PagedDecoder:
+    def __init__(self, policy: Policy, limits: Limits, routing: Routing | None = None) -> None:
+        self._policy, self._device, self._limits, self._routing = policy, policy.device, limits, routing
+        self._fusion = Fusion(policy)
+        self._cache = KVCache(
+            policy.abilities.attention, limits.cache_tokens, policy.model.get_input_embeddings().weight
+        )
+        self.graphs = graphs.Graphs(working=graphs.available(self._device))
+        rows = limits.running + 1  # The last is for padding.
+        self._table = torch.empty(rows, limits.longest, dtype=torch.int32, device=self._device)
+        # A pass reads its position's token in one column and writes the next in the other, so it can be run twice.
+        self._tokens = torch.zeros(rows, 2, dtype=torch.int64, device=self._device)
+        self._settings = np.zeros((5, rows), np.int64)
+        self._context_ends = np.zeros(rows, np.int64)
+        self._samples = np.empty(rows, object)
+        self.clear()
+
+    def clear(self) -> None:
+        self._blocks = BlockTable(self._limits)
+        self._in_flight = _InFlight()
+        self._joined: list[Sample] = []
+        self._asking: dict[Sample, None] = {}  # For alternatives.
+        self._samples[:] = None
+        self._awake = False
+        if not self._limits.keeps_memory:
+            self._cache.free()
+
+    def overfull(self) -> bool:
+        return self._blocks.overfull()
+
+    def admit(self, sample: Sample) -> bool:
+        if not self._blocks.admit(sample):
+            return False
+        row, request = self._blocks.rows[sample], sample.request
+        self._samples[row], self._settings[:, row] = sample, _settings(request)
+        self._context_ends[row] = len(request.context) - 1
+        self._joined.append(sample)
+        if request.alternatives:
+            self._asking[sample] = None
+        return True
+
+    def release(self, sample: Sample) -> None:
+        self._samples[self._blocks.rows[sample]] = None
+        self._asking.pop(sample, None)
+        self._in_flight.released.add(sample)
+        self._blocks.release(sample)
+
+    def advance(self, samples: Sequence[Sample]) -> Drawn:
+        if not self._awake:
+            self._cache.allocate()
+            self.graphs.keep_if_unmoved(map(local, [*self._policy.parameters(), *self._policy.buffers()]))
+            self._awake = True
+        last, self._in_flight = self._in_flight, _InFlight()
+        if (prefill := self._blocks.take_prefill()).branches:
+            self._prefill(prefill)
+        if self._joined:
+            self._seat(self._joined)
+            self._joined = []
+        if samples:
+            self._decode()
+        return self._collect(last)
+
+    def _prefill(self, prefill: Prefill) -> None:
+        tokens, positions, slots = upload(prefill.pack, self._device)
+        _, *experts = self._forward(tokens, positions, prefill_plan(self._cache, prefill.branches, positions, slots))
+        self._in_flight.experts += [(prefill.pack[2], Download(chosen)) for chosen in experts]
+
+    def _seat(self, samples: Sequence[Sample]) -> None:
+        """Tell the device of their prefixes and last tokens."""
+        blocks, rows = self._blocks, np.array([self._blocks.rows[sample] for sample in samples])
+        lengths = blocks.lengths[rows]
+        spans = list(zip(rows.tolist(), lengths.tolist(), strict=True))
+        places = np.concatenate([row * self._limits.longest + np.arange(length) for row, length in spans])
+        slots = np.concatenate([blocks.table[row, :length] for row, length in spans], dtype=np.int32)
+        self._table.view(-1).index_copy_(0, upload(places, self._device), upload(slots, self._device))
+        last = np.array([2 * rows + lengths % 2, [sample.last_token for sample in samples]])
+        self._tokens.view(-1).index_copy_(0, *upload(last, self._device))
+
+    def _decode(self) -> None:
+        blocks, launched = self._blocks, self._in_flight
+        rows = np.fromiter(blocks.rows.values(), np.int64)
+        rows = rows[blocks.prefix_keys[rows].argsort(kind="stable")]
+        fields, count = self._fields(rows), len(rows)
+        hidden, drawn, *experts = self.graphs.call(self._pass, [upload(fields, self._device)])
+        launched.samples, launched.drawn = self._samples[rows].tolist(), Download(drawn)
+        launched.experts += [(fields[SLOT, :count], Download(chosen[:count])) for chosen in experts]
+        if self._asking:
+            asking = np.array([at for at, sample in enumerate(launched.samples) if sample in self._asking])
+            by_sample = self._policy.head.logits(hidden.index_select(0, upload(asking, self._device)))
+            for at, logits in zip(asking, by_sample, strict=True):
+                sample = launched.samples[at]
+                launched.likeliest.append((sample, Download(*sampler.likeliest(logits, sample.request))))
+
+    def _fields(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Padded to one of a few sizes, each with its graph. Padding is in no tile, is greedy, and writes to spares."""
+        blocks, count = self._blocks, len(rows)
+        fields = np.zeros((FIELDS, _padded(count)), np.int64)
+        fields[ROW], fields[SLOT] = self._limits.running, self._cache.spare
+        positions, slots = blocks.extend(rows)
+        fields[: SETTINGS.start, :count] = rows, positions, slots, positions - self._context_ends[rows]
+        fields[SETTINGS, :count] = self._settings[:, rows]
+        keys, prefixes = blocks.prefix_keys[rows], blocks.prefix_lengths[rows]
+        own, shared = decode_ranges(rows, positions, keys, prefixes, self._cache.tile_queries)
+        fields[OWN_TILES, :count], fields[SHARED_TILES, : shared.shape[1]] = own, shared
+        return fields
+
+    def _pass(self, fields: Tensor) -> Sequence[Tensor]:
+        """All that a graph holds. Gives the hidden states, what was drawn, and any experts."""
+        rows, positions, slots = fields[ROW], fields[POSITION], fields[SLOT]
+        self._table.view(-1).scatter_(0, rows * self._limits.longest + positions, slots.int())
+        work = [self._tiles(fields[OWN_TILES], 1)]
+        if len(rows) > 1:
+            work.append(self._tiles(fields[SHARED_TILES, : len(rows) // 2], self._cache.tile_queries))
+        place = 2 * rows + positions % 2
+        plan = PagedPlan(self._cache, self._table, positions, slots, work)
+        hidden, *experts = self._forward(self._tokens.view(-1).gather(0, place), positions, plan)
+        drawn = sampling.sample(self._policy.head.logits(hidden), fields[SETTINGS], fields[COUNTER], sampler.BLOCK)
+        self._tokens.view(-1).scatter_(0, place ^ 1, drawn[0].long())
+        return hidden, drawn, *experts
+
+    def _tiles(self, ranges: Tensor, most_queries: int) -> Tiles:
+        kv_heads = self._cache.layers[0].key[0]
+        return Tiles(ranges, most_queries, splits_for(ranges.shape[1], kv_heads, self._limits.longest, self._device))
+
+    def _forward(self, tokens: Tensor, positions: Tensor, plan: PagedPlan) -> list[Tensor]:
+        with self._fusion.in_use(), self._routing.watching() if self._routing else contextlib.nullcontext() as choices:
+            hidden = self._policy.packed(tokens, positions, plan)
+        return [hidden, choices.own.to(torch.int16)] if choices else [hidden]
+
+    def _collect(self, last: _InFlight) -> Drawn:
+        for slots, chosen in last.experts:
+            self._blocks.store_experts(slots, *chosen.arrays())
+        if last.drawn is None:
+            return Drawn((), (), ())
+        for sample, listed in last.likeliest:
+            if sample not in last.released:
+                sample.alternatives.append(sampler.as_pairs(*listed.arrays()))
+        samples, drawn = last.samples, last.drawn.arrays()[0][:, : len(last.samples)]
+        if last.released:
+            kept = [at for at, sample in enumerate(samples) if sample not in last.released]
+            samples, drawn = [samples[at] for at in kept], drawn[:, kept]
+        if last.experts:
+            self._blocks.give_experts(samples)
+        return Drawn(samples, *sampler.checked(drawn))
+
+
+def _padded(count: int) -> int:
+    return 1 << (count - 1).bit_length() if count <= 32 else -(-count // 32) * 32
+
+
+def _settings(request: Request) -> NDArray[np.int64]:
+    """As the sampling kernel reads them."""
+    words = [request.seed % 2**64, (request.seed >> 64) % 2**64, min(request.top_k or 2**31, 2**31)]
+    numbers = np.array([request.temperature, request.top_p], np.float64)
+    return np.concatenate([np.array(words, np.uint64).view(np.int64), numbers.view(np.int64)])
+
+
+def draw_on_device(logits: Tensor, requests: Sequence[Request], positions: Sequence[int]) -> Tensor:
+    """`sampler.draw`, by the kernel."""
+    settings = upload(np.stack([_settings(request) for request in requests], axis=1), logits.device)
+    return sampling.sample(logits, settings, upload(np.array(positions), logits.device), sampler.BLOCK)
+
+
+def _sampling_trial(policy: Policy) -> tuple[Results, Results]:
+    """The log-probabilities, which differ wherever the tokens do."""
+    ways = [(1.0, 1.0, None), (0.0, 1.0, None), (0.7, 0.9, 40)]
+    requests = [Request("", (), 2**63 + seed, 1, *way) for seed, way in enumerate(ways)]
+    vocabulary = policy.model.get_input_embeddings().weight.shape[0]
+    logits = 3 * noise(len(requests), vocabulary, like=torch.empty(0, device=policy.device))
+    _, expected = sampler.draw(logits, requests, positions := [0, 1, 999])
+    return [draw_on_device(logits, requests, positions)[1].cpu()], [torch.tensor(expected)]

@@ -1,0 +1,136 @@
+"""Fused kernels in the place of a model's norms, rotary embedding, activations and experts, while the engine runs it.
+
+A decoding pass moves few activations, so it pays for each launch: these cut a Qwen3 layer's to about a third. The
+modules stay transformers' own, and outside `in_use` are unchanged. Each kind is first compared with what it replaces.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.accelerator.choice import Results, noise, trusted
+from treadle.accelerator.kernels import layers
+from treadle.accelerator.kernels.grouped_matmul import Routes, grouped_matmul
+from treadle.compat.transformers import apply_gate, are_gated_experts
+from treadle.model.attention import Layer, Plan
+from treadle.model.policy import Policy
+
+# The families whose attention is Llama's, but for norms of the heads. Each has what its norms add to their weights.
+FAMILIES = dict.fromkeys(("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe"), 0.0)
+FAMILIES |= {"Granite": 0.0, "GraniteMoe": 0.0, "Gemma2": 1.0, "Gemma3": 1.0}
+_IS_GELU = {"SiLU": False, "SiLUActivation": False, "GELUTanh": True}
+_TRIAL_TOKENS = 5
+Replacements = list[tuple[Any, Callable[..., Any]]]  # Each is a module and its fused forward.
+
+
+class Fusion:
+    def __init__(self, policy: Policy) -> None:
+        self._like = policy.model.get_input_embeddings().weight
+        self._forwards: Replacements = []
+        if policy.split:  # Tensor parallelism has wrapped those modules, and their weights are sharded.
+            return
+        modules = [it for it in policy.modules() if "forward" not in vars(it)]  # Others have been wrapped already.
+        attentions, seen = _of_kind(modules, "Attention"), policy.abilities.attention
+        layered = zip(attentions, seen, strict=True) if len(attentions) == len(seen) else ()
+        mlps = [it for it in _of_kind(modules, "MLP") if type(getattr(it, "act_fn", None)).__name__ in _IS_GELU]
+        kinds: dict[str, tuple[Replacements, Callable[..., Tensor]]] = {
+            "the fused norm": ([(it, partial(_rms_norm, it)) for it in _of_kind(modules, "RMSNorm")], self._try_norm),
+            "the fused activation": ([(it, partial(_mlp, it)) for it in mlps], self._try_mlp),
+            "the fused rotary embedding": (
+                [(it, partial(_attention, it, its.layer)) for it, its in layered],
+                self._try_attention,
+            ),
+            "the experts' grouped matmul": (
+                [(it, partial(_experts, it)) for it in modules if are_gated_experts(it)],
+                self._try_experts,
+            ),
+        }
+        for name, (replacements, run) in kinds.items():
+            if replacements and trusted(name, policy.dtype, partial(_compared, replacements, run)):
+                self._forwards += replacements
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        for module, forward in self._forwards:
+            module.forward = forward
+        try:
+            yield
+        finally:
+            for module, _ in self._forwards:
+                del module.forward
+
+    def _noise(self, *shape: int) -> Tensor:
+        return noise(*shape, like=self._like)
+
+    def _try_norm(self, module: Any, forward: Callable[..., Tensor]) -> Tensor:
+        return forward(self._noise(_TRIAL_TOKENS, len(module.weight)))
+
+    def _try_mlp(self, module: Any, forward: Callable[..., Tensor]) -> Tensor:
+        return forward(self._noise(_TRIAL_TOKENS, module.gate_proj.in_features))
+
+    def _try_attention(self, module: Any, forward: Callable[..., Any]) -> Tensor:
+        hidden = self._noise(1, _TRIAL_TOKENS, module.q_proj.in_features)
+        angles = self._noise(1, _TRIAL_TOKENS, module.head_dim)
+        return forward(hidden, position_embeddings=(angles.cos(), angles.sin()), attention_mask=None, plan=_Mixing())[0]
+
+    def _try_experts(self, module: Any, forward: Callable[..., Tensor]) -> Tensor:
+        width = module.down_proj.shape[2 if module.is_transposed else 1]
+        weights, chosen = self._noise(_TRIAL_TOKENS, len(module.down_proj)).topk(2)
+        return forward(self._noise(_TRIAL_TOKENS, width), chosen, weights)
+
+
+class _Mixing:
+    """A plan whose result shows any error in what it is given."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        return query + (key + value).repeat(1, query.shape[1] // key.shape[1], 1)
+
+
+@torch.no_grad()
+def _compared(replacements: Replacements, run: Callable[..., Tensor]) -> tuple[Results, Results]:
+    fused = [run(module, forward) for module, forward in replacements]
+    return fused, [run(module, module.forward) for module, _ in replacements]
+
+
+def _of_kind(modules: Sequence[Any], kind: str) -> list[Any]:
+    return [module for module in modules if type(module).__name__ in {family + kind for family in FAMILIES}]
+
+
+def _norm(module: Any) -> layers.Norm:
+    eps = module.eps if hasattr(module, "eps") else module.variance_epsilon
+    return layers.Norm(module.weight, eps, FAMILIES[type(module).__name__.removesuffix("RMSNorm")])
+
+
+def _rms_norm(module: Any, hidden: Tensor) -> Tensor:
+    return layers.rms_norm(hidden, _norm(module))
+
+
+def _mlp(module: Any, hidden: Tensor) -> Tensor:
+    gelu = _IS_GELU[type(module.act_fn).__name__]
+    return module.down_proj(layers.gated(module.gate_proj(hidden), module.up_proj(hidden), gelu))
+
+
+def _attention(
+    module: Any, layer: Layer, hidden_states: Tensor, position_embeddings: Sequence[Tensor], plan: Plan, **_: Any
+) -> tuple[Tensor, None]:
+    (cos, sin), shape = position_embeddings, (hidden_states.shape[1], -1, module.head_dim)
+    query, key, value = (linear(hidden_states).view(shape) for linear in (module.q_proj, module.k_proj, module.v_proj))
+    normed = hasattr(module, "q_norm")
+    query = layers.rotary(query, cos[0], sin[0], _norm(module.q_norm) if normed else None)
+    key = layers.rotary(key, cos[0], sin[0], _norm(module.k_norm) if normed else None)
+    return module.o_proj(plan.attend(query, key, value, layer).flatten(1)[None]), None
+
+
+def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    routes = Routes.of(top_k_index, len(module.down_proj))
+
+    def project(x: Tensor, name: str) -> Tensor:
+        weight, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
+        return grouped_matmul(x, weight if module.is_transposed else weight.mT, bias, routes)
+
+    by_pair = project(apply_gate(module, project(hidden_states, "gate_up_proj")), "down_proj")
+    return (by_pair.unflatten(0, top_k_index.shape) * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
