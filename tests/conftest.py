@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 
 import treadle
 from tests import tiny
+from tests.accelerator import devices
+from treadle.accelerator import graphs
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import. Its kernels still run only where a test asks.
@@ -40,10 +42,13 @@ def on_the_cpu(request, monkeypatch):
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def kernel_device(request, monkeypatch):
-    """Where Triton's kernels run, which the test then uses: on a GPU, or else in the interpreter."""
+    """Where Triton's kernels run, which the test then uses with graphs: on a GPU, or else in the interpreter."""
     if not pytest.importorskip("triton").knobs.runtime.interpret and request.param == "cpu":
         pytest.skip("Triton cannot interpret and compile in one process")
     monkeypatch.setenv("TREADLE_KERNELS", "triton")
+    if request.param == "cpu":
+        monkeypatch.setattr(graphs, "available", lambda _: True)
+        monkeypatch.setattr(graphs.Recorder, "record", devices.record)
     return torch.device(request.param)
 
 

@@ -14,7 +14,6 @@ pytest.importorskip("triton")
 from tests import tiny
 from tests.accelerator import devices
 from tests.engines.test_builtin import Bench, assert_stock_logprobs
-from treadle.accelerator import graphs
 from treadle.accelerator.kernels import layers, paged_attention, sampling
 from treadle.engines.builtin import block_table, paged
 from treadle.engines.builtin.fast import FastDecoder
@@ -27,9 +26,6 @@ SLOW = pytest.mark.slow
 @pytest.fixture
 def benches(kernel_device, model_of, monkeypatch):
     """A family's engine on the kernels and with graphs, and the same on the plain path of a CPU."""
-    if kernel_device.type == "cpu":
-        monkeypatch.setattr(graphs, "available", lambda _: True)
-        monkeypatch.setattr(graphs.Recorder, "record", devices.record)
 
     def make(family="llama", **options):
         ours = Bench(model_of(family), kernel_device, **options)

@@ -62,9 +62,12 @@ def test_engine_and_trainer_agree_on_every_step_and_a_run_repeats_bit_for_bit(co
     assert weights(first.model_dir).keys() == weights(model_of(family)).keys()
 
 
-def test_a_run_on_tritons_kernels_has_the_plain_paths_samples_and_gradients(config, kernel_device, monkeypatch, caplog):
+@pytest.mark.parametrize("extra", [[], pytest.param(["train.lora={}", "algorithm.kl=0.1"], marks=pytest.mark.slow)])
+def test_a_run_on_tritons_kernels_has_the_plain_paths_samples_and_gradients(
+    config, kernel_device, extra, monkeypatch, caplog
+):
     options = ["steps=2", "batch.prompts=1", "batch.samples=3", "sampling.max_tokens=3", "sampling.temperature=0.7"]
-    options += ["precision=fp32", "optimizer.eps=1e-5", "algorithm.entropy_bonus=0.1"]
+    options += ["precision=fp32", "optimizer.eps=1e-5", "algorithm.entropy_bonus=0.1", *extra]
     ours = again(config, "triton", *options)
     monkeypatch.setenv("TREADLE_KERNELS", "torch")
     plain = again(config, "torch", *options)

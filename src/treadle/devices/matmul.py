@@ -119,7 +119,8 @@ class _Product(torch.autograd.Function):
 
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if self.bias is not None and input.dtype != torch.float32:  # Added afterwards, it would round twice.
+        # Added afterwards, a bias would round twice. The compiler makes its own choice.
+        if (self.bias is not None and input.dtype != torch.float32) or torch.compiler.is_compiling():
             return super().forward(input)
         if not torch.is_grad_enabled():
             output = product(input, self.weight)
