@@ -12,9 +12,6 @@ from tests import tiny
 from tests.accelerator import devices
 from treadle.accelerator import graphs
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import. Its kernels still run only where a test asks.
-
 ROOT = Path(__file__).parent.parent
 
 settings.register_profile(
