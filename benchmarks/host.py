@@ -24,7 +24,7 @@ from treadle.model.loading import load_policy
 from treadle.model.source import find_model
 from treadle.records import Request
 
-SAMPLES, GROUP, PROMPT, TIMED = 256, 8, 200, 100
+SAMPLES, GROUP, PROMPT, TIMED, RUNS = 256, 8, 200, 100, 9
 MARKS = (500, 2000, 8000)
 
 
@@ -44,11 +44,15 @@ def main():
             *(engine.generate(replace(first, id=str(n), context=(1 + n // GROUP,) * PROMPT)) for n in range(SAMPLES))
         )
 
+    def one_run():
+        launches.clear()
+        background.run(sample())
+        return [np.median(np.diff(launches)[length - PROMPT :][:TIMED]) for length in MARKS]
+
     with closing(Background()) as background:
         engine = BuiltinEngine(policy, str, RolloutConfig(cache_tokens=SAMPLES * longest), longest, background)
         engine.decoder._prefill, engine.decoder.graphs.call = lambda _: None, replay
-        background.run(sample())
-    medians = [np.median(np.diff(launches)[length - PROMPT :][:TIMED]) for length in MARKS]
+        medians = np.median([one_run() for _ in range(RUNS)], axis=0)
     for length, seconds in zip(MARKS, medians, strict=True):
         print(f"{SAMPLES} x {length:>5,} tokens: {seconds * 1e3:.2f} ms, {seconds / medians[0]:.2f} times the first")
 

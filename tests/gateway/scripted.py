@@ -72,6 +72,5 @@ class Scripted(ExitStack):
             self.open -= 1
         sample = Sample(request)
         while True:
-            sample.add(self.ids[len(sample.ids)], -0.5, 0)
-            if reason := sample.finish_reason(self.codec.verbatim):
+            if reason := sample.add(self.ids[len(sample.ids)], -0.5, 0, self.codec.verbatim):
                 return sample.turn(reason)

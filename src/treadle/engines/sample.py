@@ -12,7 +12,7 @@ from treadle.records import FinishReason, Ids, Likeliest, Request, Turn
 Detokenize = Callable[[Sequence[int]], str]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sample:
     request: Request
     ids: list[int] = field(default_factory=list)
@@ -34,14 +34,12 @@ class Sample:
     def last_token(self) -> int:
         return self.ids[-1] if self.ids else self.request.context[-1]
 
-    def add(self, token: int, logprob: float, version: int) -> None:
+    def add(self, token: int, logprob: float, version: int, detokenize: Detokenize) -> FinishReason | None:
+        """Returns why this token ends the sample, if it does."""
         self.ids.append(token)
         self.logprobs.append(logprob)
         self.versions.append(version)
-
-    def finish_reason(self, detokenize: Detokenize) -> FinishReason | None:
-        """Whether the newest token ends the sample."""
-        if self.ids[-1] in self.request.stop_ids:
+        if token in self.request.stop_ids:
             return "stop"
         if stops := self.request.stop:
             # A token is at least one byte. One more, since some tokenizers drop the first token's leading space.

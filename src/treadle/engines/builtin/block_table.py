@@ -36,7 +36,7 @@ class BlockTable:
         self.rows: dict[Sample, int] = {}
         self._nodes: dict[Sample, Node] = {}
         self._free = list(range(rows))[::-1]
-        self._queued: list[tuple[Ids, Branch]] = []
+        self.queued: list[tuple[Ids, Branch]] = []
         self._experts: NDArray[np.int16] | None = None  # By slot.
 
     def overfull(self) -> bool:
@@ -47,10 +47,10 @@ class BlockTable:
         prefix = sample.tokens[:-1]
         node, stored = self.slots.hold(prefix)
         fits = len(prefix) - stored + 1 + HEADROOM * len(self.rows) <= self.slots.available
-        chunk = prefix[stored : stored + PREFILL_TOKENS - sum(len(ids) for ids, _ in self._queued)]
+        chunk = prefix[stored : stored + PREFILL_TOKENS - sum(len(ids) for ids, _ in self.queued)]
         if fits and chunk:
             node = self.slots.extend(node, chunk)
-            self._queued.append((chunk, Branch(len(chunk), node.path())))
+            self.queued.append((chunk, Branch(len(chunk), node.path())))
         if not fits or stored + len(chunk) < len(prefix):
             self.slots.release(node)
             return False
@@ -70,7 +70,7 @@ class BlockTable:
         self.slots.release(self._nodes.pop(sample))
 
     def take_prefill(self) -> Prefill:
-        queued, self._queued = self._queued, []
+        queued, self.queued = self.queued, []
         packs = [(ids, np.arange(len(it.path))[-it.length :], it.path[-it.length :]) for ids, it in queued]
         return Prefill(np.concatenate([np.zeros((3, 0), np.int64), *packs], axis=1), [it for _, it in queued])
 

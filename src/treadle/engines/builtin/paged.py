@@ -34,6 +34,7 @@ from treadle.records import Request
 # The rows of a decoding pass's one input, which has a column for each sample.
 ROW, POSITION, SLOT, COUNTER = range(4)
 SETTINGS, OWN_TILES, SHARED_TILES, FIELDS = slice(4, 9), slice(9, 14), slice(14, 19), 19
+GROWING = [COUNTER, OWN_TILES.stop - 1]  # With the position.
 
 
 @dataclass
@@ -76,6 +77,7 @@ class PagedDecoder:
     def clear(self) -> None:
         self._blocks = BlockTable(self._limits)
         self._in_flight = _InFlight()
+        self._batch: tuple[list[Sample], NDArray[np.int64]] | None = None  # Until a sample joins or leaves.
         self._joined: list[Sample] = []
         self._asking: dict[Sample, None] = {}  # For alternatives.
         self._samples[:] = None
@@ -93,6 +95,7 @@ class PagedDecoder:
         self._samples[row], self._settings[:, row] = sample, _settings(request)
         self._context_ends[row] = len(request.context) - 1
         self._joined.append(sample)
+        self._batch = None
         if request.alternatives:
             self._asking[sample] = None
         return True
@@ -102,6 +105,7 @@ class PagedDecoder:
         self._asking.pop(sample, None)
         self._in_flight.released.add(sample)
         self._blocks.release(sample)
+        self._batch = None
 
     def advance(self, samples: Sequence[Sample]) -> Drawn:
         if not self._awake:
@@ -109,8 +113,8 @@ class PagedDecoder:
             self.graphs.keep_if_unmoved(map(local, [*self._policy.parameters(), *self._policy.buffers()]))
             self._awake = True
         last, self._in_flight = self._in_flight, _InFlight()
-        if (prefill := self._blocks.take_prefill()).branches:
-            self._prefill(prefill)
+        if self._blocks.queued:
+            self._prefill(self._blocks.take_prefill())
         if self._joined:
             self._seat(self._joined)
             self._joined = []
@@ -135,12 +139,13 @@ class PagedDecoder:
         self._tokens.view(-1).index_copy_(0, *upload(last, self._device))
 
     def _decode(self) -> None:
-        blocks, launched = self._blocks, self._in_flight
-        rows = np.fromiter(blocks.rows.values(), np.int64)
-        rows = rows[blocks.prefix_keys[rows].argsort(kind="stable")]
-        fields, count = self._fields(rows), len(rows)
+        self._batch = self._batch or self._lay_out()
+        (samples, fields), launched = self._batch, self._in_flight
+        fields, count = fields.copy(), len(samples)
+        fields[POSITION, :count], fields[SLOT, :count] = self._blocks.extend(fields[ROW, :count])
+        fields[GROWING, :count] += fields[POSITION, :count]
         hidden, drawn, *experts = self.graphs.call(self._pass, [upload(fields, self._device)])
-        launched.samples, launched.drawn = self._samples[rows].tolist(), Download(drawn)
+        launched.samples, launched.drawn = samples, Download(drawn)
         launched.experts += [(fields[SLOT, :count], Download(chosen[:count])) for chosen in experts]
         if self._asking:
             asking = np.array([at for at, sample in enumerate(launched.samples) if sample in self._asking])
@@ -149,18 +154,21 @@ class PagedDecoder:
                 sample = launched.samples[at]
                 launched.likeliest.append((sample, Download(*sampler.likeliest(logits, sample.request))))
 
-    def _fields(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Padded to one of a few sizes, each with its graph. Padding is in no tile, is greedy, and writes to spares."""
-        blocks, count = self._blocks, len(rows)
+    def _lay_out(self) -> tuple[list[Sample], NDArray[np.int64]]:
+        """The samples, with each group's together, and their fields at a position of 0.
+
+        They are padded to one of a few sizes, each with its graph. Padding is in no tile, and writes only to spares.
+        """
+        blocks, rows = self._blocks, np.fromiter(self._blocks.rows.values(), np.int64)
+        rows, count = rows[blocks.prefix_keys[rows].argsort(kind="stable")], len(rows)
         fields = np.zeros((FIELDS, _padded(count)), np.int64)
         fields[ROW], fields[SLOT] = self._limits.running, self._cache.spare
-        positions, slots = blocks.extend(rows)
-        fields[: SETTINGS.start, :count] = rows, positions, slots, positions - self._context_ends[rows]
+        fields[ROW, :count], fields[COUNTER, :count] = rows, -self._context_ends[rows]
         fields[SETTINGS, :count] = self._settings[:, rows]
         keys, prefixes = blocks.prefix_keys[rows], blocks.prefix_lengths[rows]
-        own, shared = decode_ranges(rows, positions, keys, prefixes, self._cache.tile_queries)
+        own, shared = decode_ranges(rows, np.zeros_like(rows), keys, prefixes, self._cache.tile_queries)
         fields[OWN_TILES, :count], fields[SHARED_TILES, : shared.shape[1]] = own, shared
-        return fields
+        return self._samples[rows].tolist(), fields
 
     def _pass(self, fields: Tensor) -> Sequence[Tensor]:
         """All that a graph holds. Gives the hidden states, what was drawn, and any experts."""

@@ -69,10 +69,10 @@ class Scheduler:
     def step(self, version: int) -> list[tuple[Sample, FinishReason]]:
         """One more pass. Returns the samples that have ended."""
         self._schedule()
-        drawn = self._decoder.advance(self._running)
-        for sample, token, logprob in zip(*drawn, strict=True):
-            sample.add(token, logprob, version)
-        ended = [(sample, reason) for sample in drawn.samples if (reason := sample.finish_reason(self._detokenize))]
+        ended = []
+        for sample, token, logprob in zip(*self._decoder.advance(self._running), strict=True):
+            if reason := sample.add(token, logprob, version, self._detokenize):
+                ended.append((sample, reason))
         for sample, _ in ended:
             self.remove(sample)
         return ended

@@ -142,8 +142,7 @@ class ServerEngine:
             raise RunError("The model's logits are not finite. If it has been training, lower optimizer.lr.")
         known, reason = len(sample.tokens) - 1 if sample.ids else 0, None
         for token, logprob in zip(generated.ids, generated.logprobs, strict=True):
-            sample.add(token, logprob, version)
-            if reason := sample.finish_reason(self._detokenize):
+            if reason := sample.add(token, logprob, version, self._detokenize):
                 break
         sample.alternatives = (sample.alternatives + generated.alternatives)[: len(sample.ids)]
         if (experts := generated.experts) is not None:
