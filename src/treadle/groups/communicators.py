@@ -75,7 +75,8 @@ class Identity(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device(self.device.type)]
+        # While it makes a group that has any, torch 2.15 attaches a recorder that only its own back ends can take.
+        return [torch.device(self.device.type)] if self in dist.distributed_c10d._world.pg_map else []
 
     def getBackendName(self) -> str:
         return "nccl" if self.device.type == "cuda" else "gloo"

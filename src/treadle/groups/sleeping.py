@@ -20,7 +20,8 @@ from treadle.groups import pairwise
 from treadle.groups.communicators import Identity, connect
 
 _PAIRWISE = ("send", "recv", "recv_anysource")
-_UNEVEN = ("all_to_all_single", "alltoall", "gather", "scatter", "allgather", "reduce_scatter")  # Sizes differ by rank.
+# In these, sizes differ by rank.
+_UNEVEN = ("all_to_all_single", "alltoall", "gather", "gather_single", "scatter", "allgather", "reduce_scatter")
 _EVEN = ("all_gather_single", "all_gather_single_coalesced", "allreduce", "allreduce_coalesced", "barrier")
 _EVEN += ("broadcast", "reduce", "reduce_scatter_single", "reduce_scatter_single_coalesced")  # type: ignore[assignment]
 
