@@ -1,8 +1,8 @@
 """Sends and receives, in an order that cannot deadlock.
 
 NCCL runs those between two ranks one after the other, so two ranks that each send before they receive wait for ever.
-`batch_isend_irecv` avoids that by grouping them, but only for torch's own class of process group, and on ours it makes
-them one by one. So they are held back until something depends on them, and then all ranks issue theirs in one order.
+`batch_isend_irecv` avoids that by grouping them, but in torch 2.13 only for torch's own class of process group. So
+those that come one by one are held back until something depends on them, and all ranks then issue theirs in one order.
 """
 
 from collections.abc import Callable

@@ -53,6 +53,9 @@ class SleepingGroup(Identity):
         if self._inner is not None:
             self._inner.abort()
 
+    def _get_backend(self, device: torch.device) -> Any:
+        return self._awake("_get_backend")._get_backend(device)
+
     def _start_coalescing(self, device: torch.device) -> None:
         pairwise.issue_held()
         self._awake("coalescing")._start_coalescing(device)
