@@ -47,7 +47,7 @@ def test_gradients_the_adapter_and_the_synced_weights_are_pefts(config, model_of
     theirs = peft.PeftModel.from_pretrained(tiny.stock(model_of(family)), tmp_path, is_trainable=True).eval()
 
     reference = rank.frozen["reference"].score(TURNS).logprob
-    _, scores = rank.learner.backward(BATCH, logprob)
+    _, scores = rank.learner.backward(BATCH, logprob)()
 
     (expected := logprobs_of(theirs)).backward(torch.from_numpy(WEIGHTS))
     np.testing.assert_allclose(scores.logprob, expected.detach(), atol=1e-4)

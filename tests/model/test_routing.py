@@ -65,7 +65,7 @@ def test_recorded_experts_overrule_a_changed_router_which_still_learns(config, m
     perturb(rank.policy)
     perturb(stock)
 
-    _, scores = rank.learner.backward(Batch(turns, {"weight": WEIGHTS}), lambda scores, _: scores.logprob)
+    _, scores = rank.learner.backward(Batch(turns, {"weight": WEIGHTS}), lambda scores, _: scores.logprob)()
 
     expected = torch.cat([stock_with_experts(stock, turn, monkeypatch) for turn in turns])
     (expected * torch.from_numpy(WEIGHTS)).sum().backward()
