@@ -13,7 +13,10 @@ import treadle
 from tests import tiny
 from tests.algorithms.test_registry import EXAMPLE
 from tests.launch.test_train import again, rows, weights
+from treadle.config import load_config
+from treadle.launch import on_ray
 from treadle.launch.export import export
+from treadle.launch.plan.machine import this_machine
 
 TWO = ["train.devices=2", "rollout.devices=2"]
 
@@ -48,6 +51,13 @@ def test_the_layout_changes_neither_samples_nor_gradients(cluster, config, model
     assert_same_run(result, again(config, "embedded", *options))
     model = AutoModelForCausalLM.from_pretrained(result.model_dir)
     assert (model.lm_head.weight is model.get_input_embeddings().weight) == model.config.tie_word_embeddings
+
+
+@pytest.mark.slow
+def test_the_plan_asks_the_workers_of_a_gpu_pool_what_they_have(cluster, config):
+    pool = cluster.reserve(2)
+    pool.gpu = True  # Its workers still have only a CPU to tell of.
+    assert on_ray._machine(load_config(config), {"train": pool, "rollout": pool}) == this_machine("auto", 2)
 
 
 @pytest.mark.slow

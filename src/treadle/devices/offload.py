@@ -29,10 +29,12 @@ class Offload:
 
     def release(self, tensors: Iterable[Tensor]) -> None:
         """It does nothing while they are away."""
+        if self._away:
+            return
         # A CPU has nowhere else to keep the contents.
         movable = (it for it in tensors if not (self._keep and it.is_cpu and not rehearsing()))
         storages = {(storage := local(it).untyped_storage()).data_ptr(): storage for it in movable}
-        if self._away or not (leaving := [(it, it.nbytes()) for it in storages.values() if it.nbytes()]):
+        if not (leaving := [(it, it.nbytes()) for it in storages.values() if it.nbytes()]):
             return
         sizes, device = [size for _, size in leaving], leaving[0][0].device
         if fresh := self._keep and sizes != [len(copy) for copy in self._copies]:

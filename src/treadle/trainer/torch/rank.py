@@ -38,7 +38,8 @@ class TrainerRank(Rank):
         for key in ("activation_checkpointing", "compile"):
             if getattr(train, key) is True and not marked_layers(policy):
                 raise InputError(f"train.{key}: {type(policy.model).__name__} does not mark its layers.")
-        self.compiled = CompiledLayers(marked_layers(policy), dtype) if train.compile is True else None
+        if train.compile is True:
+            CompiledLayers(marked_layers(policy), dtype)
         body = TorchBody(policy, train, ranks)
         if train.activation_checkpointing is True:
             body.recompute()
