@@ -16,8 +16,8 @@ from pathlib import Path
 import torch
 import torch.distributed.checkpoint as dcp
 
-from treadle.checkpoint.keeper import Contents, Keeper
-from treadle.checkpoint.shelf import Shelf
+from treadle.checkpoint.manager import CheckpointManager, Contents
+from treadle.checkpoint.store import CheckpointStore
 from treadle.config import load_config
 from treadle.model.loading import describe
 from treadle.model.source import find_model
@@ -26,7 +26,7 @@ from treadle.runs.logs import Logs
 from treadle.trainer.torch.rank import TrainerRank
 
 
-def rounds(trainer, keeper, folder, count):
+def rounds(trainer, manager, folder, count):
     state = {shard.name: shard.tensor for shard in trainer.shards()}
     copies = [torch.ones(t.shape, dtype=t.dtype, pin_memory=t.is_cuda) for t in state.values()]
     print(f"{sum(copy.nbytes for copy in copies) / 1e6:.0f} MB in {len(copies)} tensors")
@@ -35,12 +35,12 @@ def rounds(trainer, keeper, folder, count):
         for copy, tensor in zip(copies, state.values(), strict=True):
             copy.copy_(tensor)
         copied = time.perf_counter()
-        with keeper.awaited():
-            keeper.stage(step, Position())
-            keeper.write()
+        with manager.awaited():
+            manager.stage(step, Position())
+            manager.write()
             stalled = time.perf_counter()
         durable = time.perf_counter()
-        assert keeper.saved == step
+        assert manager.saved == step
         dcp.save(state, storage_writer=dcp.FileSystemWriter(folder / "synchronous", sync_files=True))
         yield copied - start, stalled - copied, time.perf_counter() - durable, durable - copied
         shutil.rmtree(folder / "synchronous")
@@ -57,8 +57,10 @@ def main():
     source = find_model(config.model)
     with tempfile.TemporaryDirectory(dir=options.folder) as name, closing(TrainerRank(config, source, 1)) as trainer:
         folder = Path(name).absolute()
-        keeper = Keeper(config.checkpoint, 120, Shelf(folder), trainer, Contents({}, describe(source)), Logs(folder))
-        first, *later = rounds(trainer, keeper, folder, options.rounds)
+        manager = CheckpointManager(
+            config.checkpoint, 120, CheckpointStore(folder), trainer, Contents({}, describe(source)), Logs(folder)
+        )
+        first, *later = rounds(trainer, manager, folder, options.rounds)
     medians = [statistics.median(column) for column in zip(*later, strict=True)]
     labels = ["plain copy", "stall", "synchronous save", "durable, in the background", "stall of the first save"]
     for label, seconds in zip(labels, [*medians, first[1]], strict=True):

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 import workloads
 
-from treadle.devices.accelerator import pick_device, synchronize
+from treadle.accelerator.device import pick_device, synchronize
 from treadle.launch.plan.sizes import measure
 from treadle.model.source import find_model
 

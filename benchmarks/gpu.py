@@ -21,17 +21,16 @@ import ours
 import torch
 from workloads import Workload
 
+from treadle.accelerator.device import pick_device, pick_dtype, synchronize
 from treadle.cli.arguments import notes_on_stderr
 from treadle.config import load_config
 from treadle.config.roles import RolloutConfig
-from treadle.devices.accelerator import pick_device, pick_dtype, synchronize
 from treadle.doctor.models import save_random_model
 from treadle.engines.builtin.engine import BuiltinEngine
 from treadle.engines.sample import Sample
 from treadle.launch.inputs import read_inputs
-from treadle.launch.plan.machine import this_machine
 from treadle.launch.plan.planning import fit, settings
-from treadle.launch.plan.sizes import measure
+from treadle.launch.plan.sizes import measure, this_machine
 from treadle.model.loading import load_policy
 from treadle.model.source import find_model
 from treadle.records import Batch, Request, Turn

@@ -1,4 +1,4 @@
-"""The host's time for one decoding pass of the GPU's decoder, the model aside. It needs no GPU.
+"""The host's time for one decoding pass of the GPU's runner, the model aside. It needs no GPU.
 
 Everything runs, from the engine's event loop to the upload and back, but for the call that would replay the graph.
 """
@@ -17,12 +17,12 @@ import numpy as np
 import torch
 
 from treadle.config.roles import RolloutConfig
-from treadle.devices.threads import Background
 from treadle.doctor.models import tiny_model
 from treadle.engines.builtin.engine import BuiltinEngine
 from treadle.model.loading import load_policy
 from treadle.model.source import find_model
 from treadle.records import Request
+from treadle.system.threads import Background
 
 SAMPLES, GROUP, PROMPT, TIMED, RUNS = 256, 8, 200, 100, 9
 MARKS = (500, 2000, 8000)
@@ -51,7 +51,7 @@ def main():
 
     with closing(Background()) as background:
         engine = BuiltinEngine(policy, str, RolloutConfig(cache_tokens=SAMPLES * longest), longest, background)
-        engine.decoder._prefill, engine.decoder.graphs.call = lambda _: None, replay
+        engine.runner._prefill, engine.runner.graphs.call = lambda _: None, replay
         medians = np.median([one_run() for _ in range(RUNS)], axis=0)
     for length, seconds in zip(MARKS, medians, strict=True):
         print(f"{SAMPLES} x {length:>5,} tokens: {seconds * 1e3:.2f} ms, {seconds / medians[0]:.2f} times the first")

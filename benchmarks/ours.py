@@ -10,12 +10,12 @@ import graders
 import workloads
 
 import treadle
-from treadle.chat.codec import Codec
+from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config import load_config
-from treadle.devices.threads import Background
 from treadle.engines.builtin.engine import BuiltinEngine
 from treadle.model.source import find_model
 from treadle.records import Request
+from treadle.system.threads import Background
 from treadle.trainer.torch.rank import load_frozen
 
 
@@ -65,7 +65,7 @@ def quickstart(workload, options, rows, folder):
 
 def generate(workload, options, rows, folder):
     config, source = load_config(configure(workload, options, rows, folder)), find_model(options.model)
-    policy, decode = load_frozen(config, options.model).policy, Codec(source.tokenizer, config.data).verbatim
+    policy, decode = load_frozen(config, options.model).policy, ChatTokenizer(source.tokenizer, config.data).verbatim
 
     async def sample(step):
         await engine.flush()

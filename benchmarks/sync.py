@@ -14,13 +14,13 @@ from pathlib import Path
 import torch
 
 import treadle
+from treadle.accelerator.device import release_memory, synchronize
 from treadle.config import load_config
-from treadle.devices.accelerator import release_memory, synchronize
 from treadle.engines.replica import Replica
-from treadle.engines.sync import Sync
 from treadle.trainer.torch.rank import start_rank
-from treadle.weights import buckets, ends
-from treadle.weights.channels import Route
+from treadle.weight_sync import buckets, endpoints
+from treadle.weight_sync.channels import TransferSettings
+from treadle.weight_sync.transfer import BucketTransfer
 
 
 def seconds(work):
@@ -40,7 +40,7 @@ def plain_copy(rank):
 
 
 def use_checksums(_, on):
-    ends.checksum = buckets.checksum if on else lambda tensor: torch.zeros((), dtype=torch.int64)
+    endpoints.checksum = buckets.checksum if on else lambda tensor: torch.zeros((), dtype=torch.int64)
 
 
 def peak(worker, reset=False):
@@ -63,7 +63,7 @@ def measure(channel, options, folder):
         groups = trainer, engine = pools[0].start(start_rank, config, 1), pools[1].start(Replica, config, 64)
         size = trainer.run(make_buffers)[0]
         before = [group.run(peak, reset=True)[0] for group in groups]
-        sync = Sync(trainer, engine, Route(channel, bucket, Path(folder), 600))
+        sync = BucketTransfer(trainer, engine, TransferSettings(channel, bucket, Path(folder), 600))
 
         def one_sync(checksums):
             for group in groups:

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from treadle import Config
 
 PAGE = Path(__file__).with_name("config.md")
+ITEMS = {tuple: ".N.", dict: ".NAME."}
 HEADING = "## Keys\n"
 
 
@@ -20,10 +21,12 @@ def section_in(annotation):
 
 def rows(section, prefix=""):
     for name, field in section.model_fields.items():
-        if prefix == "teacher." and name not in section.__annotations__:  # The rest are as in `rollout`.
+        if (
+            prefix.startswith(("teacher.", "scorers.")) and name not in section.__annotations__
+        ):  # The rest are as in `rollout`.
             continue
         if inner := section_in(field.annotation):
-            yield from rows(inner, f"{prefix}{name}{'.N.' if typing.get_origin(field.annotation) is tuple else '.'}")
+            yield from rows(inner, prefix + name + ITEMS.get(typing.get_origin(field.annotation), "."))
             continue
         default = "required" if field.is_required() else f"`{json.dumps(field.default, default=str)}`".replace('"', "")
         choices = typing.get_args(field.annotation) if typing.get_origin(field.annotation) is typing.Literal else ()

@@ -45,7 +45,7 @@ def kernel_device(request, monkeypatch):
     monkeypatch.setenv("TREADLE_KERNELS", "triton")
     if request.param == "cpu":
         monkeypatch.setattr(graphs, "available", lambda _: True)
-        monkeypatch.setattr(graphs.Recorder, "record", devices.record)
+        monkeypatch.setattr(graphs.GraphRecorder, "record", devices.record)
     return torch.device(request.param)
 
 

@@ -26,7 +26,7 @@ def descendants(pid=None):
 
 
 def running(module):
-    """Our own descendants that are `python -m module`, without their keepers."""
+    """Our own descendants that are `python -m module`, without their supervisors."""
     found = []
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):

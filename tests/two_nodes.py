@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from tests.processes import eventually
-from treadle.cluster.private import QUIET
+from treadle.runtime.private_ray import QUIET
 
 HEAD, OTHER = "10.77.0.1", "10.77.0.2"
 RAY = [str(Path(sys.executable).with_name("ray")), "start", "--num-cpus=2", "--object-store-memory=200000000"]

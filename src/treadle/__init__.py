@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from treadle.algorithms.grpo import Algorithm
     from treadle.algorithms.registry import register_algorithm
-    from treadle.cluster.connection import Cluster
     from treadle.config import Config
     from treadle.errors import InputError, RunError
     from treadle.launch import Run, evaluate, train
     from treadle.records import Batch, Outcome
     from treadle.runs.folder import Result
+    from treadle.runtime.ray import Cluster
 
 __all__ = [
     "Algorithm",

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from treadle.algorithms.grpo import Algorithm
-from treadle.algorithms.measures import held_out_divergence
+from treadle.algorithms.metrics import held_out_divergence
 from treadle.algorithms.models import Models
-from treadle.checkpoint.keeper import Keeper
+from treadle.checkpoint.manager import CheckpointManager
 from treadle.errors import Preempted
-from treadle.protocols import Transport
+from treadle.protocols import WeightSync
 from treadle.rollout.collector import Evaluation
 from treadle.rollout.steps import Rollout
 from treadle.runs.folder import Result
@@ -21,8 +21,8 @@ class Loop:
     evaluation: Evaluation
     algorithm: Algorithm
     models: Models
-    transport: Transport
-    checkpoints: Keeper
+    transport: WeightSync
+    checkpoints: CheckpointManager
     record: Recorder
 
     def run(self) -> Result:

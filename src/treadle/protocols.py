@@ -7,7 +7,19 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from treadle.records import NOTHING_MORE, Ask, Batch, Episode, Group, Prompt, Request, Scores, Service, Turn, Update
+from treadle.records import (
+    LOGPROBS_ONLY,
+    Batch,
+    Episode,
+    Group,
+    HeadOutputs,
+    Prompt,
+    Request,
+    Scores,
+    Service,
+    Turn,
+    Update,
+)
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -31,7 +43,7 @@ class Replicas(Engine, Protocol):
     async def services(self) -> list[Service]: ...
 
 
-class Transport(Protocol):
+class WeightSync(Protocol):
     """Hands the weights, and any device that they share, between the trainer and the engines."""
 
     def release(self) -> None:
@@ -66,7 +78,7 @@ class Sessions(Protocol):
 class Scorer(Protocol):
     """A model that says how likely it finds the sampled tokens."""
 
-    def score(self, turns: Sequence[Turn], ask: Ask = NOTHING_MORE) -> Scores[NDArray[Any]]:
+    def score(self, turns: Sequence[Turn], ask: HeadOutputs = LOGPROBS_ONLY) -> Scores[NDArray[Any]]:
         """A value for each sampled token, turn after turn."""
 
 

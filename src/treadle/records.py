@@ -1,6 +1,6 @@
 """The data that moves between the parts, in the order that it flows. Tokens travel, never text.
 
-Shapes: N counts the sampled tokens of a batch, T the tokens of a forest, and P its (source, target) pairs.
+Shapes: N counts the sampled tokens of a batch, T the tokens of a micro-batch, and P its (source, target) pairs.
 K counts the ids that are looked at for each token.
 """
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Ids = tuple[int, ...]
 Message = dict[str, Any]
 FinishReason = Literal["stop", "length", "abort"]
-Likeliest = tuple[tuple[int, float], ...]  # Ids and their log-probabilities, in falling order.
+TopLogprobs = tuple[tuple[int, float], ...]  # Ids and their log-probabilities, in falling order.
 Values = TypeVar("Values")
 
 
@@ -83,7 +83,7 @@ class Turn:
     finish_reason: FinishReason
     # [context + ids - 1, layers, experts a token]: whom each token that was read went to, if that is to be replayed.
     experts: NDArray[int16] | None = field(default=None, compare=False)
-    alternatives: tuple[Likeliest, ...] = ()  # For each id, if the request asked.
+    alternatives: tuple[TopLogprobs, ...] = ()  # For each id, if the request asked.
 
     @property
     def sampled(self) -> bool:
@@ -133,7 +133,7 @@ class Sampled:
 
 
 @dataclass(frozen=True)
-class Ask:
+class HeadOutputs:
     """What a model is to say of each sampled token, beyond its log-probability and the entropy there."""
 
     top_k: int = 0  # Its own likeliest ids, and their log-probabilities.
@@ -145,7 +145,7 @@ class Ask:
     experts: bool = False  # Whom its routers choose.
 
 
-NOTHING_MORE = Ask()
+LOGPROBS_ONLY = HeadOutputs()
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,7 @@ class Batch:
 
     turns: tuple[Turn, ...]
     columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # Each is [N] or [N, K].
-    ask: Ask = NOTHING_MORE
+    ask: HeadOutputs = LOGPROBS_ONLY
 
 
 @dataclass(frozen=True)
@@ -170,7 +170,7 @@ class Branch:
 
 
 @dataclass(frozen=True)
-class Forest:
+class PackedBatch:
     """A micro-batch: some of a batch's turns, packed so that each shared prefix stands once."""
 
     tokens: NDArray[int64]  # [T]
@@ -190,8 +190,8 @@ class Scores(Generic[Values]):
 
     logprob: Values
     entropy: Values
-    ids: Values | None = None  # [N, K] The ids of `Ask.top_k`.
-    at_ids: Values | None = None  # [N, K] The log-probabilities of those, or of `Ask.ids`.
+    ids: Values | None = None  # [N, K] The ids of `HeadOutputs.top_k`.
+    at_ids: Values | None = None  # [N, K] The log-probabilities of those, or of `HeadOutputs.ids`.
     divergence: Values | None = None
     rerouted: Values | None = None  # Under replay: the share of layers whose router would have chosen otherwise.
     experts: tuple[NDArray[int16], ...] = ()  # For each turn, as in `Turn`.

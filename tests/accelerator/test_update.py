@@ -10,11 +10,10 @@ import torch.nn.functional as F
 
 from tests.accelerator import devices
 from tests.trainer.test_equivalence import TURNS, WEIGHTS, assert_equals_stock, rank_of
-from treadle.accelerator import attention
+from treadle.accelerator import attention, device
 from treadle.accelerator.repeatable import Gather, insist, repeatable
 from treadle.algorithms.grpo import Algorithm, _with_old
 from treadle.config import load_config
-from treadle.devices import accelerator
 from treadle.records import Batch
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -80,9 +79,9 @@ def test_off_a_cpu_the_corner_of_a_mask_is_aligned(monkeypatch):
 
 
 def test_a_gpu_does_not_attend_with_cudnn(monkeypatch):
-    monkeypatch.setattr(accelerator, "pick_device", lambda: torch.device("cuda", 0))
+    monkeypatch.setattr(device, "pick_device", lambda: torch.device("cuda", 0))
     torch.backends.cuda.enable_cudnn_sdp(True)
-    accelerator.prepare_device()
+    device.prepare_device()
     assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 

@@ -11,7 +11,7 @@ from tests import tiny
 from treadle.algorithms.models import Models
 from treadle.algorithms.registry import make_algorithm
 from treadle.config import load_config
-from treadle.launch.models import as_teacher
+from treadle.launch.checks import as_teacher
 from treadle.model.source import find_model
 from treadle.records import Episode, Group, Prompt
 

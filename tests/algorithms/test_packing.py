@@ -9,13 +9,13 @@ ids = st.lists(st.integers(0, 2), min_size=1, max_size=6)  # Few symbols, so tha
 batches = st.lists(st.builds(turn, ids, ids | st.just([])), max_size=12)
 
 
-def history(forest, index):
+def history(packed, index):
     """The tokens that the token at `index` attends to."""
-    for branch in forest.branches:
+    for branch in packed.branches:
         if index in branch.path[-branch.length :]:
             path = branch.path[: list(branch.path).index(index) + 1]
-            assert list(forest.positions[path]) == list(range(len(path)))
-            return tuple(forest.tokens[path])
+            assert list(packed.positions[path]) == list(range(len(path)))
+            return tuple(packed.tokens[path])
     raise AssertionError("No branch holds this token.")
 
 
@@ -23,41 +23,41 @@ def history(forest, index):
 def test_each_sampled_token_is_predicted_once_from_its_own_context(turns, budget, share):
     expected = [(t.context + t.ids[:at], token) for t in turns for at, token in enumerate(t.ids)]
     found = [
-        (place, (history(forest, source), target))
-        for forest in pack(turns, budget, share)
-        for source, target, place in zip(forest.sources, forest.targets, forest.places, strict=True)
+        (place, (history(packed, source), target))
+        for packed in pack(turns, budget, share)
+        for source, target, place in zip(packed.sources, packed.targets, packed.places, strict=True)
     ]
     assert sorted(found) == list(enumerate(expected))
 
 
 @given(batches, st.integers(1, 30), st.booleans())
 def test_only_a_lone_turn_may_pass_the_budget(turns, budget, share):
-    for forest in pack(turns, budget, share):
-        lengths = [branch.length for branch in forest.branches]
+    for packed in pack(turns, budget, share):
+        lengths = [branch.length for branch in packed.branches]
         assert (sum(lengths) if share else max(lengths) * len(lengths)) <= budget or len(lengths) == 1
-        own = np.concatenate([branch.path[-branch.length :] for branch in forest.branches])
-        assert list(own) == list(range(len(forest.tokens)))
-        assert share or all(len(branch.path) == branch.length for branch in forest.branches)
+        own = np.concatenate([branch.path[-branch.length :] for branch in packed.branches])
+        assert list(own) == list(range(len(packed.tokens)))
+        assert share or all(len(branch.path) == branch.length for branch in packed.branches)
 
 
 @given(batches, st.integers(1, 30))
 def test_an_elastic_budget_is_passed_by_less_than_a_turn(turns, budget):
-    for forest in pack(turns, budget, elastic=True):
-        assert len(forest.tokens) < budget + max(map(len, forest.paths))
+    for packed in pack(turns, budget, elastic=True):
+        assert len(packed.tokens) < budget + max(map(len, packed.paths))
 
 
 def test_a_prompt_that_is_longer_than_an_elastic_budget_is_computed_once():
     turns = [turn([prompt] * 1000, [sample] * 32) for prompt in (1, 2) for sample in range(3, 11)]
-    assert [len(forest.tokens) for forest in pack(turns, 512, elastic=True)] == [1000 + 8 * 31] * 2
+    assert [len(packed.tokens) for packed in pack(turns, 512, elastic=True)] == [1000 + 8 * 31] * 2
 
 
 @given(batches)
 def test_each_distinct_prefix_is_computed_once(turns):
     sequences = [t.context + t.ids[:-1] for t in turns if t.ids]
     prefixes = {sequence[: end + 1] for sequence in sequences for end in range(len(sequence))}
-    assert sum(len(forest.tokens) for forest in pack(turns, 10_000)) == len(prefixes)
+    assert sum(len(packed.tokens) for packed in pack(turns, 10_000)) == len(prefixes)
 
 
 def test_an_end_token_that_is_also_the_pad_token_is_trained():
-    (forest,) = pack([turn([7, 2, 8], [5, 2])], 100)
-    assert (list(forest.tokens), list(forest.sources), list(forest.targets)) == ([7, 2, 8, 5], [2, 3], [5, 2])
+    (packed,) = pack([turn([7, 2, 8], [5, 2])], 100)
+    assert (list(packed.tokens), list(packed.sources), list(packed.targets)) == ([7, 2, 8, 5], [2, 3], [5, 2])

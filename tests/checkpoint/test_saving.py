@@ -1,4 +1,4 @@
-"""The keeper, a real writer process and the format, with a few plain tensors for a trainer."""
+"""The manager, a real writer process and the format, with a few plain tensors for a trainer."""
 
 import json
 import resource
@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from tests.processes import alive, eventually, running
-from treadle.checkpoint.keeper import Contents, Keeper
+from treadle.checkpoint.manager import CheckpointManager, Contents
 from treadle.checkpoint.manifest import Corrupt, open_checkpoint
-from treadle.checkpoint.saver import Saving
-from treadle.checkpoint.shelf import Shelf
+from treadle.checkpoint.saver import CheckpointSaver
+from treadle.checkpoint.store import CheckpointStore
 from treadle.checkpoint.tensors import Shard, Stored
 from treadle.config.schema import CheckpointConfig
 from treadle.errors import InputError
@@ -25,7 +25,7 @@ from treadle.records import Position
 from treadle.runs.logs import Logs
 
 
-class Trainer(Saving):
+class Trainer(CheckpointSaver):
     def __init__(self, count=2, device="cpu"):
         self.tensors = {f"w{n}": torch.ones(40, 50, device=device) for n in range(count)}
 
@@ -40,22 +40,24 @@ class Trainer(Saving):
             tensor.fill_(value)
 
 
-def keeper_of(trainer, folder, silence=60, **config):
+def manager_of(trainer, folder, silence=60, **config):
     contents = Contents({}, {"config.json": b"{}"})
-    return Keeper(CheckpointConfig(**config), silence, Shelf(folder), trainer, contents, Logs(folder))
+    return CheckpointManager(
+        CheckpointConfig(**config), silence, CheckpointStore(folder), trainer, contents, Logs(folder)
+    )
 
 
-def save(keeper, trainer, step, meanwhile=lambda: None):
-    with keeper.awaited():
+def save(manager, trainer, step, meanwhile=lambda: None):
+    with manager.awaited():
         trainer.fill(step)
-        keeper.stage(step, Position(step, (0,)))
-        keeper.write()
+        manager.stage(step, Position(step, (0,)))
+        manager.write()
         meanwhile()
 
 
 def restored(folder):
     trainer = Trainer()
-    step, position = keeper_of(trainer, folder).restore()
+    step, position = manager_of(trainer, folder).restore()
     assert position == Position(step, (0,)) and all((tensor == step).all() for tensor in trainer.tensors.values())
     return step
 
@@ -72,48 +74,48 @@ def trainer():
 
 
 def test_what_is_saved_is_the_state_when_it_was_staged(trainer, tmp_path):
-    save(keeper := keeper_of(trainer, tmp_path), trainer, 1)
+    save(manager := manager_of(trainer, tmp_path), trainer, 1)
     (held := writer()).suspend()
-    save(keeper, trainer, 2, lambda: (trainer.fill(9), held.resume()))
+    save(manager, trainer, 2, lambda: (trainer.fill(9), held.resume()))
     assert restored(tmp_path) == 2 and writer() == held
     assert load_file(tmp_path / "checkpoints/step-000002/rank-00000.safetensors")["w1"].unique().tolist() == [2]
 
 
 def test_a_failed_save_is_reported_and_loses_nothing_and_the_next_works(trainer, tmp_path, caplog):
-    save(keeper := keeper_of(trainer, tmp_path, keep=1), trainer, 1)
+    save(manager := manager_of(trainer, tmp_path, keep=1), trainer, 1)
     trainer.stop_writing()
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))  # Each new writer inherits it.
     try:
-        save(keeper, trainer, 2)
+        save(manager, trainer, 2)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "The checkpoint of step 2 failed: OSError: [Errno 27] File too large. Training goes on" in caplog.text
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000001"] and restored(tmp_path) == 1
-    save(keeper, trainer, 3)
-    assert Shelf(tmp_path).steps() == [3] and restored(tmp_path) == 3
+    save(manager, trainer, 3)
+    assert CheckpointStore(tmp_path).steps() == [3] and restored(tmp_path) == 3
 
 
 @pytest.mark.parametrize(("number", "cause"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "froze")])
 def test_a_lost_writer_is_replaced_and_its_save_redone(trainer, tmp_path, caplog, number, cause):
-    save(keeper := keeper_of(trainer, tmp_path, silence=2), trainer, 1)
+    save(manager := manager_of(trainer, tmp_path, silence=2), trainer, 1)
     (lost := writer()).send_signal(number)
-    save(keeper, trainer, 2)
+    save(manager, trainer, 2)
     assert f"Its writer {cause}" in caplog.text and restored(tmp_path) == 2 and not alive(lost.pid)
 
 
 def test_a_save_that_misses_its_deadline_leaves_the_last_good_one(trainer, tmp_path, caplog):
-    save(keeper_of(trainer, tmp_path, keep=1), trainer, 1)
+    save(manager_of(trainer, tmp_path, keep=1), trainer, 1)
     writer().suspend()
-    save(keeper_of(trainer, tmp_path, keep=1, timeout=1), trainer, 2)
+    save(manager_of(trainer, tmp_path, keep=1, timeout=1), trainer, 2)
     assert "not written within checkpoint.timeout" in caplog.text and restored(tmp_path) == 1
 
 
 @pytest.fixture(scope="module")
 def two_saved(trainer, tmp_path_factory):
-    keeper = keeper_of(trainer, folder := tmp_path_factory.mktemp("saved"))
+    manager = manager_of(trainer, folder := tmp_path_factory.mktemp("saved"))
     for step in (1, 2, 3):
-        save(keeper, trainer, step)
+        save(manager, trainer, step)
     return folder
 
 
@@ -155,7 +157,7 @@ def test_with_no_sound_checkpoint_nothing_is_touched(folder):
         damage(checkpoint)
     with pytest.raises(InputError, match=r"step-000003 is corrupt.*step-000002 is corrupt.*No earlier one"):
         restored(folder)
-    assert Shelf(folder).steps() == [2, 3]
+    assert CheckpointStore(folder).steps() == [2, 3]
 
 
 def test_a_newer_format_is_refused_and_not_passed_over(folder):
@@ -166,17 +168,17 @@ def test_a_newer_format_is_refused_and_not_passed_over(folder):
 
 def test_another_models_tensors_are_refused(folder):
     with pytest.raises(InputError, match=r"needs w2 of \(40, 50\), but .* has no such tensor"):
-        keeper_of(Trainer(3), folder).restore()
+        manager_of(Trainer(3), folder).restore()
 
 
 def test_the_writer_stays_flat_over_many_saves_of_many_tensors(trainer, tmp_path):
     trainer.stop_writing()
     with closing(Trainer(1200)) as large:
-        keeper, usage = keeper_of(large, tmp_path), []
+        manager, usage = manager_of(large, tmp_path), []
         for step in range(1, 13):
-            save(keeper, large, step)
+            save(manager, large, step)
             usage.append((writer().memory_info().rss, writer().num_fds() + psutil.Process().num_fds()))
-    assert keeper.saved == 12 and usage[-1][0] - usage[3][0] < 4 << 20 and usage[-1][1] == usage[3][1]
+    assert manager.saved == 12 and usage[-1][0] - usage[3][0] < 4 << 20 and usage[-1][1] == usage[3][1]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -184,5 +186,5 @@ def test_staging_from_each_device_and_without_linuxs_memory_files(tmp_path, monk
     if device == "cpu":
         monkeypatch.delattr("os.memfd_create", raising=False)
     with closing(Trainer(device=device)) as trainer:
-        save(keeper_of(trainer, tmp_path), trainer, 1)
+        save(manager_of(trainer, tmp_path), trainer, 1)
     assert restored(tmp_path) == 1

@@ -12,11 +12,11 @@ from tests import tiny
 from treadle.checkpoint import export
 from treadle.checkpoint.tensors import Shard
 from treadle.config import load_config
-from treadle.devices.files import write_files
 from treadle.model.loading import describe
 from treadle.model.names import checkpoint_parts, stored_tensors
 from treadle.model.source import find_model
 from treadle.records import Batch
+from treadle.system.files import write_files
 from treadle.trainer.torch.rank import TrainerRank
 
 TURNS = tuple(tiny.tangled_turns())

@@ -18,7 +18,7 @@ from tests import tiny
 from tests.cli.test_commands import TREADLE
 from tests.launch.test_resume import assert_identical, unbroken
 from tests.processes import alive, descendants, eventually
-from treadle.checkpoint.shelf import Shelf
+from treadle.checkpoint.store import CheckpointStore
 
 RUN = Path("run")
 
@@ -110,7 +110,7 @@ def test_a_second_signal_does_not_wait_for_the_save():
         time.sleep(1)
         assert process.poll() is None
         os.killpg(process.pid, signal.SIGINT)
-        assert process.wait(20) == 130 and Shelf(RUN).steps()
+        assert process.wait(20) == 130 and CheckpointStore(RUN).steps()
 
 
 @pytest.mark.slow
@@ -129,7 +129,7 @@ def test_two_runs_on_ray_at_once_and_ctrl_c():
         children = descendants(endless.pid)
         os.killpg(endless.pid, signal.SIGINT)
         assert endless.wait(60) == 130 and not any(map(alive, children))
-    assert Shelf(RUN).steps() == [result().metrics[-1]["step"]]
+    assert CheckpointStore(RUN).steps() == [result().metrics[-1]["step"]]
 
 
 @pytest.mark.chaos

@@ -28,6 +28,21 @@ def test_numbers_without_a_point_are_numbers():
     assert (config.optimizer.lr, config.optimizer.eps, config.data.template) == (1e-6, 2e-5, {"x": 1000.0})
 
 
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        *((word, False) for word in ("no", "No", "off", "OFF", "false")),
+        *((word, True) for word in ("yes", "on", "True")),
+        *((word, word) for word in ("n", "y", "007", "0x1F", "0o7", "1:30", "2026-01-02", "-x", ".x", "1.2.3")),
+        *(("1_000", 1000), ("-3", -3), (".5", 0.5), ("1.", 1.0), ("~", None), ("'no'", "no"), ("'1e3'", "1e3")),
+        ("{<<: {a: 1, b: 2}, b: [3]}", {"a": 1, "b": [3]}),
+    ],
+)
+def test_each_scalar_keeps_the_value_that_it_was_released_with(text, value):
+    found = load(f"model: m\nrewards: math\ndata:\n  train: t\n  template:\n    x: {text}\n").data.template["x"]
+    assert found == value and type(found) is type(value)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
 def test_a_file_from_windows_reads_like_a_clean_one(encoding):
     text = BASE + "sampling:\n  stop: é\nbatch:\n  # prompts: 4\n"
@@ -86,7 +101,7 @@ def test_the_default_folder_is_named_after_the_file():
         ("batch: 8", "c.yaml:5: batch is 8, but should be a mapping of keys."),
         ("optimizer: {lr: .nan}", "optimizer.lr is nan, but should be a finite number."),
         ("train: {micro_batch_tokens: 0}", "train.micro_batch_tokens is 0, but should be greater than 0 or 'auto'."),
-        ("model: again", "c.yaml:5: this is not valid YAML: `model` is set twice."),
+        ("model: again", 'c.yaml:5: this is not valid YAML: found duplicate key "model"'),
         ("batch:\n\tprompts: 1", "c.yaml:6: this is not valid YAML"),
         ("steps: 1\nepochs: 1", "c.yaml:6: epochs and steps are both set"),
         ("batch:\n  samples: 1", "c.yaml:6: batch.samples is 1"),

@@ -11,8 +11,8 @@ import treadle
 from tests.rewards.test_styles import PLUGIN
 from treadle import InputError
 from treadle.config import load_config
-from treadle.config.changes import as_yaml
 from treadle.config.reading import load_with_account
+from treadle.config.serialize import as_yaml
 from treadle.config.swift.keys import DEFAULTS, ONLY
 
 GRPO = """

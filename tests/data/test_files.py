@@ -51,6 +51,26 @@ def test_separators_and_encodings(separator, encoding):
     assert read(saved(table(separator).encode(encoding))) == PAIRS
 
 
+WESTERN = ["café", "½", "€5", "“so”", "°C", "x²", "2+2", "{}[];"]
+ANY = [*WESTERN, "日本語", "Привет", "😀😀", "∑∫√≤≥", "│─┼", "coding: latin-1"]
+
+
+@pytest.mark.parametrize(("encoding", "words"), [("utf-8", ANY), ("utf-16", ANY), ("cp1252", WESTERN)])
+@given(st.data())
+def test_symbols_are_no_reason_to_misread_a_file(encoding, words, data):
+    cells = data.draw(st.lists(st.lists(st.sampled_from(words), min_size=1).map(" ".join), min_size=1, max_size=4))
+    assert read(saved(table(rows=[(cell, "1") for cell in cells]).encode(encoding))) == [(cell, "1") for cell in cells]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252", "gbk"])
+@pytest.mark.parametrize("plain_rows", range(0, 40, 7))
+def test_a_large_file_is_judged_by_its_first_accents_and_a_guess_is_named(encoding, plain_rows, monkeypatch, caplog):
+    monkeypatch.setattr("treadle.system.text._BLOCK", 64)
+    rows = [("plain", "1")] * plain_rows + [("é à è é à", "2")] * 20
+    assert read(saved(table(rows=rows).encode(encoding)), encoding="gbk" if encoding == "gbk" else None) == rows
+    assert ("read as Windows-1252" in caplog.text) == (encoding == "cp1252")
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -126,7 +146,7 @@ def test_plain_text_and_unquoted_tabs():
     [
         ("question;answer\nq;1,250\n", "d.csv:2: the answer 1,250 could be", {"decimal": "comma"}, ("q", "1.250")),
         ("question;answer\nq;1,250\n", "Set data.decimal", {"decimal": "point"}, ("q", "1,250")),
-        ("question\n你好吗\n".encode("gbk"), "d.csv:2: this is not UTF-8", {"encoding": "gbk"}, ("你好吗", None)),
+        ("question\n丂\n".encode("gbk"), "d.csv: this is not UTF-8", {"encoding": "gbk"}, ("丂", None)),
         ("Title\nfrage,x\nq,1\n", "name it in data.columns.prompt", {"columns": {"prompt": "Frage"}}, ("q", None)),
     ],
 )
@@ -145,7 +165,6 @@ def test_an_ambiguous_file_names_the_setting_that_resolves_it(content, message, 
         ("question,answer\na,#DIV/0!\n", "d.csv:2: the answer is #DIV/0!"),
         ("question,answer\n,1\n", "d.csv:2: this row's prompt is empty"),
         ("question,answer\n", "d.csv: this file has no rows"),
-        (b"question\ncaf\xc3\xa9\ncaf\xe9\n", "d.csv:3: this is not UTF-8"),
         (b"\xd0\xcf\x11\xe0", "Save it as xlsx"),
         (json.dumps({"train": ROWS, "test": ROWS}), "it has rows under each of train, test"),
     ],

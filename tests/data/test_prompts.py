@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 
 from tests import tiny
 from treadle import InputError
-from treadle.chat.codec import Codec
+from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config.data import Columns, DataConfig
 from treadle.data import prompts as sets
 from treadle.data.layouts import understand
-from treadle.data.prompts import Reader, TrainingSet, split
+from treadle.data.prompts import PromptReader, TrainingSet, split
 from treadle.data.rows import Rows
-from treadle.rollout.draws import Draws
+from treadle.rollout.steps import Draws
 
 USER, REPLY = {"role": "user", "content": "q"}, {"role": "assistant", "content": "5"}
 GOOD = b'{"question": "q", "answer": 1}\n'
@@ -29,7 +29,7 @@ def load(tmp_path):
 
 
 def reader(data, room=None):
-    return Reader(Rows(data.train_sources, data), data, Codec(tiny.make_tokenizer(), data), room)
+    return PromptReader(Rows(data.train_sources, data), data, ChatTokenizer(tiny.make_tokenizer(), data), room)
 
 
 def training_set(path, rows, **options):
@@ -112,8 +112,8 @@ def test_files_as_people_save_them(load, encoding, newline):
         (GOOD + b'{"body": "q"}', "d.jsonl:2: this row has no prompt. Its columns are: body"),
         (GOOD + b'{"question": " "}', "d.jsonl:2: this row's prompt is empty"),
         (
-            GOOD + b'{"question": "\xcf\xf0\xe8\xe2\xe5\xf2"}',
-            "d.jsonl:2: this is not UTF-8 text. Save the file as UTF-8, or set data.enc",
+            GOOD + b'{"question": "\x81\x40"}',
+            "d.jsonl: this is not UTF-8 text. Save the file as UTF-8, or set data.enc",
         ),
         (GOOD + b'{"question": "<img>a.png</img>q"}', "d.jsonl:2: this row's prompt holds `image` content"),
         (GOOD + b'{"question": [{"role": "user", "content": [{"type": "input_audio"}]}]}', "holds `audio` content"),

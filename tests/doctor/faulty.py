@@ -5,7 +5,7 @@ import os
 import signal
 import time
 
-from treadle.doctor.verdicts import Skipped, within
+from treadle.doctor.runner import Skipped, within
 
 
 def skips(folder):

@@ -8,8 +8,8 @@ import torch
 
 from tests import tiny
 from treadle import InputError
+from treadle.accelerator import matmul
 from treadle.config.roles import RolloutConfig
-from treadle.devices import matmul
 from treadle.engines.builtin import block_table, cache_plan
 from treadle.engines.builtin.engine import BuiltinEngine
 from treadle.model.loading import load_policy

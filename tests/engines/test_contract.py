@@ -14,11 +14,11 @@ from treadle import InputError, RunError
 from treadle.config import load_config
 from treadle.engines.replica import Replica
 from treadle.engines.servers.replica import ServerReplica
-from treadle.engines.servers.sync import make_probe
 from treadle.model.source import find_model
 from treadle.records import Request
 from treadle.trainer.torch.rank import TrainerRank
-from treadle.weights.channels import Route
+from treadle.weight_sync.channels import TransferSettings
+from treadle.weight_sync.transfer import make_probe
 
 TEMPERATURE = 0.7
 SHORT = Request("short", (5, 6, 7), 3, 40, TEMPERATURE)
@@ -36,7 +36,7 @@ class Rig:
         self.replica = (ServerReplica if config.servers else Replica)(config, 1000)
         self.engine, self.server = self.replica.engine, getattr(self.replica, "server", None)
         specs = self.trainer.specs()
-        route = Route("disk", 30_000, folder / "sync", 60, whole=bool(self.server)).fitted(specs)
+        route = TransferSettings("disk", 30_000, folder / "sync", 60, whole=bool(self.server)).fitted(specs)
         self.ticket = self.replica.accept(specs, route, self.trainer.offer(specs, route, True), 1, 2)
         self.buckets = len(route.cut(specs))
 
@@ -116,7 +116,7 @@ def test_greedy_and_top_k_of_one_take_the_likeliest(rig):
 
 
 def test_truncation_does_not_change_the_logprobs(rig):
-    if type(rig.server and rig.server.dialect).__name__ == "Vllm":
+    if type(rig.server and rig.server.api).__name__ == "Vllm":
         pytest.skip("vLLM cannot at this temperature, and the config refuses it")
     rig.assert_current(*rig.generate(replace(SHORT, top_k=5, top_p=0.8)))
 

@@ -1,4 +1,4 @@
-"""The GPU's decoder, against stock transformers and the plain decoder's samples."""
+"""The GPU's runner, against stock transformers and the plain runner's samples."""
 
 import asyncio
 import random
@@ -16,7 +16,7 @@ from tests.accelerator import devices
 from tests.engines.test_builtin import Bench, assert_stock_logprobs
 from treadle.accelerator.kernels import layers, paged_attention, sampling
 from treadle.engines.builtin import block_table, paged
-from treadle.engines.builtin.fast import FastDecoder
+from treadle.engines.builtin.packed import PackedRunner
 from treadle.engines.sample import Sample
 from treadle.records import Request
 
@@ -68,11 +68,11 @@ def ids(turns):
 )
 def test_each_family_gives_the_plain_samples_with_every_pass_a_replay(benches, model_of, family, fused, caplog):
     ours, plain = benches(family)
-    turns, decoder = ours.generate(few_requests()), ours.engine.decoder
+    turns, runner = ours.generate(few_requests()), ours.engine.runner
     assert ids(turns) == ids(plain.generate(few_requests())) and "treadle" not in caplog.text
     assert_stock_logprobs(model_of(family), turns, 0.7)
-    assert decoder.graphs.replays == ours.engine.passes
-    kinds = {type(module).__name__ for module, _ in decoder._fusion._forwards}
+    assert runner.graphs.replays == ours.engine.passes
+    kinds = {type(module).__name__ for module, _ in runner._fusion._forwards}
     assert len(kinds) == len(fused) and all(kind.endswith(tuple(fused)) for kind in kinds)
     assert not any("forward" in vars(module) for module in ours.policy.modules())
 
@@ -80,18 +80,18 @@ def test_each_family_gives_the_plain_samples_with_every_pass_a_replay(benches, m
 def test_graphs_outlive_the_cache_and_see_new_weights_until_those_move(benches):
     (ours, plain), requests = benches(), [Request("", (5, 6, 7), 0, 2)]
     ours.generate(requests)
-    decoder, taken = ours.engine.decoder, []
+    runner, taken = ours.engine.runner, []
     for moves, recordings in [(False, 1), (True, 2)]:
-        taken += decoder._cache._tensors  # So that the next cache is elsewhere.
+        taken += runner._cache._tensors  # So that the next cache is elsewhere.
         asyncio.run(ours.engine.serve(1))
-        assert not decoder._cache._tensors
+        assert not runner._cache._tensors
         for bench in (ours, plain):
             for parameter in bench.policy.parameters():
                 parameter.data = parameter.data * 0.9 if moves else parameter.data.mul_(0.9)
         asyncio.run(plain.engine.serve(1))
         (turn,), (expected,) = ours.generate(requests), plain.generate(requests)
         assert turn.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
-        assert decoder.graphs.recordings == recordings
+        assert runner.graphs.recordings == recordings
 
 
 def test_a_tight_cache_and_chunked_prefill_change_no_sample(benches, model_of, monkeypatch):
@@ -100,8 +100,8 @@ def test_a_tight_cache_and_chunked_prefill_change_no_sample(benches, model_of, m
     expected, admitted = plain.generate(requests), []
     monkeypatch.setattr(block_table, "HEADROOM", 1)
     monkeypatch.setattr(block_table, "PREFILL_TOKENS", 3)
-    seat = ours.engine.decoder._seat
-    monkeypatch.setattr(ours.engine.decoder, "_seat", lambda samples: (admitted.extend(samples), seat(samples)))
+    seat = ours.engine.runner._seat
+    monkeypatch.setattr(ours.engine.runner, "_seat", lambda samples: (admitted.extend(samples), seat(samples)))
     turns = ours.generate(requests)
     assert ids(turns) == ids(expected) and len(admitted) > len(requests)  # Some gave way, and came back.
     assert ours.passes[:3] == [3, 3, 2]
@@ -137,7 +137,7 @@ def test_a_flush_in_flight_loses_no_token_and_keeps_none_of_the_old_weights(benc
 
 def test_the_host_launches_a_pass_and_then_waits_once_for_the_one_before(benches):
     ours, _ = benches("qwen3_moe")
-    ours.engine.decoder.graphs.working = False  # So that every operation is seen.
+    ours.engine.runner.graphs.working = False  # So that every operation is seen.
     for request in few_requests(top_p=0.9):
         ours.engine._scheduler.add(Sample(replace(request, max_tokens=9)))
     by_pass = []
@@ -150,9 +150,9 @@ def test_the_host_launches_a_pass_and_then_waits_once_for_the_one_before(benches
 
 def test_what_the_host_sends_for_a_pass_does_not_grow_with_the_length(benches, monkeypatch):
     ours, _ = benches(longest=9000, cache_tokens=40000)
-    scheduler, decoder, sent = ours.engine._scheduler, ours.engine.decoder, []
-    monkeypatch.setattr(decoder, "_prefill", lambda _: None)
-    monkeypatch.setattr(decoder.graphs, "call", lambda _, inputs: (None, torch.zeros(2, 8)))
+    scheduler, runner, sent = ours.engine._scheduler, ours.engine.runner, []
+    monkeypatch.setattr(runner, "_prefill", lambda _: None)
+    monkeypatch.setattr(runner.graphs, "call", lambda _, inputs: (None, torch.zeros(2, 8)))
     monkeypatch.setattr(
         paged, "upload", lambda array, device: sent.append(array.nbytes) or torch.tensor(array).to(device)
     )
@@ -187,5 +187,5 @@ def test_a_kernel_that_fails_to_build_or_to_agree_is_dropped(benches, module, na
     monkeypatch.setattr(module, name, faulty)
     (ours, plain), requests = benches(), [Request("", (5, 6, 7), 0, 1)]
     assert len(caplog.messages) == 1 and re.search(note, caplog.text)
-    assert isinstance(ours.engine.decoder, paged.PagedDecoder if module is layers else FastDecoder)
+    assert isinstance(ours.engine.runner, paged.PagedRunner if module is layers else PackedRunner)
     assert ours.generate(requests)[0].logprobs == pytest.approx(plain.generate(requests)[0].logprobs, abs=1e-4)

@@ -19,10 +19,9 @@ from tests.launch.test_resume import after_steps
 from tests.launch.test_train import again, rows
 from tests.processes import alive, descendants, eventually
 from treadle.config import load_config
-from treadle.engines.servers.dialect import Launch
-from treadle.engines.servers.link import Link
+from treadle.engines.servers.api import HttpClient, Launch
 from treadle.engines.servers.process import ServerProcess
-from treadle.engines.servers.server import DIALECTS
+from treadle.engines.servers.server import SERVER_APIS
 from treadle.model.source import find_model
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
@@ -61,9 +60,11 @@ def test_colocated_with_scrambled_sleep_it_learns_and_leaves_no_key(cluster, con
             server.cmdline(),
             {link.laddr.ip for link in server.net_connections() if link.status == "LISTEN"},
         )
-        link = run._training._loop.transport._engines.run(lambda replica: replica.server.dialect.link)[0]
+        link = run._training._loop.transport._engines.run(lambda replica: replica.server.api.http)[0]
         with pytest.raises(treadle.RunError, match="401"):
-            asyncio.run(Link(link.url, "wrong", 10).post({"sglang": "/pause_generation", "vllm": "/pause"}[engine]))
+            asyncio.run(
+                HttpClient(link.url, "wrong", 10).post({"sglang": "/pause_generation", "vllm": "/pause"}[engine])
+            )
         result = run.train()
     assert_in_step(result)
     assert result.metrics[0]["reward"] < 0.7 and result.metrics[-1]["reward"] > 0.9
@@ -76,7 +77,7 @@ def test_colocated_with_scrambled_sleep_it_learns_and_leaves_no_key(cluster, con
 @EACH
 def test_apart_a_server_that_is_killed_in_mid_rollout_is_replaced(cluster, config, engine, monkeypatch):
     def sabotage(replica):
-        dialect, generate = replica.server.dialect, replica.server.dialect.generate
+        api, generate = replica.server.api, replica.server.api.generate
 
         async def fatal(*arguments):
             reply = await generate(*arguments)
@@ -84,7 +85,7 @@ def test_apart_a_server_that_is_killed_in_mid_rollout_is_replaced(cluster, confi
                 server.kill()
             return reply
 
-        dialect.generate = fatal
+        api.generate = fatal
 
     after_steps(monkeypatch, lambda step: step == 2 and loop.transport._engines.run(sabotage))
     with treadle.Run(config, [*real.launching(engine), "train.devices=2", "steps=5", "train.lora={}"]) as run:
@@ -140,13 +141,13 @@ def test_r3_from_sglang(cluster, config, tmp_path):
 def test_attaching_to_a_server_that_already_runs(cluster, config, engine, tmp_path, monkeypatch):
     role = load_config(config, real.launching(engine)).rollout
     launch = Launch(find_model(config["model"]), role, "float32", False, 100, False, False, temperature=0.7)
-    with contextlib.closing(ServerProcess(DIALECTS[engine], launch, "", tmp_path / "log", 600)) as server:
-        attach = [f"rollout.engine={engine}", f"rollout.urls={server.dialect.link.url}"]
+    with contextlib.closing(ServerProcess(SERVER_APIS[engine], launch, "", tmp_path / "log", 600)) as server:
+        attach = [f"rollout.engine={engine}", f"rollout.urls={server.api.http.url}"]
         with pytest.raises(treadle.InputError, match="put that in TREADLE_ENGINE_KEY"):
             again(config, "keyless", *attach)
-        monkeypatch.setenv("TREADLE_ENGINE_KEY", server.dialect.link.key)
+        monkeypatch.setenv("TREADLE_ENGINE_KEY", server.api.http.key)
         assert_in_step(again(config, "run", *attach))
-        assert asyncio.run(server.dialect.load(10)) == 0
+        assert asyncio.run(server.api.load(10)) == 0
     assert not Path(f"{config['output_dir']}-run/sync").exists()
 
 

@@ -14,7 +14,7 @@ from treadle.errors import RunError
 from treadle.model.source import find_model
 from treadle.records import Batch, Request
 from treadle.trainer.torch.rank import TrainerRank
-from treadle.weights.channels import Route
+from treadle.weight_sync.channels import TransferSettings
 
 REQUEST = Request("r", tuple(range(5, 25)), seed=0, max_tokens=6)
 
@@ -31,7 +31,7 @@ def test_after_sleep_and_a_sync_it_serves_the_trainers_weights_and_no_old_prefix
 ):
     config = load_config(config | {"model": model_of(family)}, ["optimizer.lr=0.05", "train.offload=true"])
     trainer, replica = TrainerRank(config, find_model(config.model), 9), Replica(config, 64)
-    specs, route = trainer.specs(), Route("disk", 16384, tmp_path, 60)
+    specs, route = trainer.specs(), TransferSettings("disk", 16384, tmp_path, 60)
     replica.accept(specs, route, trainer.offer(specs, route, True), 1, 2)
 
     async def cycle(version):

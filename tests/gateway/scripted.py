@@ -7,19 +7,16 @@ from contextlib import ExitStack, closing
 import openai
 
 from tests import tiny
-from treadle.chat.codec import Codec
-from treadle.chat.conversation import Conversation
+from treadle.chat.conversation import Conversation, Session
 from treadle.chat.replies import format_of
-from treadle.chat.session import Session
-from treadle.config.agents import EpisodeConfig
+from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config.data import DataConfig
-from treadle.config.schema import SamplingConfig
-from treadle.devices.threads import Background
+from treadle.config.rollout import EpisodeConfig, SamplingConfig
 from treadle.engines.sample import Sample
-from treadle.gateway.app import Routes
+from treadle.gateway.app import Gateway, Routes
 from treadle.gateway.completions import Completions
-from treadle.gateway.server import Gateway
 from treadle.records import Request, Service
+from treadle.system.threads import Background
 
 CONTEXT = 4000
 ADD = {
@@ -35,7 +32,7 @@ ADD = {
 class Scripted(ExitStack):
     def __init__(self, tokenizer=None, key="", max_requests=100):
         super().__init__()
-        self.codec = Codec(tokenizer or tiny.make_tokenizer(), DataConfig(train="unread"))
+        self.codec = ChatTokenizer(tokenizer or tiny.make_tokenizer(), DataConfig(train="unread"))
         self.stop_ids, self.ids, self.open, self.stalled = frozenset({self.codec.tokenizer.eos_token_id}), (), 0, False
         form = format_of(self.codec.template)
         completions = Completions(self, self.codec, SamplingConfig(), self.stop_ids, tiny.VOCABULARY, CONTEXT, form)

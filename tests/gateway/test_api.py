@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tests import tiny
 from tests.gateway.scripted import ADD, CONTEXT, Scripted
 from tests.processes import eventually
-from treadle.chat.replies import Reader
+from treadle.chat.replies import ReplyParser
 
 HELLO = {"model": "whatever", "messages": [{"role": "user", "content": "Hi"}]}
 
@@ -109,7 +109,7 @@ def test_a_named_tool_is_written_for_the_model(gateway):
     st.sampled_from([None, "hermes", "llama3"]),
 )
 def test_what_is_streamed_is_never_taken_back(parts, thinking, form):
-    reader, text = Reader(thinking, ["END"], [ADD] if form else [], form), "".join(parts)
+    reader, text = ReplyParser(thinking, ["END"], [ADD] if form else [], form), "".join(parts)
     seen = [*(reader.so_far(text[:end]) for end in range(len(text) + 1)), reader.whole(text)]
     for at, early in enumerate(seen):
         assert all(
@@ -128,7 +128,7 @@ def test_text_completions_models_health_and_metrics(gateway):
         == "<think>ab"
     )
     assert [model.id for model in client.models.list()] == ["tiny"] and raw(gateway, "/health")[0] == 200
-    assert 'treadle_replica_version{replica="rollout-0"} 3\n' in raw(gateway, "/metrics")[1]
+    assert 'treadle_replica_version{replica="rollout-0"} 3.0\n' in raw(gateway, "/metrics")[1]
     assert json.loads(raw(gateway, "/v1/services")[1])["data"][0]["state"] == "up"
 
 

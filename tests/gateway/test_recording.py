@@ -49,9 +49,9 @@ def test_odd_json_and_an_odd_split_are_extended_and_computed_once(name):
     call = LLAMA if "llama" in name else HERMES
     extends, turns, last = play(name, [call, call, "Done."])
     assert extends == [True, True] and last.count(call) == 2
-    (forest,) = pack(turns, 10**6)
-    assert len(forest.tokens) == len(turns[-1].context + turns[-1].ids) - 1
-    assert sorted(forest.targets) == sorted(token for turn in turns for token in turn.ids)
+    (packed,) = pack(turns, 10**6)
+    assert len(packed.tokens) == len(turns[-1].context + turns[-1].ids) - 1
+    assert sorted(packed.targets) == sorted(token for turn in turns for token in turn.ids)
 
 
 @pytest.mark.trl

@@ -16,7 +16,7 @@ from tests.launch.test_train import again, rows, weights
 from treadle.config import load_config
 from treadle.launch import on_ray
 from treadle.launch.export import export
-from treadle.launch.plan.machine import this_machine
+from treadle.launch.plan.sizes import this_machine
 
 TWO = ["train.devices=2", "rollout.devices=2"]
 

@@ -12,12 +12,11 @@ import treadle
 from tests import tiny
 from treadle import InputError
 from treadle.config import load_config
-from treadle.launch.plan import machine
-from treadle.launch.plan.machine import Machine
+from treadle.launch.plan import sizes
 from treadle.launch.plan.memory import Estimate, Work
 from treadle.launch.plan.planning import make_plan
 from treadle.launch.plan.settling import changed, could_fit, settle
-from treadle.launch.plan.sizes import Sizes
+from treadle.launch.plan.sizes import Machine, Sizes
 
 GIB = 1 << 30
 # Its published count is 8,190,735,360.
@@ -122,7 +121,7 @@ def test_what_the_plan_chooses_fits_if_any_choice_does(large, gib, tokens, devic
         large, [f"train.devices={devices}", f"rollout.devices={devices}", f"sampling.max_tokens={tokens}", setting]
     )
     shape = AutoConfig.for_model(**QWEN3_8B | QWEN3_4B)
-    sizes = Sizes(shape, 4 * 10**9, 10**7 * bool(config.train.lora), 0, 4 * 10**8, 73728, marks_layers=True)
+    sizes = Sizes(shape, 4 * 10**9, 10**7 * bool(config.train.lora), 0, 4 * 10**8, 73728, has_layers=True)
     asked = Estimate(
         config, Work(sizes, None, 50, 50 + tokens, 50 + tokens), Machine(torch.device("cuda"), gib * GIB, 2, 8)
     )
@@ -139,7 +138,7 @@ def test_a_run_follows_its_plan(config, tmp_path, monkeypatch):
     }
     roomy = make_plan(load_config(config))
     assert chosen(roomy) == set()
-    monkeypatch.setattr(machine, "total_memory", lambda device: roomy["peak_bytes"] - 1)
+    monkeypatch.setattr(sizes, "total_memory", lambda device: roomy["peak_bytes"] - 1)
     facts = json.loads((treadle.train(config).output_dir / "run.json").read_text())
     assert (facts["activation_checkpointing"], facts["offload"], facts["compile"]) == (True, False, False)
 
@@ -152,6 +151,6 @@ def test_it_makes_the_checks_that_train_does(large):
 
 
 def test_train_refuses_a_model_that_cannot_fit(config, monkeypatch):
-    monkeypatch.setattr(machine, "total_memory", lambda device: 1000)
+    monkeypatch.setattr(sizes, "total_memory", lambda device: 1000)
     with pytest.raises(InputError, match="The weights, gradients and optimizer alone take"):
         treadle.train(config)

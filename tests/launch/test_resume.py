@@ -15,7 +15,7 @@ import treadle
 from tests import tiny
 from tests.conftest import ROOT
 from tests.launch.test_train import rows, untimed, weights
-from treadle.checkpoint.shelf import Shelf
+from treadle.checkpoint.store import CheckpointStore
 from treadle.launch import embedded
 from treadle.launch.export import export
 from treadle.runs.logs import Logs
@@ -63,7 +63,7 @@ def test_stopping_after_each_step_in_turn_changes_no_bit(config, options, monkey
     for step in (1, 2, 3, 4):
         with pytest.raises(SystemExit if step % 2 else KeyboardInterrupt):
             treadle.train(config, options)
-        assert Shelf(Path(config["output_dir"])).steps()[-1] == step
+        assert CheckpointStore(Path(config["output_dir"])).steps()[-1] == step
     assert_identical(result := treadle.train(config, options), expected)
     assert [(e["step"], e["event"]) for e in rows(result, "events")] == [
         (step, event) for step in (1, 2, 3, 4) for event in ("preempted", "resume")
@@ -130,7 +130,7 @@ def test_a_change_of_meaning_is_named_and_needs_the_flag(config, tmp_path):
 def test_the_best_checkpoint_outlives_newer_ones(config, monkeypatch):
     monkeypatch.setattr(Logs, "held_out", lambda _: {0: 9, 1: 1, 2: 5, 3: 2, 4: 3})
     result = treadle.train(config, ["eval.every=1", "checkpoint={keep: 1, best: true}"])
-    assert Shelf(result.output_dir).steps() == [2, 4]
+    assert CheckpointStore(result.output_dir).steps() == [2, 4]
     monkeypatch.undo()
     assert Logs(result.output_dir).held_out() == {line["step"]: line["reward"] for line in result.evals}
 

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from treadle.algorithms.divergence import jsd_terms
 from treadle.model import head
-from treadle.model.head import Head, Target
+from treadle.model.head import Head, TeacherDistribution
 
 
 def test_the_temperature_divides_the_logits():
@@ -42,8 +42,10 @@ def test_no_tensor_is_as_large_as_tokens_times_vocabulary():
 
     hidden, weight = torch.randn(1000, 4, requires_grad=True), torch.randn(30_000, 4, requires_grad=True)
     with Watch():
-        teacher = Target(Head(torch.randn(30_000, 6)), torch.randn(1000, 6), functools.partial(jsd_terms, beta=0.5))
-        scores = Head(weight).score(hidden, torch.arange(1000), Head(weight).likeliest(hidden, 9), teacher)
+        teacher = TeacherDistribution(
+            Head(torch.randn(30_000, 6)), torch.randn(1000, 6), functools.partial(jsd_terms, beta=0.5)
+        )
+        scores = Head(weight).score(hidden, torch.arange(1000), Head(weight).top_k(hidden, 9), teacher)
         sum(values.sum() for values in scores.columns().values()).backward()
     assert 0 < max(sizes) <= 1000 * 30_000 / 25
 
@@ -53,4 +55,4 @@ def test_the_likeliest_ids_across_slices(monkeypatch):
     torch.manual_seed(0)
     hidden, weight = torch.randn(6, 8), torch.randn(700, 8)
     for count in (3, 300):
-        assert Head(weight).likeliest(hidden, count).equal((hidden @ weight.T).topk(count).indices)
+        assert Head(weight).top_k(hidden, count).equal((hidden @ weight.T).topk(count).indices)

@@ -21,17 +21,17 @@ def load(folder, dtype=torch.float32):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_path_that_a_family_takes(model_of, family, dtype, caplog):
-    abilities = load(model_of(family), dtype).abilities
-    assert abilities.packs == (family in tiny.FAST)
-    assert abilities.head is not None
-    assert abilities.packs or abilities.stock_cache == (family != "openai-gpt")
+    capabilities = load(model_of(family), dtype).capabilities
+    assert capabilities.packs == (family in tiny.FAST)
+    assert capabilities.head is not None
+    assert capabilities.packs or capabilities.stock_cache == (family != "openai-gpt")
     assert len([line for line in caplog.messages if "plain path" in line]) == (family in tiny.PLAIN)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_layers_that_mix_samples_are_caught_even_if_the_config_hides_them(model_of, dtype, monkeypatch, caplog):
     monkeypatch.setattr(probe, "_declared_obstacle", lambda _: None)
-    assert not load(model_of("qwen3_5_text"), dtype).abilities.packs
+    assert not load(model_of("qwen3_5_text"), dtype).capabilities.packs
     assert re.search(r"because a pack of samples gives logits that are [\d.]+ from the stock ones", caplog.text)
 
 
@@ -41,7 +41,7 @@ def test_a_fast_path_that_raises_says_with_what_and_a_full_device_is_no_fault_of
 
     monkeypatch.setattr(probe.TreePlan, "attend", fail)
     error = TypeError("an unexpected keyword")
-    assert not load(model_of("llama"), torch.float32).abilities.packs
+    assert not load(model_of("llama"), torch.float32).capabilities.packs
     assert "because a pack of samples fails with TypeError: an unexpected keyword" in caplog.text
     error = torch.OutOfMemoryError()
     with pytest.raises(torch.OutOfMemoryError):

@@ -12,11 +12,11 @@ from tests.launch.test_train import again, weights
 from tests.trainer.test_equivalence import TURNS, WEIGHTS, relative_error
 from treadle.checkpoint.tensors import Stored
 from treadle.config import load_config
-from treadle.devices.files import write_files
+from treadle.launch.checks import check_model
 from treadle.launch.export import export
-from treadle.launch.models import check_model
 from treadle.model.source import find_model
 from treadle.records import Batch
+from treadle.system.files import write_files
 from treadle.trainer.torch.rank import TrainerRank
 
 LORA = "train.lora={rank: 4, alpha: 6}"
@@ -53,7 +53,7 @@ def test_gradients_the_adapter_and_the_synced_weights_are_pefts(config, model_of
     np.testing.assert_allclose(scores.logprob, expected.detach(), atol=1e-4)
     gradients = {name.replace(".default", ""): p.grad for name, p in theirs.named_parameters() if p.requires_grad}
     assert relative_error({name: m.grad for name, m in rank.learner.optimizer.masters.items()}, gradients) < 1e-4
-    assert rank.frozen["reference"].body.policy is rank.policy and np.abs(reference - scores.logprob).mean() > 0.1
+    assert rank.frozen["reference"].backend.policy is rank.policy and np.abs(reference - scores.logprob).mean() > 0.1
     np.testing.assert_allclose(reference, logprobs_of(tiny.stock(model_of(family))).detach(), atol=1e-4)
     theirs.merge_and_unload().save_pretrained(tmp_path / "merged")
     torch.testing.assert_close(dict(rank.stream()), weights(tmp_path / "merged"))

@@ -12,11 +12,11 @@ from tests import tiny
 from tests.engines.test_builtin import mixed_requests
 from tests.launch.test_train import again
 from tests.trainer.test_equivalence import TURNS, WEIGHTS, relative_error
+from treadle.compat.transformers import routers
 from treadle.config import load_config
 from treadle.engines.builtin.engine import BuiltinEngine
-from treadle.model.routing import routers
 from treadle.model.source import find_model
-from treadle.records import Ask, Batch
+from treadle.records import Batch, HeadOutputs
 from treadle.trainer.torch.rank import TrainerRank
 
 MIXTURES = ["qwen3_moe", "gpt_oss", "deepseek_v3", "granitemoe", "qwen2_moe"]
@@ -28,7 +28,7 @@ def rank_of(config, folder, *overrides):
 
 
 def recorded(rank, turns):
-    experts = rank.learner.score(turns, Ask(experts=True)).experts
+    experts = rank.learner.score(turns, HeadOutputs(experts=True)).experts
     return tuple(replace(turn, experts=chosen) for turn, chosen in zip(turns, experts, strict=True))
 
 

@@ -15,9 +15,9 @@ import pytest
 from tests import tiny
 from tests.processes import alive, descendants
 from treadle import InputError, RunError
-from treadle.chat.codec import Codec
+from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config.data import DataConfig
-from treadle.config.rewards import RewardConfig
+from treadle.config.rollout import RewardConfig
 from treadle.records import Episode, Group, Prompt
 from treadle.rewards.grader import RewardGrader
 
@@ -29,7 +29,7 @@ PROMPT = Prompt((5,), [{"role": "user", "content": "q"}], "42", {"level": 3, "ex
 def grader_of(*rewards):
     configs = [RewardConfig.model_validate(reward) for reward in rewards]
     before = descendants()
-    with closing(RewardGrader(configs, Codec(TOKENIZER, DataConfig(train="t")), 8, 50)) as grader:
+    with closing(RewardGrader(configs, ChatTokenizer(TOKENIZER, DataConfig(train="t")), 8, 50)) as grader:
         grader.start()
         yield grader
     assert descendants() <= before

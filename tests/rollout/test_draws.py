@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from treadle.records import Position
-from treadle.rollout.draws import Draws
+from treadle.rollout.steps import Draws
 
 
 def resumed(draws):

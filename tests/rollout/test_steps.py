@@ -4,10 +4,9 @@ import pytest
 
 from tests import tiny
 from treadle.config.algorithm import AlgorithmConfig
-from treadle.config.schema import BatchConfig, SamplingConfig
+from treadle.config.rollout import BatchConfig, SamplingConfig
 from treadle.records import Episode, Group, Position
-from treadle.rollout.draws import Draws
-from treadle.rollout.steps import Rollout
+from treadle.rollout.steps import Draws, Rollout
 
 
 def rollout(rewards_of, **options):

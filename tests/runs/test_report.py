@@ -10,8 +10,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import treadle
 from tests import tiny
 from treadle import InputError
-from treadle.runs.report import contents
-from treadle.runs.report.page import write_report
+from treadle.runs import report
+from treadle.runs.report import write_report
 
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 HOSTILE = "</script><script>window.hacked=1</script><img src=x onerror='window.hacked=1'><!--"
@@ -52,10 +52,10 @@ def test_two_runs_in_a_browser(resumable, tmp_path):
 
 
 def test_a_long_run_is_thinned_and_keeps_both_ends(tmp_path, monkeypatch):
-    monkeypatch.setattr(contents, "MAX_CHARACTERS", 1000)
+    monkeypatch.setattr(report, "MAX_CHARACTERS", 1000)
     (tmp_path / "run.json").write_text('{"format": 1}')
     tiny.write_rows(tmp_path / "samples.jsonl", [{"step": n, "completion": "x" * 60} for n in range(1, 101)])
-    run = contents.read_run(tmp_path)
+    run = report.read_run(tmp_path)
     assert [it["step"] for it in run["episodes"]] == [*range(1, 100, run["every"]), 100] and run["every"] == 16
     with pytest.raises(InputError, match="is not a run's folder"):
         write_report([tmp_path / "absent"], tmp_path)

@@ -6,7 +6,7 @@ import pytest
 
 from tests import tiny
 from treadle import Config, RunError
-from treadle.config.schema import EvalConfig
+from treadle.config.rollout import EvalConfig
 from treadle.records import Episode, Group
 from treadle.runs.display import Display
 from treadle.runs.health import Health

@@ -10,8 +10,8 @@ from torch.nn.attention.varlen import varlen_attn
 
 from tests import tiny
 from treadle.accelerator import attention as kernels
+from treadle.accelerator import matmul
 from treadle.config import load_config
-from treadle.devices import matmul
 from treadle.model import attention, probe
 from treadle.model.source import find_model
 from treadle.records import Batch

@@ -7,8 +7,8 @@ import torch
 from tests import tiny
 from tests.trainer.test_equivalence import TURNS, WEIGHTS, rank_of
 from treadle import RunError
+from treadle.accelerator import offload
 from treadle.config.roles import TrainConfig
-from treadle.devices import offload
 from treadle.records import Batch
 from treadle.trainer.budget import token_bytes
 
@@ -48,7 +48,7 @@ def test_an_update_that_runs_out_of_memory_is_redone_in_smaller_pieces(model_of,
 
 def test_then_it_recomputes_and_at_last_says_what_does_not_fit(model_of, caplog):
     ours, whole = rank_of(model_of("qwen3")), rank_of(model_of("qwen3"))
-    updated(whole, 1), run_out(ours, lambda _: ours.learner.scorer.body.can_recompute), updated(ours, 1)
+    updated(whole, 1), run_out(ours, lambda _: ours.learner.scorer.backend.can_recompute), updated(ours, 1)
     torch.testing.assert_close(updated(ours), updated(whole), atol=1e-4, rtol=1e-4)
     assert "train.activation_checkpointing=true" in caplog.messages[-1]
     run_out(ours, lambda _: True)

@@ -3,14 +3,14 @@ import torch
 from torch import nn
 
 from treadle.config.schema import OptimizerConfig
-from treadle.trainer.schedule import learning_rate
-from treadle.trainer.torch.optimizer import Optimizer
+from treadle.trainer.learner import learning_rate
+from treadle.trainer.torch.optimizer import TorchOptimizer
 
 
 def test_small_updates_add_up_under_bf16():
     master = torch.full((1, 1), 0.02)
     weight = nn.Parameter(master.bfloat16())
-    optimizer = Optimizer({"w": weight}, {"w": master}, OptimizerConfig())
+    optimizer = TorchOptimizer({"w": weight}, {"w": master}, OptimizerConfig())
     for _ in range(100):
         (-weight).sum().backward()
         optimizer.step(1e-6)
@@ -23,7 +23,7 @@ def test_it_is_torchs_adamw_with_clipping_even_through_a_step_without_gradients(
     ours, theirs = nn.Linear(5, 3), nn.Linear(5, 3)
     theirs.load_state_dict(ours.state_dict())
     config = OptimizerConfig(weight_decay=0.1, betas=(0.8, 0.9), eps=1e-3, max_grad_norm=2)
-    optimizer = Optimizer(dict(ours.named_parameters()), {}, config)
+    optimizer = TorchOptimizer(dict(ours.named_parameters()), {}, config)
     groups = [{"params": [theirs.weight], "weight_decay": 0.1}, {"params": [theirs.bias], "weight_decay": 0}]
     adamw = torch.optim.AdamW(groups, lr=0.01, betas=(0.8, 0.9), eps=1e-3)
     for scale in (10, 0.01, 0, 3):
@@ -41,7 +41,7 @@ def test_it_is_torchs_adamw_with_clipping_even_through_a_step_without_gradients(
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_gradient_that_is_not_finite_reaches_neither_weights_nor_moments(bad):
     weight = nn.Parameter(torch.ones(2))
-    optimizer = Optimizer({"w": weight}, {}, OptimizerConfig(max_grad_norm=None))
+    optimizer = TorchOptimizer({"w": weight}, {}, OptimizerConfig(max_grad_norm=None))
     weight.grad = torch.tensor([1.0, bad])
     assert not torch.tensor(optimizer.step(0.1)).isfinite()
     assert weight.tolist() == [1, 1]

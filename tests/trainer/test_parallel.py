@@ -9,10 +9,10 @@ from tests.algorithms import naive
 from tests.launch.test_train import weights
 from tests.trainer.test_equivalence import TURNS
 from tests.trainer.test_sharded import BATCH, Holder, links_between, logprob, usage
-from treadle.groups.world import World
 from treadle.model.source import find_model
+from treadle.runtime.process_groups import World
+from treadle.trainer.client import RemoteLearner, RemoteScorer, RemoteState
 from treadle.trainer.megatron import start
-from treadle.trainer.remote import RemoteLearner, RemoteScorer, RemoteState
 from treadle.trainer.torch.rank import TrainerRank, start_rank
 
 MORE = pytest.mark.parallel

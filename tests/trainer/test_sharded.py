@@ -13,11 +13,11 @@ from tests import tiny
 from tests.algorithms import naive
 from tests.algorithms.test_recipes import step
 from tests.trainer.test_equivalence import TEMPERATURE, TURNS, WEIGHTS, relative_error, stock_gradients
-from treadle.cluster.waiting import wait
 from treadle.config import load_config
 from treadle.errors import InputError
 from treadle.records import Batch
-from treadle.trainer.remote import RemoteLearner, RemoteScorer
+from treadle.runtime.waiting import wait
+from treadle.trainer.client import RemoteLearner, RemoteScorer
 from treadle.trainer.torch import sharding
 from treadle.trainer.torch.rank import start_rank
 

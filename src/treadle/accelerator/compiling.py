@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.accelerator.choice import noise, trusted
+from treadle.compat.torch import wrap_forward
 
 Forward = Callable[..., Any]
 
@@ -21,9 +22,9 @@ class CompiledLayers:
         for layer in layers:
             # Otherwise the compiler picks among ways to add by timing them.
             compiled = torch.compile(layer.forward, dynamic=True, options={"deterministic": True})
-            layer.forward = functools.partial(self._call, layer.forward, compiled)
+            wrap_forward(layer, functools.partial(self._call, compiled))
 
-    def _call(self, eager: Forward, compiled: Forward, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, compiled: Forward, eager: Forward, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or hidden.shape[1] == 1:  # A size of 1 would be compiled apart.
             return eager(hidden, *args, **kwargs)
 

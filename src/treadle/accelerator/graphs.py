@@ -70,7 +70,7 @@ class Graphs:
 
     def _forget(self) -> None:
         self._recorded: dict[tuple[torch.Size, ...], tuple[Sequence[Tensor], Replay]] = {}
-        self._recorder = Recorder()
+        self._recorder = GraphRecorder()
 
     def _give_up(self, reason: str) -> None:
         log.warning(f"Decoding without CUDA graphs, which do not work with this model. {reason}")
@@ -78,7 +78,7 @@ class Graphs:
         self._forget()
 
 
-class Recorder:
+class GraphRecorder:
     """Its graphs share their memory, which is freed with the last of them."""
 
     def __init__(self) -> None:

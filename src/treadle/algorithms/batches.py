@@ -13,35 +13,37 @@ from torch import Tensor
 from treadle.records import Batch, Episode, Group, Prompt, Scores, Turn
 
 
-class Judged(NamedTuple):
+class ScoredEpisode(NamedTuple):
     prompt: Prompt
     episode: Episode
     advantage: float
 
 
-def split(groups: Sequence[Group], advantages: Sequence[Sequence[float | None]], parts: int) -> list[list[Judged]]:
+def split(
+    groups: Sequence[Group], advantages: Sequence[Sequence[float | None]], parts: int
+) -> list[list[ScoredEpisode]]:
     """Runs of episodes of equal size, each less those that have no advantage."""
     episodes = [
-        None if advantage is None else Judged(group.prompt, episode, float(advantage))
+        None if advantage is None else ScoredEpisode(group.prompt, episode, float(advantage))
         for group, values in zip(groups, advantages, strict=True)
         for episode, advantage in zip(group.episodes, values, strict=True)
     ]
     ends = [len(episodes) * part // parts for part in range(parts + 1)]
-    return [[judged for judged in episodes[start:end] if judged] for start, end in itertools.pairwise(ends)]
+    return [[scored for scored in episodes[start:end] if scored] for start, end in itertools.pairwise(ends)]
 
 
-def batch_of(live: Sequence[Judged], counted: Sequence[Judged], average: str, max_tokens: int) -> Batch:
+def batch_of(live: Sequence[ScoredEpisode], counted: Sequence[ScoredEpisode], average: str, max_tokens: int) -> Batch:
     """Only the `live` episodes are computed, but all that are `counted` are in the denominator."""
-    lengths = np.array([judged.episode.length for judged in live], np.int64)
+    lengths = np.array([scored.episode.length for scored in live], np.int64)
     denominators = {
-        "token": np.full(len(live), sum(judged.episode.length for judged in counted)),
+        "token": np.full(len(live), sum(scored.episode.length for scored in counted)),
         "sequence": len(counted) * lengths,
         "constant": np.full(len(live), len(counted) * max_tokens),
     }
-    turns = tuple(turn for judged in live for turn in judged.episode.turns if turn.ids)
+    turns = tuple(turn for scored in live for turn in scored.episode.turns if turn.ids)
     columns = {
         "weight": (1 / np.repeat(denominators[average], lengths)).astype(np.float32),
-        "advantage": np.repeat(np.array([judged.advantage for judged in live], np.float32), lengths),
+        "advantage": np.repeat(np.array([scored.advantage for scored in live], np.float32), lengths),
         "turn": np.repeat(np.arange(len(turns)), [len(turn.ids) for turn in turns]),
     }
     batch = Batch(turns, columns)

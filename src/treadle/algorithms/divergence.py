@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from treadle.algorithms.models import Teacher
-from treadle.records import Ask, Batch, Scores, Turn
+from treadle.records import Batch, HeadOutputs, Scores, Turn
 
 MIN_REST = 1e-7  # What is left of 1 after fp32 probabilities is noise below this.
 
@@ -34,11 +34,11 @@ class Divergence:
         """Adds what a call will need. `read` is the batch's turns as the teacher reads them."""
         if teacher.inside and not teacher.top_k:
             terms = functools.partial(jsd_terms, beta=self.beta)
-            return replace(batch, ask=Ask(divergence=terms, teacher_turns=read))
-        ids, logprobs = teacher.likeliest(read)
+            return replace(batch, ask=HeadOutputs(divergence=terms, teacher_turns=read))
+        ids, logprobs = teacher.top_logprobs(read)
         known = ids < teacher.student_width  # The teacher's head may be the wider one.
         columns = {**batch.columns, "teacher_at_ids": logprobs, "known": known}
-        return Batch(batch.turns, columns, Ask(ids=np.where(known, ids, 0)))
+        return Batch(batch.turns, columns, HeadOutputs(ids=np.where(known, ids, 0)))
 
     def __call__(self, scores: Scores[Tensor], columns: Mapping[str, Tensor]) -> Tensor:
         if scores.divergence is not None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from treadle.algorithms.batches import Judged
+from treadle.algorithms.batches import ScoredEpisode
 from treadle.algorithms.divergence import Divergence
 from treadle.algorithms.grpo import Algorithm
 from treadle.algorithms.models import Models
@@ -26,7 +26,7 @@ class Gkd(Algorithm):
         loss = self.divergence(scores, columns)
         return loss if "sampled" in columns else loss - self.config.algorithm.sft_weight * scores.logprob
 
-    def _taught(self, batch: Batch, episodes: Sequence[Judged], models: Models) -> Batch:
+    def _taught(self, batch: Batch, episodes: Sequence[ScoredEpisode], models: Models) -> Batch:
         assert models.teacher is not None
         return self.divergence.prepare(batch, models.teacher, models.teacher.reading(j[:2] for j in episodes))
 

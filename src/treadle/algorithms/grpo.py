@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from treadle.algorithms import advantages, losses, measures
-from treadle.algorithms.batches import Judged, adding, batch_of, split
+from treadle.algorithms import advantages, losses, metrics
+from treadle.algorithms.batches import ScoredEpisode, adding, batch_of, split
 from treadle.algorithms.divergence import Divergence
 from treadle.algorithms.models import Models
 from treadle.config import Config
 from treadle.protocols import Loss
-from treadle.records import Ask, Batch, Group, Outcome, Scores
+from treadle.records import Batch, Group, HeadOutputs, Outcome, Scores
 
 
 class Algorithm:
@@ -49,30 +49,30 @@ class Algorithm:
         first, *later = [self._batch(part, models) for part in split(groups, by_group, self.config.batch.updates)]
         # The first update meets the old policy anyway. Only the later ones need a pass to remember it.
         batches = [first, *(self._with_old(batch, models) for batch in later)]
-        stand_in = None if first.turns else measures.stand_in(groups, models.learner)
+        stand_in = None if first.turns else metrics.stand_in(groups, models.learner)
         updates = [models.learner.update(batch, functools.partial(_with_old, self.loss), step) for batch in batches]
-        metrics = measures.progress(updates) | measures.agreement(batches, updates, stand_in, step - 1)
-        return Outcome(by_group, metrics | measures.means(self._measure, batches, updates))
+        values = metrics.progress(updates) | metrics.agreement(batches, updates, stand_in, step - 1)
+        return Outcome(by_group, values | metrics.means(self._measure, batches, updates))
 
     @property
     def divergence(self) -> Divergence:
         """What evaluation measures against a teacher."""
         return Divergence(beta=1)
 
-    def _batch(self, episodes: Sequence[Judged], models: Models) -> Batch:
+    def _batch(self, episodes: Sequence[ScoredEpisode], models: Models) -> Batch:
         options = self.config.algorithm
         if options.overlong_filter:
-            episodes = [judged for judged in episodes if not judged.episode.truncated]
+            episodes = [scored for scored in episodes if not scored.episode.truncated]
         # With no term but the advantage's, an episode that has none cannot change the gradient.
         skips = type(self).loss is Algorithm.loss and not (options.kl or options.entropy_bonus or models.teacher)
-        live = [judged for judged in episodes if judged.advantage or not skips]
+        live = [scored for scored in episodes if scored.advantage or not skips]
         batch = batch_of(live, episodes, options.average, self.config.sampling.max_tokens)
         if models.reference:
             plain = [replace(turn, experts=None) for turn in batch.turns]  # It routes as it did from the start.
             batch = adding(batch, reference=models.reference.score(plain).logprob)
         return self._taught(batch, live, models) if models.teacher else batch
 
-    def _taught(self, batch: Batch, episodes: Sequence[Judged], models: Models) -> Batch:
+    def _taught(self, batch: Batch, episodes: Sequence[ScoredEpisode], models: Models) -> Batch:
         assert models.teacher is not None
         return adding(batch, teacher=models.teacher.logprobs(models.teacher.reading(j[:2] for j in episodes)))
 
@@ -80,7 +80,7 @@ class Algorithm:
         records = self.config.algorithm.router_replay == "r2"
         if not (self.remembers_old or records):
             return batch
-        old = models.learner.score(batch.turns, Ask(experts=records))
+        old = models.learner.score(batch.turns, HeadOutputs(experts=records))
         if records:
             turns = (replace(turn, experts=chosen) for turn, chosen in zip(batch.turns, old.experts, strict=True))
             batch = replace(batch, turns=tuple(turns))

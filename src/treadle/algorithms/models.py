@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.protocols import Learner, Scorer
-from treadle.records import Ask, Episode, Ids, Prompt, Turn
+from treadle.records import Episode, HeadOutputs, Ids, Prompt, Turn
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,9 @@ class Teacher:
         """The episodes' turns with the teacher's own prompts, and no id that it lacks."""
         return tuple(self._reading(prompt, turn) for prompt, episode in episodes for turn in episode.turns if turn.ids)
 
-    def likeliest(self, turns: Sequence[Turn]) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    def top_logprobs(self, turns: Sequence[Turn]) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         """[N, K] ids and their log-probabilities. Without a `top_k`, the one id is the one that was sampled."""
-        scores = self.scorer.score(turns, Ask(top_k=min(self.top_k or 0, self.width)))
+        scores = self.scorer.score(turns, HeadOutputs(top_k=min(self.top_k or 0, self.width)))
         if scores.ids is None or scores.at_ids is None:
             return np.array([i for turn in turns for i in turn.ids], np.int64)[:, None], scores.logprob[:, None]
         return scores.ids, scores.at_ids

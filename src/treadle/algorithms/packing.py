@@ -1,4 +1,4 @@
-"""Turns to forests, in which every shared prefix is computed once.
+"""Turns to packed micro-batches, in which every shared prefix is computed once.
 
 Sorted, each sequence shares its longest prefix with the one just before it. So no tree is ever built: a sequence adds
 the tokens that its predecessor lacks, as one branch, and takes the rest of its path from there.
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.records import Batch, Branch, Forest, Scores, Turn
+from treadle.records import Batch, Branch, PackedBatch, Scores, Turn
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class _Row:
 
 
 @dataclass(frozen=True)
-class Hand:
+class BatchShard:
     """One rank's part of a batch."""
 
     members: tuple[int, ...]  # Which of the batch's turns it holds.
@@ -41,15 +41,15 @@ class Hand:
 
 
 _NONE, _ZERO = np.zeros(0, np.int64), np.zeros(1, np.int64)
-PADDING = Forest(_ZERO, _ZERO, (Branch(1, _ZERO),), _NONE, _NONE, _NONE)  # For a rank that has run out of work.
+PADDING = PackedBatch(_ZERO, _ZERO, (Branch(1, _ZERO),), _NONE, _NONE, _NONE)  # For a rank that has run out of work.
 
 
-def pack(turns: Sequence[Turn], budget: int, share: bool = True, elastic: bool = False) -> list[Forest]:
+def pack(turns: Sequence[Turn], budget: int, share: bool = True, elastic: bool = False) -> list[PackedBatch]:
     """Forests of at most `budget` tokens, but for a single turn that is longer. Each repeats the prefix that it needs.
 
     Without `share` every turn is a branch of its own, and the budget counts them as padded to the longest. An
     `elastic` budget does not count the prefix that a turn shares with the last, so a long prompt is not computed again
-    for each of its samples. A forest then passes it by less than the longest turn.
+    for each of its samples. A packed then passes it by less than the longest turn.
     """
     rows = _rows(turns)
     if not share:
@@ -65,23 +65,26 @@ def pack(turns: Sequence[Turn], budget: int, share: bool = True, elastic: bool =
         else:
             parts.append([(row, 0)])
             used = len(row.inputs)
-    return [_forest(part) for part in parts]
+    return [_packed_batch(part) for part in parts]
 
 
-def deal(turns: Sequence[Turn], ranks: int) -> list[Hand]:
+def split_across_ranks(turns: Sequence[Turn], ranks: int) -> list[BatchShard]:
     """Parts with about equal numbers of tokens to compute. Only where two parts meet can a group be divided."""
     rows = _rows(turns)
     shared = [0, *(_common_prefix(first, second) for first, second in itertools.pairwise(rows))]
     costs = [len(row.inputs) - common for row, common in zip(rows, shared, strict=False)]
-    hands: list[list[_Row]] = [[] for _ in range(ranks)]
+    shards: list[list[_Row]] = [[] for _ in range(ranks)]
     total = sum(costs)
     for row, cost, end in zip(rows, costs, itertools.accumulate(costs), strict=True):
-        hands[min((2 * end - cost) * ranks // (2 * total), ranks - 1)].append(row)
-    return [Hand(tuple(r.index for r in hand), np.concatenate([_NONE, *(r.places for r in hand)])) for hand in hands]
+        shards[min((2 * end - cost) * ranks // (2 * total), ranks - 1)].append(row)
+    return [
+        BatchShard(tuple(r.index for r in shard), np.concatenate([_NONE, *(r.places for r in shard)]))
+        for shard in shards
+    ]
 
 
-def in_order(parts: Sequence[Forest | Hand], scores: Sequence[Scores[NDArray[Any]]]) -> Scores[NDArray[Any]]:
-    """The scores of all of a batch's forests, or of all its hands, put back in the batch's order."""
+def in_order(parts: Sequence[PackedBatch | BatchShard], scores: Sequence[Scores[NDArray[Any]]]) -> Scores[NDArray[Any]]:
+    """The scores of all of a batch's micro-batches, or of all its shards, put back in the batch's order."""
     filled = [(part, its) for part, its in zip(parts, scores, strict=True) if part.members]
     if not filled:
         return Scores(np.zeros(0, np.float32), np.zeros(0, np.float32))
@@ -112,7 +115,7 @@ def _common_prefix(first: _Row, second: _Row) -> int:
     return int(differs.argmax()) if differs.any() else length
 
 
-def _forest(rows: Sequence[tuple[_Row, int]]) -> Forest:
+def _packed_batch(rows: Sequence[tuple[_Row, int]]) -> PackedBatch:
     """Each row comes with the number of tokens that it shares with the one before."""
     positions, branches, paths = [], [], []
     path, size = _NONE, 0
@@ -125,7 +128,7 @@ def _forest(rows: Sequence[tuple[_Row, int]]) -> Forest:
             branches.append(Branch(added, path))
     experts = [row.turn.experts[shared:] for row, shared in rows if row.turn.experts is not None]
     assert len(experts) in (0, len(rows)), "Either all of a batch's turns have their experts, or none."
-    return Forest(
+    return PackedBatch(
         tokens=np.concatenate([row.inputs[shared:] for row, shared in rows]),
         positions=np.concatenate(positions),
         branches=tuple(branches),

@@ -5,9 +5,8 @@ import inspect
 from treadle.algorithms.gkd import Gkd
 from treadle.algorithms.grpo import Algorithm
 from treadle.config import Config
-from treadle.devices.imports import find
-from treadle.devices.pickling import pickled, send_with_its_code
 from treadle.errors import InputError, suggest, summary
+from treadle.system.imports import find, pickled, send_with_its_code
 
 _REGISTERED: dict[str, type[Algorithm]] = {}
 

@@ -6,31 +6,42 @@ not, and the episode branches.
 """
 
 import contextlib
+import itertools
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from treadle.chat.codec import Codec
 from treadle.chat.replies import Reply, Tools
+from treadle.chat.tokenizer import ChatTokenizer
+from treadle.config.rollout import EpisodeConfig
 from treadle.errors import InputError
-from treadle.records import Ids, Message, Turn
+from treadle.records import Ids, Message, Request, Turn
 
 CHARACTERS_A_TOKEN = 32  # More than any real text averages, so that a huge prompt is refused before it is tokenised.
 
 
+class ContextTooLong(InputError):
+    pass
+
+
+class LimitReached(InputError):
+    """An episode has used up its turns or its tokens."""
+
+
 @dataclass(frozen=True)
-class Context:
+class TokenizedText:
     text: str
     ids: Ids
 
 
 class Conversation:
-    def __init__(self, codec: Codec, longest: int) -> None:
+    def __init__(self, codec: ChatTokenizer, longest: int) -> None:
         self._codec = codec
         self._longest = longest
         self._written: dict[str, str] = {}  # For each reply, the text that it was read from.
-        self._calls: list[Context] = []  # Each with its completion.
+        self._calls: list[TokenizedText] = []  # Each with its completion.
 
     def render(self, messages: Sequence[Message], tools: Tools) -> str:
         restored = [self._restored(message) for message in messages]
@@ -38,19 +49,21 @@ class Conversation:
             return self._codec.render(restored, tools)
         return self._codec.render(messages, tools)
 
-    def context(self, text: str) -> Context:
+    def context(self, text: str) -> TokenizedText:
         if len(text) > CHARACTERS_A_TOKEN * self._longest:
-            raise InputError(
+            raise ContextTooLong(
                 f"This prompt has {len(text)} characters, and the context length is {self._longest} tokens."
             )
         earlier = max((it for it in self._calls if text.startswith(it.text)), key=lambda it: len(it.text), default=None)
         if earlier is None:
-            return Context(text, self._codec.opening(text))
-        return Context(text, earlier.ids + self._codec.continuation(text[len(earlier.text) :]))
+            return TokenizedText(text, self._codec.opening(text))
+        return TokenizedText(text, earlier.ids + self._codec.continuation(text[len(earlier.text) :]))
 
-    def remember(self, context: Context, turn: Turn, reply: Reply, opening: str, stop_ids: frozenset[int]) -> None:
+    def remember(
+        self, context: TokenizedText, turn: Turn, reply: Reply, opening: str, stop_ids: frozenset[int]
+    ) -> None:
         """`opening` is the end of the context that the reply was made to start with."""
-        self._calls.append(Context(context.text + self._codec.verbatim(turn.ids), context.ids + turn.ids))
+        self._calls.append(TokenizedText(context.text + self._codec.verbatim(turn.ids), context.ids + turn.ids))
         if turn.ids and (turn.ids[-1] in stop_ids or turn.finish_reason == "length"):  # No stop string was cut off it.
             text = opening + self._codec.verbatim(turn.ids[:-1] if turn.ids[-1] in stop_ids else turn.ids)
             thinking = (
@@ -66,3 +79,44 @@ class Conversation:
 
 def _key(content: str, calls: list[tuple[str, Any]]) -> str:
     return json.dumps([content, calls], sort_keys=True)
+
+
+@dataclass
+class Session:
+    conversation: Conversation
+    template: Request  # How each of its calls samples. Their ids and seeds follow from this one's.
+    limits: EpisodeConfig
+    turns: dict[int, Turn] = field(default_factory=dict)  # By the order in which they were asked for.
+    broken: Exception | None = None  # What the engine raised, which is no fault of the agent.
+    _numbers: Iterator[int] = field(default_factory=itertools.count)
+    _reserved: dict[int, int] = field(default_factory=dict)  # For each call under way, the tokens that it may take.
+    _own_seconds: float = 0.0
+    _since: float = field(default_factory=time.monotonic)
+
+    @contextlib.contextmanager
+    def calling(self, asked: Request) -> Iterator[tuple[int, Request]]:
+        """The turn's number, and what is really sampled: the agent can only make a completion shorter."""
+        if len(self.turns) + len(self._reserved) >= self.limits.turns:
+            raise LimitReached(f"This episode has used all {self.limits.turns} of its episode.turns.")
+        used = sum(len(turn.ids) for turn in self.turns.values()) + sum(self._reserved.values())
+        if (left := self.limits.tokens - used if self.limits.tokens else asked.max_tokens) < 1:
+            raise LimitReached(f"This episode has used all {self.limits.tokens} of its episode.tokens.")
+        request = replace(
+            self.template.for_turn(number := next(self._numbers), asked.context),
+            id=asked.id,
+            max_tokens=min(asked.max_tokens, self.template.max_tokens, left),
+            stop=(*self.template.stop, *asked.stop),
+            alternatives=asked.alternatives,
+            continues=True,
+        )
+        self._own_seconds, self._reserved[number] = self.seconds, request.max_tokens
+        try:
+            yield number, request
+        finally:
+            del self._reserved[number]
+            self._since = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        """Those in which it was not waiting for the model."""
+        return self._own_seconds + (0 if self._reserved else time.monotonic() - self._since)

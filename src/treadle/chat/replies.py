@@ -20,7 +20,7 @@ OPENINGS = {
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     name: str
     arguments: dict[str, Any]
 
@@ -29,7 +29,7 @@ class Call:
 class Reply:
     content: str
     reasoning: str = ""
-    calls: tuple[Call, ...] = ()
+    calls: tuple[ToolCall, ...] = ()
     malformed: bool = False  # It tried to call a tool, and `content` has the attempt.
 
 
@@ -43,7 +43,7 @@ def format_of(template: str) -> str | None:
 
 
 @dataclass(frozen=True)
-class Reader:
+class ReplyParser:
     thinking: bool = False  # Whether the prompt has already opened a block of it.
     stop: Sequence[str] = ()
     tools: Tools = ()
@@ -82,11 +82,11 @@ class Reader:
         reasoning, _, content = text.lstrip().removeprefix("<think>").partition("</think>")
         return reasoning.strip(), content.lstrip()
 
-    def _blocks(self, content: str) -> tuple[tuple[Call, ...], str]:
+    def _blocks(self, content: str) -> tuple[tuple[ToolCall, ...], str]:
         read = self._xml if self.format == "qwen_xml" else lambda block: _call(json.loads(block, strict=False))
         return tuple(map(read, _BLOCK.findall(content))), _BLOCK.sub("", content)
 
-    def _xml(self, block: str) -> Call:
+    def _xml(self, block: str) -> ToolCall:
         """Values are bare text, so the tool's schema says which are JSON."""
         if not (found := _FUNCTION.fullmatch(block)):
             raise ValueError("This is no function.")
@@ -99,9 +99,9 @@ class Reader:
             if name in kinds and kinds[name].get("type") != "string":
                 with contextlib.suppress(ValueError):
                     arguments[name] = json.loads(text)
-        return Call(found[1], arguments)
+        return ToolCall(found[1], arguments)
 
-    def _llama(self, content: str) -> tuple[tuple[Call, ...], str]:
+    def _llama(self, content: str) -> tuple[tuple[ToolCall, ...], str]:
         calls, rest = [], content.strip()
         if not re.match(r'\{\s*"(name|type)"', rest):
             return (), content
@@ -112,14 +112,14 @@ class Reader:
         return tuple(calls), ""
 
 
-def _call(value: Any) -> Call:
+def _call(value: Any) -> ToolCall:
     name = value["name"]
     arguments = value.get("arguments", value.get("parameters", {}))
     arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     if not (isinstance(name, str) and isinstance(arguments, dict)):
         raise TypeError("A call has a name and an object of arguments.")
     json.dumps([name, arguments], ensure_ascii=False).encode()  # Half a surrogate pair could not be sent on.
-    return Call(name, arguments)
+    return ToolCall(name, arguments)
 
 
 def _without_unfinished(text: str, marks: Sequence[str]) -> str:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from treadle.checkpoint.manifest import NAME, Checkpoint, Corrupt, open_checkpoint
-from treadle.checkpoint.shelf import Shelf
+from treadle.checkpoint.store import CheckpointStore
 from treadle.checkpoint.tensors import Shape, Stored, as_bytes, header
-from treadle.devices.files import replacing
 from treadle.errors import InputError, RunError
+from treadle.system.files import replacing
 
 WEIGHTS = "weights/"  # How the names of the model's own tensors start, in a checkpoint.
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -62,14 +62,14 @@ def export(run: Path, step: int | None, to: Path, write: Write) -> int:
     """From a run's folder or one checkpoint's. Returns the step."""
     if to.exists() and (not to.is_dir() or any(to.iterdir())):
         raise InputError(f"{to} already exists, and is never overwritten. Choose another with --to.")
-    shelf, one = Shelf(run), run if (run / NAME).exists() else None
-    if not one and not shelf.steps():
+    store, one = CheckpointStore(run), run if (run / NAME).exists() else None
+    if not one and not store.steps():
         raise InputError(f"{run} holds no checkpoints." if run.is_dir() else f"There is no folder {run}.")
     if not one and step is None:
-        return shelf.newest(lambda checkpoint: _export(checkpoint, to, write)) or 0
-    if not one and step not in shelf.steps():
-        raise InputError(f"{run} has no checkpoint of step {step}. It has: {', '.join(map(str, shelf.steps()))}.")
-    path = one or shelf.path(step or 0)
+        return store.newest(lambda checkpoint: _export(checkpoint, to, write)) or 0
+    if not one and step not in store.steps():
+        raise InputError(f"{run} has no checkpoint of step {step}. It has: {', '.join(map(str, store.steps()))}.")
+    path = one or store.path(step or 0)
     try:
         if (checkpoint := open_checkpoint(path)).step != step and step is not None:
             raise InputError(f"{path} is the checkpoint of step {checkpoint.step}, not {step}.")

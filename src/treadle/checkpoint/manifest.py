@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from treadle.devices.files import flush
 from treadle.errors import InputError
 from treadle.records import Position
+from treadle.system.files import flush
 
 FORMAT = 1
 NAME = "checkpoint.json"

@@ -1,20 +1,74 @@
-"""A trainer rank's side of checkpoints: staging its shards, minding its writer, and loading."""
+"""The copy of a rank's state that its writer reads. Making it is all that a save costs the training."""
 
 import asyncio
 import contextlib
+import math
 import sys
 import threading
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
 from multiprocessing import Pipe
 from pathlib import Path
 
+import torch
+
+from treadle.accelerator.device import release_memory, synchronize
+from treadle.accelerator.transfers import SharedBuffer
 from treadle.checkpoint.manifest import Corrupt
-from treadle.checkpoint.staging import Job, Staging
-from treadle.checkpoint.tensors import Shard, Stored
-from treadle.devices.accelerator import release_memory
-from treadle.devices.processes import Child
+from treadle.checkpoint.tensors import Shape, Shard, Stored
 from treadle.errors import RunError
+from treadle.system.processes import Child
+
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Staged:
+    """Where a `Shard` lies in the staging buffer."""
+
+    name: str
+    shape: Shape
+    offsets: Shape
+    sizes: Shape
+    dtype: torch.dtype
+    start: int
+
+    @property
+    def end(self) -> int:
+        return self.start + math.prod(self.sizes) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class WriteJob:
+    folder: Path  # Its name is used once, so it also names this save's process group.
+    staged: list[Staged]
+    seconds: float
+    rank: int
+    size: int
+
+
+class CheckpointBuffer:
+    """One buffer, used for every save."""
+
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        self.staged: list[Staged] = []
+        for shard in shards:
+            start = -(-self.staged[-1].end // _ALIGNMENT) * _ALIGNMENT if self.staged else 0
+            self.staged.append(
+                Staged(shard.name, shard.shape, shard.offsets, (*shard.tensor.shape,), shard.tensor.dtype, start)
+            )
+        self._device = shards[0].tensor.device
+        self.buffer = SharedBuffer(self.staged[-1].end, self._device)
+        self._places = [self.buffer.bytes[it.start : it.end].view(it.dtype).view(it.sizes) for it in self.staged]
+
+    @torch.no_grad()
+    def copy(self, shards: Sequence[Shard]) -> None:
+        for place, shard in zip(self._places, shards, strict=True):
+            place.copy_(shard.tensor, non_blocking=True)
+        synchronize(self._device)
+
 
 START_SECONDS = 300  # For a writer to import torch.
 
@@ -27,9 +81,9 @@ class _Writer:
             self.child = Child([sys.executable, "-P", "-m", "treadle.checkpoint.writer", *map(str, fds)], fds)
         self._started = False
 
-    def write(self, job: Job, silence: float) -> None:
+    def write(self, job: WriteJob, silence: float) -> None:
         sent = heard = time.monotonic()
-        # Sending can block for as long as the writer does not read.
+        # WeightSender can block for as long as the writer does not read.
         threading.Thread(target=self._send, args=(job,), daemon=True).start()
         try:
             while (now := time.monotonic()) - sent < job.seconds:
@@ -45,15 +99,15 @@ class _Writer:
             raise RunError(f"Its writer died, with exit status {self.child.kill()}.") from None
         raise RunError("It was not written within checkpoint.timeout.")
 
-    def _send(self, job: Job) -> None:
+    def _send(self, job: WriteJob) -> None:
         with contextlib.suppress(OSError):  # The reader finds out why.
             self._connection.send(job)
 
 
-class Saving(ABC):
+class CheckpointSaver(ABC):
     """What a trainer rank inherits to have checkpoints. Every rank gets every call. `protocols.State` explains them."""
 
-    _staging: Staging | None = None
+    _staging: CheckpointBuffer | None = None
     _writer: _Writer | None = None
     place = (0, 1)  # This rank, and how many there are.
 
@@ -69,13 +123,13 @@ class Saving(ABC):
         shards = [shard for shard in self.shards() if shard.saved]
         if self._staging is None:
             release_memory()
-            self._staging = Staging(shards)
+            self._staging = CheckpointBuffer(shards)
         self._staging.copy(shards)
 
     def write(self, folder: Path, seconds: float, silence: float) -> None:
         assert self._staging is not None
         self._writer = self._writer or _Writer(self._staging.buffer.descriptor)
-        self._writer.write(Job(folder, self._staging.staged, seconds, *self.place), silence)
+        self._writer.write(WriteJob(folder, self._staging.staged, seconds, *self.place), silence)
 
     async def write_aside(self, folder: Path, seconds: float, silence: float) -> None:
         """`write`, on a worker that goes on taking other calls."""

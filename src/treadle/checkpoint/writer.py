@@ -26,17 +26,17 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
-from treadle.checkpoint.staging import Job
+from treadle.checkpoint.saver import WriteJob
 from treadle.checkpoint.tensors import CODES, INDEX, header
 from treadle.errors import summary
-from treadle.groups.communicators import reach_store
+from treadle.runtime.communicators import reach_store
 
 BEAT_SECONDS = 0.5
 _BLOCK = 4 << 20
 
 
 class _Planner(dcp.DefaultSavePlanner):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: WriteJob) -> None:
         super().__init__(flatten_state_dict=False)
         self._job = job
 
@@ -52,7 +52,7 @@ class _Planner(dcp.DefaultSavePlanner):
 
 
 class _Storage(dcp.StorageWriter):
-    def __init__(self, job: Job, buffer: int) -> None:
+    def __init__(self, job: WriteJob, buffer: int) -> None:
         self._job = job
         self._buffer = buffer
 
@@ -105,7 +105,7 @@ class _Storage(dcp.StorageWriter):
 
 
 @contextlib.contextmanager
-def _group(job: Job) -> Iterator[None]:
+def _group(job: WriteJob) -> Iterator[None]:
     """A CPU group of the writers alone, on the trainer's store. It is new for each save, since a writer may be too."""
     timeout = timedelta(seconds=job.seconds)
     store = reach_store(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout)
@@ -116,7 +116,7 @@ def _group(job: Job) -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def _save(job: Job, buffer: int) -> str:
+def _save(job: WriteJob, buffer: int) -> str:
     """Returns what went wrong, or nothing."""
     try:
         with _group(job) if job.size > 1 else contextlib.nullcontext():

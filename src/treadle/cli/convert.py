@@ -21,8 +21,8 @@ def convert(
     overrides: Overrides = None,
 ) -> None:
     """Print an ms-swift config as Treadle's, and on stderr what became of each key."""
-    from treadle.config.changes import as_yaml
     from treadle.config.reading import load_with_account
+    from treadle.config.serialize import as_yaml
 
     config, account = load_with_account(file, overrides or ())
     if not account:

@@ -14,7 +14,7 @@ from treadle.errors import InputError, printable
 
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="It is made if need be.")] = Path()) -> None:
     """Write a starter project: a config, a reward and data that train in a minute or two on a CPU."""
-    from treadle.config.json_schema import json_schema
+    from treadle.config.serialize import json_schema
 
     starter, folder = files("treadle.cli") / "starter", folder.expanduser()
     texts = {name: (starter / name).read_text() for name in ("config.yaml", "rewards.py")}

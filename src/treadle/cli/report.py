@@ -13,7 +13,7 @@ def report(
     to: Annotated[Path | None, typer.Option(metavar="FILE", help="The default is report.html in the first.")] = None,
 ) -> None:
     """Write one HTML page of what a run learned, and print its path. It needs no network."""
-    from treadle.runs.report.page import write_report
+    from treadle.runs.report import write_report
 
     folders = [run.expanduser() for run in runs]
     print(printable(str(write_report(folders, to.expanduser() if to else folders[0]))))

@@ -5,6 +5,6 @@ import json
 
 def schema() -> None:
     """Print the config's JSON Schema, for an editor."""
-    from treadle.config.json_schema import json_schema
+    from treadle.config.serialize import json_schema
 
     print(json.dumps(json_schema(), indent=1))

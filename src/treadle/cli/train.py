@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from treadle.cli.arguments import ConfigFile, Overrides
-from treadle.devices import imports
+from treadle.system import imports
 
 AllowChanges = Annotated[bool, typer.Option("--allow-changes", help="Resume although settings or data have changed.")]
 
@@ -16,6 +16,6 @@ def train(config: ConfigFile, overrides: Overrides = None, allow_changes: AllowC
 
     flags = ["checkpoint.allow_changes=true"] if allow_changes else []
     checked = load_config(config, [*(overrides or ()), *flags])  # Before torch is imported, which takes seconds.
-    with imports.for_good():
+    with imports.without_gc():
         from treadle import launch
     launch.train(checked)

@@ -1,14 +1,19 @@
 """What differs between the releases of torch that Treadle supports, and what torch offers under private names only."""
 
 import contextlib
+import functools
 import inspect
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.nn.attention.varlen import varlen_attn
 
 # Before this option existed, fewer heads of keys than of queries were always accepted.
@@ -56,3 +61,116 @@ def reset_fsdp(root: Any) -> None:
         for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]):
             group._training_state = idle
             group.reshard()
+
+
+def corner(tensor: Tensor) -> tuple[int, ...]:
+    """Where this rank's box of a tensor starts."""
+    if isinstance(tensor, DTensor):
+        return compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]
+    return (0,) * tensor.ndim
+
+
+def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` is given the module's own `forward` first. Unlike a wrapping module, this renames no parameter."""
+    module.forward = functools.partial(wrapper, module.forward)
+
+
+def is_wrapped(module: nn.Module) -> bool:
+    """By us, or by tensor parallelism."""
+    return "forward" in vars(module)
+
+
+@contextlib.contextmanager
+def replacing_forwards(forwards: Sequence[tuple[Any, Callable[..., Any]]]) -> Iterator[None]:
+    """Of modules that are not wrapped."""
+    for module, forward in forwards:
+        module.forward = forward
+    try:
+        yield
+    finally:
+        for module, _ in forwards:
+            del module.forward
+
+
+def change_class(module: nn.Module, subclass: type[nn.Module]) -> None:
+    """In place, since FSDP and peft hold on to the module."""
+    module.__class__ = subclass
+
+
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
+
+
+def onednn_pack(weight: Tensor, rows: int) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+
+
+def onednn_has_bf16() -> bool:
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def bare_group(
+    store: dist.Store, rank: int, size: int, device: torch.device, timeout: timedelta, options: Any
+) -> dist.ProcessGroup:
+    """A communicator outside torch's global state."""
+    backend: Any
+    if device.type == "cuda":
+        options = options or dist.ProcessGroupNCCL.Options()
+        options._timeout = timeout
+        kind, backend = dist.ProcessGroup.BackendType.NCCL, dist.ProcessGroupNCCL(store, rank, size, options)
+    else:
+        if options is not None:
+            options._timeout = timeout
+        kind, backend = dist.ProcessGroup.BackendType.GLOO, dist.ProcessGroupGloo(store, rank, size, options or timeout)
+    group = dist.ProcessGroup(store, rank, size)
+    group._set_default_backend(kind)
+    group._register_backend(torch.device(device.type), kind, backend)
+    return group
+
+
+class ForwardingGroup(dist.ProcessGroup):
+    """What torch expects of a group that is written in Python and forwards to another, apart from its collectives."""
+
+    def __init__(self, name: str, rank: int, size: int, device: torch.device) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg]
+        self.device = device
+        self._name = self._description = name
+        self.coalescing = False
+
+    def inner_group(self, purpose: str) -> Any:
+        raise NotImplementedError
+
+    def before_coalescing(self) -> None:
+        pass
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self.inner_group("_get_backend")._get_backend(device)
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self.before_coalescing()
+        self.inner_group("coalescing")._start_coalescing(device)
+        self.coalescing = True
+
+    def _end_coalescing(self, device: torch.device) -> Any:
+        self.coalescing = False
+        return self.inner_group("coalescing")._end_coalescing(device)
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        # While it makes a group that has any, torch 2.15 attaches a recorder that only its own back ends can take.
+        return [torch.device(self.device.type)] if self in dist.distributed_c10d._world.pg_map else []
+
+    def getBackendName(self) -> str:
+        return "nccl" if self.device.type == "cuda" else "gloo"
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description

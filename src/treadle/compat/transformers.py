@@ -1,8 +1,17 @@
-"""What transformers offers under private names only."""
+"""What depends on transformers' private names and on how it lays its models out."""
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from transformers.distributed.expert_parallel import apply_expert_parallelism
+from transformers.distributed.tensor_parallel import apply_tensor_parallelism
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+# Styles of tensor parallelism. The others leave a rank with rows that are not in one piece.
+_STYLES = {"colwise", "rowwise", "unit_colwise", "unit_rowwise", "replicated_with_grad_allreduce", "replicate"}
+_STYLES |= {"colwise_gather_output", "colwise_rep", "rowwise_split_input", "rowwise_rep", "mla_kv_a_proj", "all_reduce"}
+_PLAIN = {"unit_colwise": "colwise", "unit_rowwise": "rowwise"}  # The same, for heads that divide evenly.
 
 
 def are_gated_experts(module: Any) -> bool:
@@ -12,3 +21,47 @@ def are_gated_experts(module: Any) -> bool:
 
 def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:
     return experts._apply_gate(gate_up)
+
+
+def tensor_plan(model: Any) -> dict[str, str]:
+    """Of its layers alone, since our head reads the output matrix itself. It is empty if we cannot follow it."""
+    plan = {
+        name: _PLAIN.get(style, style)
+        for name, style in (model.tp_plan or {}).items()
+        if "*" in name and ".experts" not in name
+    }
+    return plan if set(plan.values()) <= _STYLES else {}
+
+
+def expert_plan(model: Any) -> dict[str, str]:
+    return dict(plan) if "ep_dispatch_experts" in (plan := model._ep_plan or {}).values() else {}
+
+
+def parallelize(model: Any, tensor: DeviceMesh, expert: DeviceMesh | None) -> list[nn.Module]:
+    """Returns the modules that hold experts, if those have been spread."""
+    if tensor.size() > 1:
+        model._mesh_manager = None
+        apply_tensor_parallelism(model, tensor, model._expand_parallel_plan(tensor_plan(model)))
+    if expert is None or not (plan := model._expand_parallel_plan(expert_plan(model))):
+        return []
+    apply_expert_parallelism(model, expert, tensor, plan, ep_implementation="all_to_all")
+    return [model.get_submodule(name) for name, style in plan.items() if style == "ep_dispatch_experts"]
+
+
+def attention_implementation(model: Any) -> str:
+    return model.config._attn_implementation
+
+
+def declared_layers(model: Any) -> list[nn.Module]:
+    """Those that must not be split across devices."""
+    return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+
+
+def checkpointable_layers(model: nn.Module) -> list[nn.Module]:
+    """transformers' own switch for these works only in training mode, which would also turn dropout on."""
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def routers(model: nn.Module) -> list[Any]:
+    named = (module for module in model.modules() if type(module).__name__.endswith(("Router", "Gating")))
+    return [module for module in named if hasattr(module, "top_k")]

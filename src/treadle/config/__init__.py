@@ -1,6 +1,6 @@
-"""What a run is: `schema` names the keys, and `reading` gets them from a file, a dict or the command line."""
+"""What a run is: `schema` has the keys, `checks` makes them a `Config`, and `reading` gets one from its source."""
 
+from treadle.config.checks import Config
 from treadle.config.reading import ConfigSource, load_config
-from treadle.config.schema import Config
 
 __all__ = ["Config", "ConfigSource", "load_config"]

@@ -1,13 +1,10 @@
 """The keys under `algorithm`, and the combinations of them that make no sense."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
 from treadle.config.section import KeyProblem, Section, Share, Text
-
-if TYPE_CHECKING:
-    from treadle.config.schema import Config
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 _OF_GKD = {"beta", "on_policy", "sft_weight", "renormalize"}
@@ -101,44 +98,3 @@ class AlgorithmConfig(Section):
         if self.on_policy == 0 and self.router_replay == "r3":
             raise KeyProblem("router_replay", "is r3, but with algorithm.on_policy 0 no engine chooses experts.")
         return self
-
-
-def check_recipe(config: "Config") -> None:
-    """The algorithm's keys against the rest of the config."""
-    algorithm = config.algorithm
-    if not config.rewarded and not config.teacher:
-        raise KeyProblem("rewards", "is missing or empty. Name at least one, such as `rewards: [math]`, or a teacher.")
-    _check_teacher(config)
-    changed = set(algorithm.changed())
-    if not config.rewarded and (idle := changed & {"advantage", "dynamic_sampling", "overlong_buffer"}):
-        raise KeyProblem(f"algorithm.{min(idle)}", "works on rewards, and this run has none.")
-    if config.batch.samples < 2 and (algorithm.dynamic_sampling or (algorithm.name == "grpo" and config.rewarded)):
-        raise KeyProblem("batch.samples", "is 1, but rewards teach by comparing a prompt's samples. Use 2 or more.")
-    if algorithm.overlong_buffer > (limit := config.sampling.max_tokens):
-        raise KeyProblem("algorithm.overlong_buffer", f"is longer than a whole completion, which is {limit} tokens.")
-    if config.correction == "none" and (idle := changed & {"correction_cap", "correction_level"}):
-        raise KeyProblem(f"algorithm.{min(idle)}", "has no effect unless algorithm.correction is truncate or mask.")
-
-
-def _check_teacher(config: "Config") -> None:
-    algorithm, teacher = config.algorithm, config.teacher
-    if teacher is None:
-        if algorithm.name == "gkd":
-            raise KeyProblem("algorithm.name", "is gkd, which needs a `teacher`, such as `teacher: {model: ...}`.")
-        if idle := set(algorithm.changed()) & {"teacher_weight", "beta", "renormalize"}:
-            raise KeyProblem(f"algorithm.{min(idle)}", "has no effect without a `teacher`.")
-    elif algorithm.name == "gkd" and teacher.workers and not teacher.top_k:
-        raise KeyProblem(
-            "teacher.devices",
-            "makes replicas, which give only their likeliest tokens, but gkd would need the whole vocabulary. "
-            "Set teacher.top_k, such as 64, or keep the teacher inside the trainer.",
-        )
-    elif teacher.engine != "builtin" and config.sampling.temperature != 1 and not algorithm.renormalize:
-        raise KeyProblem(
-            "sampling.temperature",
-            f"is not 1, but {teacher.engine} scores only at 1. Use algorithm.renormalize, or a built-in teacher.",
-        )
-    elif algorithm.renormalize and (teacher.top_k or 0) < 2:
-        raise KeyProblem("algorithm.renormalize", "needs a teacher.top_k of 2 or more.")
-    elif algorithm.name == "grpo" and not config.rewarded and not algorithm.teacher_weight:
-        raise KeyProblem("algorithm.teacher_weight", "is 0 and there are no rewards, so nothing would be learnt.")

@@ -6,16 +6,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from treadle.config import swift
+from treadle.config.checks import Config
 from treadle.config.data import DataConfig
-from treadle.config.rewards import RewardConfig
-from treadle.config.schema import Config
+from treadle.config.rollout import RewardConfig
 from treadle.config.section import KeyProblem, Section
-from treadle.config.yaml_text import Key, Origins, parse, read_file
+from treadle.config.yaml_text import UNREADABLE, Key, Origins, parse, read_file
 from treadle.errors import InputError
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
@@ -96,8 +95,8 @@ def _parse_override(override: str) -> tuple[Key, Any]:
     if not structured and not re.fullmatch(r"[\w.+~-]*", text):
         return key, text  # Prose keeps its colons and hashes.
     try:
-        return key, parse(text)
-    except (yaml.YAMLError, ValueError, RecursionError):
+        return key, parse(text)[0]
+    except UNREADABLE:
         raise InputError(f"the override {override}: its value is not valid YAML.") from None
 
 

@@ -1,12 +1,14 @@
-"""The keys of the train, rollout and teacher roles, and of the cluster that they run on."""
+"""What a role is, the keys that place each kind of role, and those of the cluster that they run on."""
 
 import re
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from treadle.config.section import File, KeyProblem, OneOrMany, Section, Share, Text
 
+RoleKind = Literal["trains", "generates", "scores"]
 WHOLE_ENGINE_SHARE = 0.85  # Of a device that an engine has to itself: for its weights and its cache.
 
 
@@ -37,6 +39,11 @@ class RoleConfig(Section):
     @property
     def workers(self) -> int:
         return self.devices
+
+    @property
+    def span(self) -> int:
+        """The devices in a row that work on the same tokens."""
+        return self.tensor
 
 
 def _require_divisor(key: str, value: int | str, devices: int) -> None:
@@ -104,7 +111,6 @@ class TrainConfig(RoleConfig):
 
     @property
     def span(self) -> int:
-        """The devices in a row that work on the same tokens."""
         return self.tensor * self.context
 
 
@@ -155,8 +161,11 @@ class EngineConfig(RoleConfig):
 
     def share(self, colocated: bool = False) -> float:
         """`memory`, where the plan has left `auto`, as it does on a CPU."""
-        usual = 0.25 if self.engine == "builtin" else 0.7 if colocated else WHOLE_ENGINE_SHARE
-        return usual if self.memory == "auto" else self.memory
+        if self.memory != "auto":
+            return self.memory
+        if self.engine == "builtin":
+            return 0.25
+        return 0.7 if colocated else WHOLE_ENGINE_SHARE
 
     @property
     def span(self) -> int:
@@ -175,13 +184,11 @@ class RolloutConfig(EngineConfig):
     """How many steps ahead the engines may sample while the trainer works. They need devices of their own."""
 
 
-class TeacherConfig(EngineConfig):
-    model: Text
-    """A hub id or a folder, with the same tokens as `model`. Any `teacher` makes the run distil."""
-    top_k: PositiveInt | None = None
-    """Compare the two on this many of the teacher's likeliest tokens. `null` is the whole vocabulary."""
+class ScorerConfig(EngineConfig):
+    model: Text | None = None
+    """Of a frozen role that your algorithm asks for, with the same tokens as `model`. `null` is `model` itself."""
     devices: PositiveInt | None = None  # type: ignore[assignment]
-    """Devices for replicas of the teacher, which take `rollout`'s engine keys. `null` keeps it inside the trainer."""
+    """Devices for replicas of it, which take `rollout`'s engine keys. `null` keeps it inside the trainer."""
 
     @model_validator(mode="before")
     @classmethod
@@ -190,15 +197,39 @@ class TeacherConfig(EngineConfig):
 
     @model_validator(mode="after")
     def _has_replicas(self) -> Self:
-        if not self.workers and (idle := set(self.changed()) - {"model", "top_k"}):
-            raise KeyProblem(min(idle), "is for replicas, but the teacher is inside the trainer. Set teacher.devices.")
-        if self.engine == "builtin" and (
-            idle := set(self.changed()) & {"memory", "cache_tokens", "max_running", "tensor"}
-        ):
-            raise KeyProblem(
-                min(idle), "has no effect: a built-in teacher is whole on each device, and keeps no cache."
-            )
+        changed = set(self.changed())
+        if not self.workers and (idle := changed - {"model", "top_k"}):
+            raise KeyProblem(min(idle), "is for replicas, but this role is inside the trainer. Set its `devices`.")
+        if self.engine == "builtin" and (idle := changed & {"memory", "cache_tokens", "max_running", "tensor"}):
+            raise KeyProblem(min(idle), "has no effect: a built-in scorer is whole on each device, and keeps no cache.")
         return self
+
+
+class TeacherConfig(ScorerConfig):
+    model: Text
+    """A hub id or a folder, with the same tokens as `model`. Any `teacher` makes the run distil."""
+    top_k: PositiveInt | None = None
+    """Compare the two on the teacher's top k tokens. `null` is the whole vocabulary."""
+    devices: PositiveInt | None = None
+    """Devices for replicas of the teacher, which take `rollout`'s engine keys. `null` keeps it inside the trainer."""
+
+
+@dataclass(frozen=True)
+class Role:
+    """One row of `Config.role_table`."""
+
+    name: str
+    kind: RoleKind
+    model: str
+    section: RoleConfig  # Its placement. With no workers of its own, it is inside the trainer.
+    key: str  # Of that section.
+    top_k: int | None = None  # How many top log-probabilities it is asked for.
+    full_logits: bool = False  # Whether a loss reads its whole distribution, and so holds a copy of its head.
+
+    @property
+    def model_key(self) -> str:
+        """The key that names its model."""
+        return f"{self.key}.model" if getattr(self.section, "model", None) else "model"
 
 
 class RayConfig(Section):

@@ -1,6 +1,7 @@
-"""The config's keys, with their defaults and meanings. The larger sections have their own files."""
+"""The config's keys, and what follows from them, above all the table of roles. Larger sections have their own files."""
 
 import os
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,74 +10,34 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    field_validator,
     model_validator,
 )
 
-from treadle.config.agents import Code, EpisodeConfig, GatewayConfig, check_agents, reference_to
-from treadle.config.algorithm import AlgorithmConfig, check_recipe
+from treadle.config.algorithm import AlgorithmConfig
 from treadle.config.data import DataConfig
-from treadle.config.layout import check_layout
-from treadle.config.rewards import RewardConfig
 from treadle.config.roles import (
     EngineConfig,
     RayConfig,
+    Role,
     RoleConfig,
+    RoleKind,
     RolloutConfig,
+    ScorerConfig,
     SyncConfig,
     TeacherConfig,
     TrainConfig,
 )
-from treadle.config.section import Beta, KeyProblem, OneOrMany, Section, Share, Text
-
-
-class BatchConfig(Section):
-    prompts: PositiveInt = 8
-    """Prompts a step."""
-    samples: PositiveInt = 8
-    """Samples a prompt."""
-    updates: PositiveInt = 1
-    """Optimizer steps a rollout, each on its own part of the samples."""
-
-    @model_validator(mode="after")
-    def _enough_samples(self) -> Self:
-        if self.updates > (total := self.prompts * self.samples):
-            raise KeyProblem("updates", f"is {self.updates}, but a step has only {total} samples to split.")
-        return self
-
-
-class SamplingConfig(Section):
-    max_tokens: PositiveInt = 256
-    """The longest completion."""
-    temperature: NonNegativeFloat = 1.0
-    """Divides the logits, in the engine and the trainer alike."""
-    top_p: Share = 1.0
-    """Sample from the likeliest tokens that together hold this much probability."""
-    top_k: PositiveInt | None = None
-    """Sample from this many of the likeliest tokens."""
-    stop: Annotated[tuple[Text, ...], OneOrMany] = ()
-    """Strings that end a completion. The token that completes one is kept."""
-    stop_ids: Annotated[tuple[NonNegativeInt, ...], OneOrMany] = ()
-    """Token ids that end a completion, besides the model's own."""
-
-
-class EvalConfig(SamplingConfig):
-    """Sampling keys that are not given, other than the temperature, are taken from `sampling`."""
-
-    every: NonNegativeInt = 0
-    """Steps between evaluations. There is always one before the first step and one after the last."""
-    samples: PositiveInt = 1
-    """Samples a prompt. With several, pass@k is reported."""
-    temperature: NonNegativeFloat = 0.0
-    """0 is greedy."""
-    pass_score: float = 1.0
-    """For pass@k, a sample passes when the first reward scores it at least this."""
-
-    @model_validator(mode="after")
-    def _samples_differ(self) -> Self:
-        if self.samples > 1 and self.temperature == 0:
-            raise KeyProblem("samples", "is above 1, but greedy samples are all the same. Set eval.temperature too.")
-        return self
+from treadle.config.rollout import (
+    BatchConfig,
+    Code,
+    EpisodeConfig,
+    EvalConfig,
+    GatewayConfig,
+    RewardConfig,
+    SamplingConfig,
+    reference_to,
+)
+from treadle.config.section import Beta, KeyProblem, OneOrMany, Section, Text
 
 
 class OptimizerConfig(Section):
@@ -133,8 +94,8 @@ class LogConfig(Section):
     """Also send the metrics to `tensorboard`, `wandb` or both."""
 
 
-class Config(Section):
-    """A whole run. Sections can be given as dicts."""
+class Schema(Section):
+    """A `Config`, before its sections are checked against each other."""
 
     model: Text
     """A Hugging Face model: a hub id or a folder."""
@@ -167,6 +128,7 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     rollout: RolloutConfig = RolloutConfig()
     teacher: TeacherConfig | None = None
+    scorers: dict[str, ScorerConfig] = {}
     colocate: tuple[tuple[str, ...], ...] | None = None
     """Lists of roles that share their devices. `null` is `[[train, rollout]]` for equal devices and no staleness."""
     runtime: Literal["auto", "embedded", "ray"] = "auto"
@@ -178,81 +140,45 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
 
-    @field_validator("eval")
-    @classmethod
-    def _eval_needs_data(cls, section: EvalConfig, info: Any) -> EvalConfig:
-        if section.every and "data" in info.data and not info.data["data"].eval_sets:
-            raise KeyProblem("every", "is set, but there is no data.eval to evaluate on.")
-        return section
+    @property
+    def role_table(self) -> dict[str, Role]:
+        """Every role of the run. The checks, the plan, placement, sleep and recovery all read this."""
+        roles = [Role("train", "trains", self.model, self.train, "train")]
+        if self.algorithm.on_policy:
+            roles.append(Role("rollout", "generates", self.model, self.rollout, "rollout"))
+        scorers = ({"reference": ScorerConfig()} if self.algorithm.kl else {}) | self.scorers
+        for name, scorer in scorers.items():
+            roles.append(Role(name, "scores", scorer.model or self.model, scorer, f"scorers.{name}"))
+        if teacher := self.teacher:
+            full_logits = self.algorithm.name == "gkd" and not teacher.top_k
+            roles.append(Role("teacher", "scores", teacher.model, teacher, "teacher", teacher.top_k, full_logits))
+        return {role.name: role for role in roles}
 
-    @model_validator(mode="after")
-    def _can_learn(self) -> Self:
-        check_agents(self)
-        check_recipe(self)
-        if self.steps and self.epochs:
-            raise KeyProblem("epochs", "and steps are both set. Keep one, or set the other to null.")
-        if self.sampling.temperature == 0:
-            raise KeyProblem("sampling.temperature", "is 0, so a prompt's samples would all be the same.")
-        return self
-
-    @model_validator(mode="after")
-    def _can_pick_the_best(self) -> Self:
-        if self.checkpoint.best and not (self.data.eval_sets and self.checkpoint.keep):
-            raise KeyProblem("checkpoint.best", "needs data.eval to judge by, and checkpoint.keep above 0.")
-        return self
-
-    @model_validator(mode="after")
-    def _can_be_placed(self) -> Self:
-        check_layout(self)
-        return self
+    def roles_that(self, kind: RoleKind) -> list[Role]:
+        return [role for role in self.role_table.values() if role.kind == kind]
 
     @property
     def roles(self) -> dict[str, RoleConfig]:
-        """Those that have workers of their own."""
-        roles: dict[str, RoleConfig] = {"train": self.train}
-        if self.algorithm.on_policy:
-            roles["rollout"] = self.rollout
-        if self.teacher and self.teacher.workers:
-            roles["teacher"] = self.teacher
-        return roles
+        """The sections of those that have workers of their own. The others are inside the trainer."""
+        return {name: role.section for name, role in self.role_table.items() if role.section.workers}
 
     @property
     def pools(self) -> list[tuple[str, ...]]:
         """The roles that share each set of devices."""
-        asked = self.colocate
+        asked, placed = self.colocate, self.roles
         if asked is None:
             alike = self.train.devices == self.rollout.devices and not (self.rollout.urls or self.rollout.staleness)
             asked = (("train", "rollout"),) if alike else ()
-        shared = [tuple(role for role in pool if role in self.roles) for pool in asked]
-        return [*filter(None, shared), *((role,) for role in self.roles if not any(role in pool for pool in shared))]
+        shared = [tuple(name for name in pool if name in placed) for pool in asked]
+        alone = [(name,) for name in placed if not any(name in pool for pool in shared)]
+        return [*filter(None, shared), *alone]
 
-    @property
-    def door(self) -> str | None:
-        """Which key says how episodes are played, if they are more than one completion."""
-        return next((key for key in ("agent", "tools", "environment") if getattr(self, key)), None)
-
-    @property
-    def rewarded(self) -> bool:
-        return bool(self.rewards or self.agent or self.environment)
-
-    @property
-    def correction(self) -> str:
-        """`algorithm.correction`, with `auto` decided."""
-        asked = self.algorithm.correction
-        return asked if asked != "auto" else "truncate" if self.rollout.staleness else "none"
+    def pool_of(self, role: Role) -> tuple[str, ...]:
+        return next(pool for pool in self.pools if role.name in pool)
 
     @property
     def devices(self) -> int:
         return sum(self.roles[pool[0]].workers for pool in self.pools)
-
-    @property
-    def on_ray(self) -> bool:
-        workers = self.devices > 1 or bool(self.servers) or self.train.backend == "megatron"
-        return workers or self.runtime == "ray" or self.ray.address is not None
-
-    @property
-    def joins_a_cluster(self) -> bool:
-        return (self.ray.address or os.environ.get("RAY_ADDRESS") or "local") != "local"
 
     @property
     def colocated(self) -> bool:
@@ -264,24 +190,50 @@ class Config(Section):
         """`rollout.sleep_level`, or 0 for roles apart, which never sleep."""
         return self.rollout.sleep_level if self.colocated else 0
 
+    def sleeps(self, role: Role) -> bool:
+        """Whether a role with workers of its own gives their devices up between its turns."""
+        return len(self.pool_of(role)) > 1 if role.kind == "scores" else self.sleep_level > 0
+
     @property
     def servers(self) -> dict[str, EngineConfig]:
         """The roles whose engine is SGLang or vLLM."""
         return {name: it for name, it in self.roles.items() if isinstance(it, EngineConfig) and it.engine != "builtin"}
 
+    def needs_ray(self, names: Collection[str]) -> bool:
+        """To run these roles."""
+        devices = sum(self.roles[pool[0]].workers for pool in self.pools if set(pool) & set(names))
+        megatron = "train" in names and self.train.backend == "megatron"
+        asked = self.runtime == "ray" or self.ray.address is not None
+        return devices > 1 or megatron or asked or any(name in self.servers for name in names)
+
     @property
-    def portable(self) -> "Config":
-        """For another process, which may lack the code of the rewards and has another working directory."""
-        changes: dict[str, Any] = {
-            "model": _absolute(self.model),
-            "output_dir": str(Path(self.output_dir).expanduser().absolute()),
-            "rewards": tuple(RewardConfig(name=reward.reference) for reward in self.rewards),
-            **{key: reference_to(code) for key in ("agent", "environment") if (code := getattr(self, key))},
-            "tools": tuple(map(reference_to, self.tools)),
-            "rollout": _anywhere(self.rollout),
-            "teacher": self.teacher and _anywhere(self.teacher, model=_absolute(self.teacher.model)),
-        }
-        return self.model_copy(update=changes)
+    def on_ray(self) -> bool:
+        return self.needs_ray(self.roles)
+
+    @property
+    def joins_a_cluster(self) -> bool:
+        return (self.ray.address or os.environ.get("RAY_ADDRESS") or "local") != "local"
+
+    @property
+    def entry_point(self) -> str | None:
+        """Which key says how episodes are played, if they are more than one completion."""
+        return next((key for key in ("agent", "tools", "environment") if getattr(self, key)), None)
+
+    @property
+    def door(self) -> str | None:
+        """`entry_point`, under the name that it was released with."""
+        return self.entry_point
+
+    @property
+    def rewarded(self) -> bool:
+        return bool(self.rewards or self.agent or self.environment)
+
+    @property
+    def correction(self) -> str:
+        """`algorithm.correction`, with `auto` decided."""
+        if self.algorithm.correction != "auto":
+            return self.algorithm.correction
+        return "truncate" if self.rollout.staleness else "none"
 
     @property
     def evaluation(self) -> EvalConfig:
@@ -289,11 +241,38 @@ class Config(Section):
         inherited = set(SamplingConfig.model_fields) - self.eval.model_fields_set - {"temperature"}
         return self.eval.model_copy(update={key: getattr(self.sampling, key) for key in inherited})
 
+    @property
+    def portable(self) -> Self:
+        """For another process, which may lack the code of the rewards and has another working directory."""
+        changes: dict[str, Any] = {
+            "model": _absolute(self.model),
+            "output_dir": str(Path(self.output_dir).expanduser().absolute()),
+            "rewards": tuple(RewardConfig(name=reward.reference) for reward in self.rewards),
+            **{key: reference_to(code) for key in ("agent", "environment") if (code := getattr(self, key))},
+            "tools": tuple(map(reference_to, self.tools)),
+        }
+        for role in self.role_table.values():
+            if python := getattr(role.section, "python", None):
+                changes[f"{role.key}.python"] = str(Path(python).expanduser().absolute())
+            if role.model_key != "model":
+                changes[role.model_key] = _absolute(role.model)
+        return self.updated(changes)
+
+    def updated(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with some dotted keys set. It is not checked, which is quick."""
+        config = self
+        for key, value in changes.items():
+            config = _with(config, key.split("."), value)
+        return config
+
+
+def _with(section: Any, path: list[str], value: Any) -> Any:
+    key, *rest = path
+    if isinstance(section, dict):
+        return section | {key: _with(section[key], rest, value) if rest else value}
+    return section.model_copy(update={key: _with(getattr(section, key), rest, value) if rest else value})
+
 
 def _absolute(model: str) -> str:
-    return str(folder.resolve()) if (folder := Path(model).expanduser()).is_dir() else model
-
-
-def _anywhere(role: EngineConfig, **changes: str) -> EngineConfig:
-    python = role.python and str(Path(role.python).expanduser().absolute())
-    return role.model_copy(update={"python": python, **changes})
+    folder = Path(model).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else model

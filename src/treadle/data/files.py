@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from treadle.config.data import DataConfig
-from treadle.config.text import open_bytes, open_text
 from treadle.data.columns import MEDIA, Row, normal
 from treadle.data.objects import read_objects
 from treadle.data.tables import read_delimited, read_workbook
 from treadle.errors import InputError, summary
+from treadle.system.text import open_bytes, open_text
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx")
 _REFUSED = {

@@ -6,13 +6,14 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from treadle.config.text import MAX_DEPTH, MAX_ROW
 from treadle.data.columns import PROMPT, Row, normal
 from treadle.errors import InputError
+from treadle.system.text import MAX_DEPTH, MAX_ROW
 
 _BLOCK = 1 << 20
 # Files joined end to end keep their byte-order marks, and text from a chat keeps its fence.
 _BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:```|//|#).*\n)*+")
+_OPEN_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+\\?\Z', re.DOTALL)
 _decode = json.JSONDecoder(strict=False).raw_decode  # People type tabs inside strings.
 
 
@@ -38,7 +39,7 @@ def _objects(file: IO[str], name: str) -> Iterator[tuple[int, Row]]:
         try:
             row, end = _decode(text, at)
         except json.JSONDecodeError as error:
-            cut_off = error.pos > len(text) - 16 or error.msg.startswith("Unterminated") or "\n" not in text[at:]
+            cut_off = error.pos > len(text) - 16 or _OPEN_STRING.match(text, error.pos) or "\n" not in text[at:]
             if cut_off and len(text) - at > MAX_ROW:
                 raise InputError(
                     f"{name}:{line}: this row is longer than the limit of {MAX_ROW:,} characters."

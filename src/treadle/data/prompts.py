@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.chat.codec import Codec
+from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config.data import DataConfig
 from treadle.data import layouts
 from treadle.data.rows import Rows, permutation
@@ -24,12 +24,12 @@ LARGE, SAMPLE = 20_000, 2_000
 
 
 @dataclass(frozen=True)
-class Reader:
+class PromptReader:
     """How a run makes a prompt of a row. One that is too long is left out, and never cut."""
 
     rows: Rows
     data: DataConfig
-    codec: Codec
+    codec: ChatTokenizer
     room: int | None = None  # What the model's context leaves for a prompt.
     max_tokens: int = 0  # A response may be longer than this only by what its prompt leaves of the room.
     teacher_prompt: bool = False
@@ -94,7 +94,7 @@ def split(rows: Rows, data: DataConfig) -> tuple[NDArray[np.int64], NDArray[np.i
 class TrainingSet:
     """A prompt that is also `held_out` is left out."""
 
-    def __init__(self, reader: Reader, indices: NDArray[np.int64], held_out: Sequence[Prompt] = ()) -> None:
+    def __init__(self, reader: PromptReader, indices: NDArray[np.int64], held_out: Sequence[Prompt] = ()) -> None:
         self._reader, self._indices = reader, indices
         self._held_out = set(map(_identity, held_out))
         self._large = len(indices) > LARGE

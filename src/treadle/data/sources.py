@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from treadle.config.data import DataConfig
-from treadle.config.text import no_such_file
 from treadle.data.columns import Row
 from treadle.data.files import SUFFIXES, read_file, rows_of
 from treadle.errors import InputError, summary
+from treadle.system.text import no_such_file
 
 TRAINING, HELD_OUT = ("train",), ("validation", "val", "dev", "eval", "test")
 MAX_SAMPLED = 100_000_000

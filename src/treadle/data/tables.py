@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from treadle.config.data import DataConfig
-from treadle.config.text import MAX_ROW
 from treadle.data import columns
 from treadle.data.columns import Row, normal
 from treadle.errors import InputError, suggest, summary
+from treadle.system.text import MAX_ROW
 
 log = logging.getLogger(__name__)
 

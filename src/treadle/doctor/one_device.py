@@ -12,20 +12,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.accelerator import matmul
 from treadle.accelerator.choice import use_triton
+from treadle.accelerator.device import allocated_memory, gpu_count, gpu_name, pick_device, pick_dtype, total_memory
+from treadle.accelerator.offload import Offload
 from treadle.config import load_config
 from treadle.config.roles import RolloutConfig
-from treadle.devices import matmul
-from treadle.devices.accelerator import pick_device, pick_dtype, total_memory
-from treadle.devices.offload import Offload
-from treadle.devices.threads import Background
 from treadle.doctor.models import random_ids, stock_logprobs, stock_model, tiny_model, tiny_run
-from treadle.doctor.verdicts import Failed, Skipped, within
+from treadle.doctor.runner import Failed, Skipped, within
 from treadle.engines.builtin.engine import BuiltinEngine
 from treadle.launch import train
 from treadle.model.loading import load_policy
 from treadle.model.source import find_model
 from treadle.records import Batch, Request, Turn
+from treadle.system.threads import Background
 from treadle.trainer.torch.rank import TrainerRank
 
 TEMPERATURE = 0.8
@@ -33,9 +33,9 @@ TEMPERATURE = 0.8
 
 def machine(folder: Path) -> str:
     device = pick_device()
-    if device.type == "cpu" and torch.cuda.device_count():
+    if device.type == "cpu" and gpu_count():
         raise Failed(f"there is a GPU, but torch {torch.__version__} cannot use it. See that its CUDA suits the driver")
-    name = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if device.type == "cuda" else "no GPU"
+    name = f"{gpu_count()} x {gpu_name()}" if device.type == "cuda" else "no GPU"
     versions = ", ".join(f"{library} {metadata.version(library)}" for library in ("treadle", "torch", "transformers"))
     kernels = f"Triton {metadata.version('triton')}" if use_triton(device, torch.float32) else "no Triton kernels"
     return f"{name}, {total_memory(device) / 2**30:.0f} GiB; Python {platform.python_version()}, {versions}; {kernels}"
@@ -129,9 +129,9 @@ def compiled(folder: Path) -> str:
 def offload(folder: Path) -> str:
     tensors = [torch.randn(size, device=gpu()) for size in (3, 5 << 20, 1001)]
     expected, away = [tensor.cpu() for tensor in tensors], Offload(keep=True)
-    before = torch.cuda.memory_allocated()
+    before = allocated_memory()
     away.release(tensors)
-    freed = before - torch.cuda.memory_allocated()
+    freed = before - allocated_memory()
     away.restore()
     if freed < sum(tensor.nbytes for tensor in tensors):
         raise Failed(f"only {freed} bytes were freed")

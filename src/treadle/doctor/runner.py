@@ -8,13 +8,36 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Literal
 
-from treadle.devices.processes import Child
-from treadle.doctor.verdicts import Failed, Skipped, Verdict
 from treadle.errors import InputError
+from treadle.system.processes import Child
+
+
+@dataclass(frozen=True)
+class Verdict:
+    name: str
+    status: Literal["passed", "failed", "skipped"]
+    detail: str
+
+
+class Skipped(Exception):
+    """This machine lacks what the check needs."""
+
+
+class Failed(Exception):
+    """The check ran, and its result is wrong."""
+
+
+def within(what: str, error: float, limit: float) -> str:
+    if not error <= limit:
+        raise Failed(f"{what} is {error:.2g}, and rounding explains {limit:g}")
+    return f"{what} is {error:.1g}"
+
 
 SECONDS = 300  # For one check.
 TAIL = 2000  # Characters of a traceback, or of what a dead child printed.

@@ -9,13 +9,13 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from treadle.cluster.connection import Cluster
-from treadle.devices.accelerator import pick_device
+from treadle.accelerator.device import gpu_count, pick_device
 from treadle.doctor.models import tiny_run
 from treadle.doctor.one_device import gpu
-from treadle.doctor.verdicts import Failed, Skipped, within
+from treadle.doctor.runner import Failed, Skipped, within
 from treadle.launch import train
-from treadle.weights.channels import Route, Shared
+from treadle.runtime.ray import Cluster
+from treadle.weight_sync.channels import Shared, TransferSettings
 
 SECONDS = 120  # For one collective or call.
 _READER = """
@@ -27,7 +27,7 @@ print(rebuild(*arguments).sum().item())
 
 def cuda_ipc(folder: Path) -> str:
     """As a colocated engine reads the trainer's buckets."""
-    channel = Shared(Route("shared", 1 << 20, folder, SECONDS), gpu())
+    channel = Shared(TransferSettings("shared", 1 << 20, folder, SECONDS), gpu())
     ticket = pickle.dumps(channel.offer())
     channel.buffer(0).fill_(1)
     channel.buffer(1).fill_(2)
@@ -53,7 +53,7 @@ def megatron_pipeline(folder: Path) -> str:
 
 
 def _devices(least: int) -> int:
-    if (count := torch.cuda.device_count()) < least:
+    if (count := gpu_count()) < least:
         raise Skipped(f"it needs {least} GPUs, and there {'is 1' if count == 1 else f'are {count}'}")
     if importlib.util.find_spec("ray") is None:
         raise Skipped("it needs Treadle's `ray` extra")

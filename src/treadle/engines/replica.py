@@ -1,5 +1,6 @@
-"""The built-in engine in a worker's process, with its own copy of the weights."""
+"""A replica's side of the fleet's messages, whatever its engine."""
 
+import asyncio
 import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,29 +10,75 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from treadle.chat.codec import verbatim
-from treadle.cluster.host import compute_thread
+from treadle.accelerator.device import pick_dtype, prepare_device, release_device_memory
+from treadle.accelerator.offload import Offload
+from treadle.chat.tokenizer import verbatim
+from treadle.compat.transformers import parallelize
 from treadle.config import Config
-from treadle.devices.accelerator import pick_dtype, prepare_device, release_device_memory
-from treadle.devices.offload import Offload
 from treadle.engines.builtin.engine import BuiltinEngine
-from treadle.engines.exchange import Ended, Exchange
 from treadle.errors import InputError, RunError
-from treadle.model import parallel
 from treadle.model.loading import load_policy
 from treadle.model.names import boxes, checkpoint_parts, stored_tensors
 from treadle.model.source import find_model
-from treadle.records import Request
-from treadle.weights.ends import Receiving, Target
+from treadle.protocols import Engine
+from treadle.records import Request, Turn
+from treadle.runtime.host import compute_thread
+from treadle.weight_sync.endpoints import WeightReceiver, WeightSlice
+
+POLL_SECONDS = 0.1  # The longest that a new request or an abort waits for its turn to be sent.
+Ended = dict[str, Turn | BaseException]
 
 
-class Replica(Receiving):
+class Exchange:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._running: dict[asyncio.Task[Turn], str] = {}
+        self._held: dict[str, Request] = {}
+        self.state = "starting"  # Unless it is up, new requests wait here, since the engine would refuse them.
+        self.version: int | None = None
+
+    @property
+    def up(self) -> bool:
+        return self.state == "up"
+
+    async def exchange(self, requests: Sequence[Request], aborts: Iterable[str]) -> Ended:
+        """The requests join together. Returns what has ended, after a short wait."""
+        self._held |= {request.id: request for request in requests}
+        if self.up:
+            self._running |= {asyncio.create_task(self._engine.generate(it)): it.id for it in self._held.values()}
+            self._held = {}
+            await asyncio.sleep(0)  # So that the engine knows them before any is aborted.
+        ended: Ended = {}
+        for request_id in aborts:
+            if request_id in self._held:
+                ended[request_id] = Turn(self._held.pop(request_id).context, (), (), (), "abort")
+            await self._engine.abort(request_id)
+        if self._running:
+            await asyncio.wait(self._running, timeout=POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        elif not ended:
+            await asyncio.sleep(POLL_SECONDS)
+        done = [task for task in self._running if task.done()]
+        return ended | {self._running.pop(task): task.exception() or task.result() for task in done}
+
+    async def pause(self) -> None:
+        self.state = "starting" if self.version is None else "draining"
+        await asyncio.sleep(0)  # Those that have just been let through reach the engine first.
+
+    def resume(self, version: int) -> None:
+        self.state, self.version = "up", version
+
+    def status(self) -> dict[str, Any]:
+        """Fields of a `Service`."""
+        return {"state": self.state, "version": self.version}
+
+
+class Replica(WeightReceiver):
     def __init__(self, config: Config, longest: int, synced: bool = True) -> None:
         """Unless it is `synced`, the weights that it loads are version 0."""
         self.verified = None if synced else 0
         source, self.device = find_model(config.model, config.trust_remote_code), prepare_device()
         mesh = _tensor_mesh(config.rollout.tensor, self.device)
-        split = functools.partial(parallel.split, tensor=mesh, expert=mesh) if mesh else None
+        split = functools.partial(parallelize, tensor=mesh, expert=mesh) if mesh else None
         self.policy = load_policy(source, pick_dtype(config.precision, self.device), self.device, split)
         detokenize = functools.partial(verbatim, source.tokenizer)
         # It serves nothing until the first sync, since the checkpoint need not be what the trainer holds.
@@ -73,11 +120,13 @@ class Replica(Receiving):
         await self.engine.serve(version)
         self._exchange.resume(version)
 
-    def targets(self) -> Mapping[str, Target]:
+    def targets(self) -> Mapping[str, WeightSlice]:
         parts = checkpoint_parts(self.policy.model)
         held = {part.name: box for part, box in boxes(stored_tensors(self.policy.model), parts)}
         return {
-            part.name: Target(part.geometry[0], *held.get(part.name, ())) for group in parts.values() for part in group
+            part.name: WeightSlice(part.geometry[0], *held.get(part.name, ()))
+            for group in parts.values()
+            for part in group
         }
 
 

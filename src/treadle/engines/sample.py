@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import InputError, RunError
-from treadle.records import FinishReason, Ids, Likeliest, Request, Turn
+from treadle.records import FinishReason, Ids, Request, TopLogprobs, Turn
 
 Detokenize = Callable[[Sequence[int]], str]
 
@@ -19,7 +19,7 @@ class Sample:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     experts: list[NDArray[np.int16]] = field(default_factory=list)  # Runs of the rows of `Turn.experts`.
-    alternatives: list[Likeliest] = field(default_factory=list)
+    alternatives: list[TopLogprobs] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if begun := self.request.begun:

@@ -3,13 +3,13 @@
 import asyncio
 from typing import Any
 
-from treadle.devices.threads import Background
 from treadle.engines.builtin.engine import BuiltinEngine
 from treadle.records import Request, Service, Turn
+from treadle.system.threads import Background
 
 
 class SharedEngine:
-    """Both the `Engine` and the `Transport`. Requests wait while the trainer works."""
+    """Both the `Engine` and the `WeightSync`. Requests wait while the trainer works."""
 
     def __init__(self, engine: BuiltinEngine, background: Background) -> None:
         self._engine = engine

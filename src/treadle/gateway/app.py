@@ -1,25 +1,32 @@
-"""The routes, and what guards them."""
+"""The gateway's routes, what guards them, and its life on the run's event loop."""
 
 import asyncio
+import contextlib
 import hmac
 import json
+import secrets
+import socket
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+import uvicorn
 from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from treadle.chat.session import LimitReached, Session
+from treadle.chat.conversation import ContextTooLong, LimitReached, Session
 from treadle.errors import InputError, RunError, summary
-from treadle.gateway import shapes
-from treadle.gateway.bodies import Body, ChatBody, TextBody
+from treadle.gateway import responses
+from treadle.gateway.bodies import ChatBody, RequestBody, TextBody
 from treadle.gateway.completions import Completions, Progress
 from treadle.records import Service
+from treadle.system.threads import Background
 
 MAX_BODY = 16 << 20
 EPISODE_KEY = "episode-"  # How every episode's key starts.
@@ -66,15 +73,15 @@ class Routes:
     async def _text(self, request: Request) -> Response:
         return await self._complete(request, TextBody)
 
-    async def _complete(self, request: Request, kind: type[Body]) -> Response:
+    async def _complete(self, request: Request, kind: type[RequestBody]) -> Response:
         self._admit(request)
         body = kind.model_validate_json(await _read(request))
         session = self._admit(request)  # Again, since its episode may have ended meanwhile.
         if session is None and sum(owner is None for owner in self._open.values()) >= self._max_requests:
             raise HTTPException(429, "Too many requests are open. Try again soon.", {"Retry-After": "1"})
-        choices, shaper = (
+        choices, builder = (
             self._completions.plan(body, session),
-            shapes.Shaper(body, self._model, self._completions.codec),
+            responses.ResponseBuilder(body, self._model, self._completions.codec),
         )
         news: asyncio.Queue[Progress | None] = asyncio.Queue()
         task = asyncio.create_task(self._completions.run(choices, session, news.put_nowait, body.stream))
@@ -94,8 +101,8 @@ class Routes:
             )
         self._statuses[200] += 1
         if body.stream:
-            return StreamingResponse(_events(received, news, task, shaper, body), media_type="text/event-stream")
-        return JSONResponse(shaper.response(received))
+            return StreamingResponse(_events(received, news, task, builder, body), media_type="text/event-stream")
+        return JSONResponse(builder.response(received))
 
     def _admit(self, request: Request) -> Session | None:
         given = request.headers.get("authorization", "").partition(" ")[2]
@@ -122,10 +129,12 @@ class Routes:
             message = f"{'.'.join(map(str, first['loc']))[:200] or 'The body'}: {problem}."
         elif isinstance(error, RunError):
             status = 500
-        elif isinstance(error, LimitReached) or "context length" in message:
-            code = "episode_limit" if isinstance(error, LimitReached) else "context_length_exceeded"
+        elif isinstance(error, LimitReached):
+            code = "episode_limit"
+        elif isinstance(error, ContextTooLong):
+            code = "context_length_exceeded"
         self._statuses[status] += 1
-        return JSONResponse(shapes.error(message, status, param, code), status, getattr(error, "headers", None))
+        return JSONResponse(responses.error(message, status, param, code), status, getattr(error, "headers", None))
 
     async def _models(self, request: Request) -> Response:
         self._admit(request)
@@ -141,21 +150,26 @@ class Routes:
 
     async def _metrics(self, request: Request) -> Response:
         self._admit(request)
-        counts, replicas = self._completions.counts, {f'{{replica="{it.name}"}}': it for it in self._services()}
-        families: dict[str, dict[str, Any]] = {
-            "requests_total": {f'{{status="{status}"}}': count for status, count in self._statuses.items()},
-            "tokens_total": {f'{{kind="{kind}"}}': counts[kind] for kind in ("prompt", "completion")},
-            "requests_open": {"": len(self._open)},
-            "episodes_open": {"": len(self.sessions)},
-            "replica_up": {labels: int(it.state == "up") for labels, it in replicas.items()},
-            "replica_load": {labels: it.load for labels, it in replicas.items()},
-            "replica_version": {labels: it.version for labels, it in replicas.items() if it.version is not None},
-        }
-        lines = []
-        for name, samples in families.items():
-            lines.append(f"# TYPE treadle_{name} {'counter' if name.endswith('_total') else 'gauge'}\n")
-            lines += [f"treadle_{name}{labels} {value}\n" for labels, value in samples.items()]
-        return PlainTextResponse("".join(lines), media_type="text/plain; version=0.0.4")
+        return Response(generate_latest(self), media_type=CONTENT_TYPE_LATEST)
+
+    def collect(self) -> Iterator[Metric]:
+        """As a collector of Prometheus's."""
+        counts, replicas = self._completions.counts, self._services()
+        yield GaugeMetricFamily("treadle_requests_open", "Requests under way.", len(self._open))
+        yield GaugeMetricFamily("treadle_episodes_open", "Episodes under way.", len(self.sessions))
+        labelled: list[tuple[str, str, Mapping[Any, int]]] = [
+            ("requests_total", "status", self._statuses),
+            ("tokens_total", "kind", {kind: counts[kind] for kind in ("prompt", "completion")}),
+            ("replica_up", "replica", {it.name: it.state == "up" for it in replicas}),
+            ("replica_load", "replica", {it.name: it.load for it in replicas}),
+            ("replica_version", "replica", {it.name: it.version for it in replicas if it.version is not None}),
+        ]
+        for name, label, values in labelled:
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = kind(f"treadle_{name}", f"By {label}.", labels=[label])
+            for key, value in values.items():
+                family.add_metric([str(key)], value)
+            yield family
 
 
 async def _read(request: Request) -> bytearray:
@@ -187,22 +201,53 @@ async def _events(
     received: list[Progress],
     news: asyncio.Queue[Progress | None],
     task: asyncio.Task[None],
-    shaper: shapes.Shaper,
-    body: Body,
+    builder: responses.ResponseBuilder,
+    body: RequestBody,
 ) -> AsyncIterator[str]:
     try:
         while received:
-            yield "".join(map(_event, shaper.chunks(received[0])))
+            yield "".join(map(_event, builder.chunks(received[0])))
             received = await _drain(news, first_only=True)
         if task.cancelled() or task.exception():
             cause = "The request was abandoned." if task.cancelled() else summary(task.exception() or RunError())
-            yield _event(shapes.error(cause, 500))
+            yield _event(responses.error(cause, 500))
         elif body.stream_options.get("include_usage"):
-            yield _event(shaper.response([]))
+            yield _event(builder.response([]))
         yield "data: [DONE]\n\n"
     finally:
         task.cancel()
 
 
-def _event(data: shapes.Json) -> str:
+def _event(data: responses.Json) -> str:
     return f"data: {json.dumps(data)}\n\n"
+
+
+CLOSE_SECONDS = 2
+
+
+class Gateway:
+    def __init__(self, routes: Routes, listener: socket.socket, url: str, background: Background) -> None:
+        """Clients that connect before it is running wait in the socket's queue."""
+        self.url = url
+        self._routes = routes
+        # Longer than any client keeps a connection idle, so that none is closed just as it is used again.
+        options = uvicorn.Config(
+            routes.app, log_config=None, access_log=False, lifespan="off", timeout_keep_alive=120, ws="none"
+        )
+        options.timeout_graceful_shutdown = CLOSE_SECONDS
+        self._server = uvicorn.Server(options)
+        self._serving = background.start(self._server.serve([listener.dup()]))
+
+    @contextlib.contextmanager
+    def episode(self, session: Session) -> Iterator[str]:
+        """On the event loop. Gives a key that writes into this session, until the block ends."""
+        self._routes.sessions[key := EPISODE_KEY + secrets.token_urlsafe(24)] = session
+        try:
+            yield key
+        finally:
+            self._routes.end(key)
+
+    def close(self) -> None:
+        self._server.should_exit = True
+        with contextlib.suppress(TimeoutError, asyncio.CancelledError):
+            self._serving.result(2 * CLOSE_SECONDS)

@@ -22,7 +22,7 @@ _HARMLESS = {"model", "user", "metadata", "store", "service_tier", "safety_ident
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
 
-class Body(BaseModel):
+class RequestBody(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     max_tokens: int | None = Field(None, ge=1)
@@ -58,7 +58,7 @@ class Body(BaseModel):
         raise NotImplementedError
 
 
-class TextBody(Body):
+class TextBody(RequestBody):
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
     logprobs: int | None = Field(None, ge=0, le=20)
 
@@ -125,7 +125,7 @@ class _Named(BaseModel):
     function: _Function
 
 
-class ChatBody(Body):
+class ChatBody(RequestBody):
     messages: list[_Message] = Field(min_length=1)
     tools: list[dict[str, Any]] = []  # As they came, since the template prints them.
     tool_choice: Literal["auto", "none", "required"] | _Named = "auto"

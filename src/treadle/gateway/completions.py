@@ -8,13 +8,12 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from treadle.chat.codec import Codec
-from treadle.chat.conversation import Context, Conversation
-from treadle.chat.replies import OPENINGS, Reader, Reply
-from treadle.chat.session import Session
-from treadle.config.schema import SamplingConfig
+from treadle.chat.conversation import ContextTooLong, Conversation, Session, TokenizedText
+from treadle.chat.replies import OPENINGS, Reply, ReplyParser
+from treadle.chat.tokenizer import ChatTokenizer
+from treadle.config.rollout import SamplingConfig
 from treadle.errors import InputError
-from treadle.gateway.bodies import Body, ChatBody, TextBody
+from treadle.gateway.bodies import ChatBody, RequestBody, TextBody
 from treadle.protocols import Engine
 from treadle.records import Request, Turn
 
@@ -35,8 +34,8 @@ class Progress:
 
 @dataclass(frozen=True)
 class Choice:
-    context: Context
-    reader: Reader
+    context: TokenizedText
+    reader: ReplyParser
     request: Request
     opening: str = ""  # The start of a tool call that the request forced, which is the end of the context.
 
@@ -44,7 +43,7 @@ class Choice:
 @dataclass
 class Completions:
     engine: Engine
-    codec: Codec
+    codec: ChatTokenizer
     defaults: SamplingConfig
     stop_ids: frozenset[int]
     vocabulary: int
@@ -53,7 +52,7 @@ class Completions:
     counts: Counter[str] = field(default_factory=Counter)
     _warned: bool = False
 
-    def plan(self, body: Body, session: Session | None) -> list[Choice]:
+    def plan(self, body: RequestBody, session: Session | None) -> list[Choice]:
         """Raises for all that can be known to be wrong before anything is sampled."""
         conversation = session.conversation if session else Conversation(self.codec, self.longest)
         opening, stop = "", (*self.defaults.stop, *body.stop)
@@ -64,7 +63,7 @@ class Completions:
             contexts = [conversation.context(text + opening)]
         else:
             assert isinstance(body, TextBody)
-            reader = Reader(stop=stop, verbatim=True)
+            reader = ReplyParser(stop=stop, verbatim=True)
             contexts = [conversation.context(it) if isinstance(it, str) else self._of_ids(it) for it in body.prompts]
         if session:
             self._warn_once(body, session.template)
@@ -113,9 +112,9 @@ class Completions:
             report(Progress(index, turn, choice.reader.so_far(text), done=False))
             piece = min(piece + 1, LARGEST_PIECE)
 
-    def _reading(self, body: ChatBody, stop: tuple[str, ...]) -> tuple[Reader, str]:
+    def _reading(self, body: ChatBody, stop: tuple[str, ...]) -> tuple[ReplyParser, str]:
         if not body.tools or (wanted := body.tool_choice) == "none":
-            return Reader(stop=stop), ""
+            return ReplyParser(stop=stop), ""
         if self.tool_format is None:
             raise InputError("It is not known how this model writes tool calls. Set gateway.tool_format.")
         any_tool, named = OPENINGS[self.tool_format]
@@ -124,19 +123,21 @@ class Completions:
             if isinstance(wanted, str)
             else named.replace("NAME", wanted.function.name)
         )
-        return Reader(False, stop, body.tools, self.tool_format), opening
+        return ReplyParser(False, stop, body.tools, self.tool_format), opening
 
-    def _of_ids(self, ids: list[int]) -> Context:
+    def _of_ids(self, ids: list[int]) -> TokenizedText:
         if not all(0 <= token < self.vocabulary for token in ids):
             raise InputError(f"A prompt's ids go from 0 to {self.vocabulary - 1}.")
-        return Context(self.codec.verbatim(ids[: self.longest]), tuple(ids))
+        return TokenizedText(self.codec.verbatim(ids[: self.longest]), tuple(ids))
 
-    def _request(self, body: Body, name: str, seed: int, index: int, context: Context, in_episode: bool) -> Request:
+    def _request(
+        self, body: RequestBody, name: str, seed: int, index: int, context: TokenizedText, in_episode: bool
+    ) -> Request:
         defaults, room = self.defaults, self.longest - len(context.ids)
         if not context.ids:
             raise InputError("The prompt is empty.")
         if room < (1 if in_episode else body.max_tokens or 1):
-            raise InputError(
+            raise ContextTooLong(
                 f"This model's maximum context length is {self.longest} tokens, but the prompt has {len(context.ids)}"
                 f"{f' and max_tokens is {body.max_tokens}' if body.max_tokens else ''}."
             )
@@ -155,7 +156,7 @@ class Completions:
             continues=True,
         )
 
-    def _warn_once(self, body: Body, own: Request) -> None:
+    def _warn_once(self, body: RequestBody, own: Request) -> None:
         keys = ("temperature", "top_p", "top_k", "seed")
         differing = [key for key in keys if getattr(body, key) not in (None, getattr(own, key))]
         differing += ["max_tokens"] * ((body.max_tokens or 0) > own.max_tokens)

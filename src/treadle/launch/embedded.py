@@ -3,14 +3,14 @@
 from contextlib import ExitStack, closing
 
 from treadle.config import Config
-from treadle.devices.threads import Background
 from treadle.engines.builtin.engine import BuiltinEngine
 from treadle.engines.shared import NoEngine, SharedEngine
 from treadle.launch.inputs import Inputs
-from treadle.launch.plan.machine import this_machine
 from treadle.launch.plan.planning import fit, settings
+from treadle.launch.plan.sizes import this_machine
 from treadle.launch.roles import Roles
 from treadle.model.policy import Policy
+from treadle.system.threads import Background
 from treadle.trainer.torch.rank import TrainerRank
 
 

@@ -8,38 +8,37 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from treadle.chat.codec import Codec
 from treadle.chat.conversation import Conversation
 from treadle.chat.replies import format_of
+from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config import Config
-from treadle.config.agents import GatewayConfig
-from treadle.devices.threads import Background
+from treadle.config.rollout import GatewayConfig
 from treadle.errors import InputError
 from treadle.model.source import ModelSource
 from treadle.protocols import Engine, Environment, Grader, Sessions
 from treadle.records import Service
 from treadle.rollout.agents.environment import AgentEnvironment
 from treadle.rollout.agents.pool import AgentPool
+from treadle.system.threads import Background
 
 KEY = "TREADLE_API_KEY"
 
 
 @dataclass(frozen=True)
-class Front:
+class GatewaySetup:
     """What the gateway needs, checked before any weights load. Its socket outlives a restart of the workers."""
 
     config: Config
     source: ModelSource
-    codec: Codec
+    codec: ChatTokenizer
     longest: int
     listener: socket.socket
 
     def start(
         self, engine: Engine, services: Callable[[], Sequence[Service]], background: Background, stack: ExitStack
     ) -> Sessions:
-        from treadle.gateway.app import Routes
+        from treadle.gateway.app import Gateway, Routes
         from treadle.gateway.completions import Completions
-        from treadle.gateway.server import Gateway
 
         config, source, settings = self.config, self.source, self.config.gateway
         form = format_of(self.codec.template) if settings.tool_format == "auto" else settings.tool_format
@@ -62,8 +61,10 @@ class Front:
         return f"http://{host}:{port}"
 
 
-def check_front(config: Config, source: ModelSource, codec: Codec, context: int | None, stack: ExitStack) -> Front:
-    for name in ("fastapi", "uvicorn", *(("openai", "aiohttp") if config.door else ())):
+def check_gateway(
+    config: Config, source: ModelSource, codec: ChatTokenizer, context: int | None, stack: ExitStack
+) -> GatewaySetup:
+    for name in ("fastapi", "uvicorn", "prometheus_client", *(("openai", "aiohttp") if config.entry_point else ())):
         if importlib.util.find_spec(name) is None:
             raise InputError(
                 f"The gateway needs {name}, which is not installed. Install Treadle with its `agents` extra."
@@ -71,17 +72,17 @@ def check_front(config: Config, source: ModelSource, codec: Codec, context: int 
     if config.tools and config.gateway.tool_format == "auto" and not format_of(codec.template):
         raise InputError("tools: it is not known how this model writes tool calls. Set gateway.tool_format.")
     listener = stack.enter_context(_listen(config.gateway))
-    if config.door:
+    if config.entry_point:
         with closing(Background()) as background, closing(_pool(config)) as pool:
             background.run(pool.check())
-    return Front(
+    return GatewaySetup(
         config, source, codec, min(config.gateway.max_context, context or config.gateway.max_context), listener
     )
 
 
 def _pool(config: Config) -> AgentPool:
-    assert config.door is not None
-    return AgentPool(config.door, getattr(config, config.door), config.episode)
+    assert config.entry_point is not None
+    return AgentPool(config.entry_point, getattr(config, config.entry_point), config.episode)
 
 
 def _listen(settings: GatewayConfig) -> socket.socket:

@@ -12,27 +12,24 @@ from typing import Any, Literal
 
 import torch
 
-from treadle.cluster.connection import Cluster
-from treadle.cluster.pool import Pool
-from treadle.cluster.workers import WorkerGroup
 from treadle.config import Config
-from treadle.engines.fleet import Fleet
-from treadle.engines.handover import Handover
 from treadle.engines.replica import Replica
+from treadle.engines.router import ReplicaRouter
 from treadle.engines.shared import NoEngine
-from treadle.engines.sync import Sync, Syncing
 from treadle.launch import servers
 from treadle.launch.inputs import Inputs
-from treadle.launch.plan.machine import Machine, this_machine
 from treadle.launch.plan.planning import fit, settings
+from treadle.launch.plan.sizes import Machine, this_machine
 from treadle.launch.roles import Roles
 from treadle.runs.folder import RunFolder
-from treadle.runs.restarts import Restarts
+from treadle.runtime.ray import Cluster, Pool
+from treadle.runtime.workers import Restarts, WorkerGroup
+from treadle.trainer.client import RemoteLearner, RemoteScorer, RemoteState
 from treadle.trainer.megatron import start as megatron
-from treadle.trainer.remote import RemoteLearner, RemoteScorer, RemoteState
-from treadle.trainer.torch.rank import start_rank
-from treadle.trainer.torch.teacher import TeacherReplica
-from treadle.weights.channels import Route
+from treadle.trainer.torch.rank import TeacherReplica, start_rank
+from treadle.weight_sync.channels import TransferSettings
+from treadle.weight_sync.remote import RemoteSync
+from treadle.weight_sync.transfer import BucketTransfer, Transfer
 
 _WORKERS: dict[str, Callable[..., Any]] = {"train": start_rank, "rollout": Replica, "teacher": TeacherReplica}
 
@@ -62,13 +59,13 @@ def start_roles(config: Config, inputs: Inputs, folder: RunFolder, restarts: Res
         trainer.call("sleep")
     engines.ready()
     route = _route(config, facts["device"], buckets)
-    connect: Callable[[], Syncing] = functools.partial(Sync, trainer, engines, route)
+    connect: Callable[[], Transfer] = functools.partial(BucketTransfer, trainer, engines, route)
     if "rollout" in config.servers:
         connect = servers.syncing(config, inputs.source, inputs.first.ids, trainer, engines, route)
-    handover = Handover(trainer, engines, connect, config.sleep_level, restarts)
+    handover = RemoteSync(trainer, engines, connect, config.sleep_level, restarts)
     stack.callback(handover.close)
     return replace(
-        roles, engine=Fleet(engines, handover.mend), transport=handover, facts=facts | {"sync": route.channel}
+        roles, engine=ReplicaRouter(engines, handover.mend), transport=handover, facts=facts | {"sync": route.channel}
     )
 
 
@@ -127,7 +124,7 @@ def backend_of(config: Config, name: str) -> Literal["auto"] | None:
     return "auto" if name == "train" or (name not in config.servers and config.roles[name].tensor > 1) else None
 
 
-def _route(config: Config, device: str, folder: Path) -> Route:
+def _route(config: Config, device: str, folder: Path) -> TransferSettings:
     usual = "disk" if config.rollout.urls else "shared" if config.colocated else "broadcast"
     channel = usual if config.sync.transport == "auto" else config.sync.transport
-    return Route(channel, config.sync.bucket_bytes(device), folder, config.ray.timeout)
+    return TransferSettings(channel, config.sync.bucket_bytes(device), folder, config.ray.timeout)

@@ -1,8 +1,8 @@
 """Whether the run that a folder holds is the one that is being asked for. No weights are loaded to decide it."""
 
-from treadle.checkpoint.shelf import Shelf
+from treadle.checkpoint.store import CheckpointStore
 from treadle.config import Config, load_config
-from treadle.config.changes import changes
+from treadle.config.serialize import changes
 from treadle.errors import InputError
 from treadle.runs.folder import RunFolder
 
@@ -11,7 +11,7 @@ def check_resume(config: Config, steps: int, fingerprint: str, folder: RunFolder
     """Refuses to carry on a different run. Returns whether it has already finished."""
     facts, where = folder.facts(), config.output_dir
     finished = facts["steps"] if facts.get("finished") and (folder.path / "model").is_dir() else 0
-    checkpoint = Shelf(folder.path).newest(lambda checkpoint: checkpoint) if finished != steps else None
+    checkpoint = CheckpointStore(folder.path).newest(lambda checkpoint: checkpoint) if finished != steps else None
     if checkpoint:
         before, data = load_config(checkpoint.run["config"]), checkpoint.run["data"]
     elif (folder.path / "config.yaml").exists():

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.protocols import Learner, Replicas, Scorer, State, Transport
+from treadle.protocols import Learner, Replicas, Scorer, State, WeightSync
 
 
 @dataclass(frozen=True)
@@ -13,5 +13,5 @@ class Roles:
     state: State
     reference: Scorer | None
     teacher: Scorer | None
-    transport: Transport
+    transport: WeightSync
     facts: dict[str, Any]  # What was chosen for the run, beyond its config.

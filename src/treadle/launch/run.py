@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from typing import Any, Self
 
-from treadle.algorithms.measures import held_out_divergence
+from treadle.accelerator.device import release_memory
+from treadle.algorithms.metrics import held_out_divergence
 from treadle.config import Config, ConfigSource, load_config
-from treadle.devices.accelerator import release_memory
-from treadle.devices.threads import Background
 from treadle.errors import InputError, RunError
 from treadle.launch import embedded
+from treadle.launch.checks import as_teacher
 from treadle.launch.inputs import read_inputs
-from treadle.launch.models import as_teacher
 from treadle.launch.sampling import start_sampling
 from treadle.launch.training import Training
 from treadle.rollout.collector import Evaluation
@@ -19,8 +18,8 @@ from treadle.runs.display import Display
 from treadle.runs.folder import Result, RunFolder
 from treadle.runs.health import always_fails
 from treadle.runs.metrics import describe_eval
-from treadle.trainer.frozen import offloaded
-from treadle.trainer.scorer import BodyScorer
+from treadle.system.threads import Background
+from treadle.trainer.scorer import LocalScorer, offloaded
 from treadle.trainer.torch.rank import load_frozen
 
 
@@ -81,10 +80,10 @@ def evaluate(config: ConfigSource, overrides: Sequence[str] = ()) -> list[dict[s
         display, background = _display(stack), stack.enter_context(closing(Background()))
         inputs = read_inputs(config, stack, training=False)
         display.prompt(inputs.first, inputs.codec.verbatim(inputs.first.ids))
-        student = BodyScorer(body := load_frozen(config, config.model), config.sampling.temperature)
+        student = LocalScorer(backend := load_frozen(config, config.model), config.sampling.temperature)
         if config.teacher:
             student.teacher = offloaded(load_frozen(config, config.teacher.model), config.sampling.temperature)
-        if engine := embedded.start_engine(config, inputs, background, body.policy):
+        if engine := embedded.start_engine(config, inputs, background, backend.policy):
             engine.publish(0)
         stack.callback(background.cancel_all)
         sampler, _ = start_sampling(config, inputs, engine, background, stack)

@@ -5,12 +5,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from treadle.config import Config
-from treadle.devices.threads import Background
 from treadle.launch.inputs import Inputs
 from treadle.protocols import Environment, Replicas
-from treadle.rollout.collector import Collector
-from treadle.rollout.environments import SingleTurn
-from treadle.runs.services import Registry
+from treadle.rollout.collector import Collector, SingleTurn
+from treadle.runs.services import ServiceRegistry
+from treadle.system.threads import Background
 
 
 def start_sampling(
@@ -21,8 +20,8 @@ def start_sampling(
     stack: ExitStack,
     folder: Path | None = None,
     check: Callable[[], None] = lambda: None,
-) -> tuple[Collector | None, Registry]:
-    registry = Registry(engine, config.model, folder)
+) -> tuple[Collector | None, ServiceRegistry]:
+    registry = ServiceRegistry(engine, config.model, folder)
     background.start(registry.watch())
     if engine is None:
         return None, registry
@@ -30,7 +29,7 @@ def start_sampling(
     if inputs.front:
         gateway = inputs.front.start(engine, lambda: registry.services, background, stack)
         registry.gateway = gateway.url
-        if config.door:
+        if config.entry_point:
             environment = inputs.front.agents(gateway, inputs.grader, stack)
     return Collector(
         engine, environment, inputs.grader, background, config.seed, inputs.source.stop_ids, check

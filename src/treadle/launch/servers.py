@@ -4,24 +4,24 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from treadle.cluster.workers import WorkerGroup
 from treadle.config import Config
 from treadle.engines.servers.installed import check_client, check_installed
-from treadle.engines.sync import Syncing
 from treadle.model.loading import describe
 from treadle.model.source import ModelSource
 from treadle.records import Ids
-from treadle.trainer.remote import RemoteLearner
-from treadle.weights.channels import Route
+from treadle.runtime.workers import WorkerGroup
+from treadle.trainer.client import RemoteLearner
+from treadle.weight_sync.channels import TransferSettings
+from treadle.weight_sync.transfer import Transfer
 
 
 def check_servers(config: Config) -> None:
     for name, role in config.servers.items():
         check_client(name)
         from treadle.engines.servers.process import check_args
-        from treadle.engines.servers.server import DIALECTS
+        from treadle.engines.servers.server import SERVER_APIS
 
-        check_args(name, DIALECTS[role.engine], role.args)
+        check_args(name, SERVER_APIS[role.engine], role.args)
         if not role.urls and not config.joins_a_cluster:  # There, the engine may be on the other nodes alone.
             check_installed(name, role)
 
@@ -33,11 +33,16 @@ def worker(role: str) -> Callable[..., Any]:
 
 
 def syncing(
-    config: Config, source: ModelSource, prompt: Ids, trainer: WorkerGroup, engines: WorkerGroup, route: Route
-) -> Callable[[], Syncing]:
-    from treadle.engines.servers.sync import FolderSync, StagedSync, make_probe
+    config: Config,
+    source: ModelSource,
+    prompt: Ids,
+    trainer: WorkerGroup,
+    engines: WorkerGroup,
+    route: TransferSettings,
+) -> Callable[[], Transfer]:
+    from treadle.weight_sync.transfer import FolderTransfer, StagedTransfer, make_probe
 
     probe = make_probe(learner := RemoteLearner(trainer), prompt)
     if config.rollout.urls:
-        return functools.partial(FolderSync, learner, engines, route.folder / "model", describe(source), probe)
-    return functools.partial(StagedSync, trainer, engines, route, probe)
+        return functools.partial(FolderTransfer, learner, engines, route.folder / "model", describe(source), probe)
+    return functools.partial(StagedTransfer, trainer, engines, route, probe)

@@ -8,29 +8,29 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
-from treadle.chat.codec import Codec
-from treadle.cluster.connection import Cluster
+from treadle.accelerator.device import pick_dtype, prepare_device
+from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config import Config, load_config
-from treadle.devices.accelerator import pick_dtype, prepare_device
-from treadle.devices.threads import Background
 from treadle.engines.builtin.engine import BuiltinEngine
-from treadle.engines.fleet import Fleet
 from treadle.engines.replica import Replica
+from treadle.engines.router import ReplicaRouter
 from treadle.engines.shared import SharedEngine
 from treadle.errors import InputError, Preempted, WorkerLost
 from treadle.launch import servers
-from treadle.launch.data import usable_context
-from treadle.launch.degrees import check_engine
+from treadle.launch.checks import check_engine
 from treadle.launch.export import export
-from treadle.launch.gateway import Front, check_front
+from treadle.launch.gateway import GatewaySetup, check_gateway
+from treadle.launch.inputs import usable_context
 from treadle.launch.on_ray import backend_of
 from treadle.model.loading import load_policy
 from treadle.model.source import find_model
 from treadle.protocols import Replicas
 from treadle.runs.display import Display
-from treadle.runs.preemption import Preemption
-from treadle.runs.restarts import Restarts
-from treadle.runs.services import Registry
+from treadle.runs.services import ServiceRegistry
+from treadle.runtime.ray import Cluster
+from treadle.runtime.workers import Restarts
+from treadle.system.preemption import Preemption
+from treadle.system.threads import Background
 
 _SERVING_KEYS = (
     "gateway",
@@ -54,12 +54,14 @@ def serve(name: str, overrides: Sequence[str]) -> None:
         servers.check_servers(config)
         check_engine(config, source)
         shown = config.model_copy(update={"model": name})
-        front = check_front(shown, source, Codec(source.tokenizer, config.data), usable_context(config, source), stack)
+        front = check_gateway(
+            shown, source, ChatTokenizer(source.tokenizer, config.data), usable_context(config, source), stack
+        )
         background = stack.enter_context(closing(Background()))
         alone = not config.servers and config.rollout.workers == 1 and config.ray.address is None
         engine = _in_this_process(config, front, background) if alone else _on_ray(config, front, stack)
         stack.callback(background.cancel_all)
-        registry = Registry(engine, name, None)
+        registry = ServiceRegistry(engine, name, None)
         background.start(registry.watch())
         url = front.start(engine, lambda: registry.services, background, stack).url
         with (preemption := Preemption("Stopping.")).listening(), suppress(Preempted):
@@ -90,7 +92,7 @@ def _configure(name: str, overrides: Sequence[str], scratch: Path) -> Config:
     return load_config(values, overrides)
 
 
-def _in_this_process(config: Config, front: Front, background: Background) -> Replicas:
+def _in_this_process(config: Config, front: GatewaySetup, background: Background) -> Replicas:
     policy = load_policy(front.source, pick_dtype(config.precision, device := prepare_device()), device)
     engine = SharedEngine(
         BuiltinEngine(policy, front.codec.verbatim, config.rollout, front.longest, background), background
@@ -99,7 +101,7 @@ def _in_this_process(config: Config, front: Front, background: Background) -> Re
     return engine
 
 
-def _on_ray(config: Config, front: Front, stack: ExitStack) -> Replicas:
+def _on_ray(config: Config, front: GatewaySetup, stack: ExitStack) -> Replicas:
     role, restarts = config.rollout, Restarts(config.recovery.restarts)
     cluster = stack.enter_context(Cluster(config.ray.address, device=config.ray.device, wait=config.ray.wait))
     pool = cluster.reserve(role.workers, None if role.nodes == "auto" else role.nodes, "rollout", cpu=bool(role.urls))
@@ -118,4 +120,4 @@ def _on_ray(config: Config, front: Front, stack: ExitStack) -> Replicas:
         engines.replace(sorted(rank for _, rank in lost.lost))
         engines.ready().call("resume", 0)
 
-    return Fleet(engines, mend)
+    return ReplicaRouter(engines, mend)

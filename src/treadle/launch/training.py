@@ -4,15 +4,14 @@ from contextlib import ExitStack, closing
 from importlib.metadata import version
 
 from treadle.algorithms.models import Models
-from treadle.checkpoint.keeper import Contents, Keeper
-from treadle.checkpoint.shelf import Shelf
+from treadle.checkpoint.manager import CheckpointManager, Contents
+from treadle.checkpoint.store import CheckpointStore
 from treadle.config import Config
-from treadle.config.changes import resolved
-from treadle.devices.threads import Background
+from treadle.config.serialize import resolved
 from treadle.errors import OutOfMemory, Preempted, WorkerLost
 from treadle.launch import embedded, on_ray
+from treadle.launch.checks import as_teacher
 from treadle.launch.inputs import Inputs
-from treadle.launch.models import as_teacher
 from treadle.launch.plan.settling import changed
 from treadle.launch.resume import check_resume
 from treadle.launch.roles import Roles
@@ -20,13 +19,13 @@ from treadle.launch.sampling import start_sampling
 from treadle.loop import Loop
 from treadle.model.loading import describe
 from treadle.rollout.collector import Evaluation
-from treadle.rollout.draws import Draws
-from treadle.rollout.steps import Rollout
+from treadle.rollout.steps import Draws, Rollout
 from treadle.runs.display import Display
 from treadle.runs.folder import Result, RunFolder
-from treadle.runs.preemption import Preemption
 from treadle.runs.recorder import Recorder
-from treadle.runs.restarts import Restarts
+from treadle.runtime.workers import Restarts
+from treadle.system.preemption import Preemption
+from treadle.system.threads import Background
 
 
 class Training:
@@ -109,7 +108,7 @@ class Training:
         versions = {name: version(name) for name in ("treadle", "torch", "transformers")}
         facts = {"steps": inputs.data.steps, "data": self._train.fingerprint, **roles.facts, "versions": versions}
         run = {"config": resolved(config), "backend": config.train.backend, "base": config.portable.model, **facts}
-        contents, shelf = Contents(run, describe(inputs.source)), Shelf(folder.path)
+        contents, store = Contents(run, describe(inputs.source)), CheckpointStore(folder.path)
         sampler, registry = start_sampling(
             config, inputs, roles.engine, background, self._stack, folder.path, self._preemption.check
         )
@@ -136,7 +135,9 @@ class Training:
             algorithm=inputs.algorithm,
             models=Models(roles.learner, roles.reference, teacher),
             transport=roles.transport,
-            checkpoints=Keeper(config.checkpoint, config.recovery.silence, shelf, roles.state, contents, folder.logs),
+            checkpoints=CheckpointManager(
+                config.checkpoint, config.recovery.silence, store, roles.state, contents, folder.logs
+            ),
             record=Recorder(config, facts, descriptions, inputs.codec, folder, self._display),
         )
 

@@ -1,4 +1,4 @@
-"""Context parallelism: each rank holds a run of a pack's tokens, and for attention trades it for some heads of all.
+"""Context parallelism (Ulysses): each rank holds some of the tokens, and attends to all of them for some heads.
 
 So any plan works unchanged. Shapes: T tokens, C ranks, H heads, D their width, P (source, target) pairs.
 """
@@ -15,44 +15,44 @@ from torch import Tensor
 
 from treadle.accelerator.transfers import upload
 from treadle.model.attention import Layer, Plan
-from treadle.records import Branch, Forest
+from treadle.records import Branch, PackedBatch
 
 
 @dataclass(frozen=True)
-class Context:
+class ContextParallel:
     group: Any = None
     rank: int = 0
     size: int = 1
     multiple: int = 1  # What each rank's number of tokens must be a multiple of.
 
-    def padded(self, forest: Forest) -> Forest:
+    def padded(self, packed: PackedBatch) -> PackedBatch:
         """With one more branch, which predicts nothing."""
-        if not (extra := -(count := len(forest.tokens)) % (self.size * self.multiple)):
-            return forest
+        if not (extra := -(count := len(packed.tokens)) % (self.size * self.multiple)):
+            return packed
         grown: dict[str, Any] = {
-            name: _repeat_first(getattr(forest, name), extra) for name in ("tokens", "positions", "experts")
+            name: _repeat_first(getattr(packed, name), extra) for name in ("tokens", "positions", "experts")
         }
-        return replace(forest, branches=(*forest.branches, Branch(extra, count + np.arange(extra))), **grown)
+        return replace(packed, branches=(*packed.branches, Branch(extra, count + np.arange(extra))), **grown)
 
-    def own(self, forest: Forest) -> slice:
-        """This rank's tokens of a padded forest."""
-        each = len(forest.tokens) // self.size
+    def own(self, packed: PackedBatch) -> slice:
+        """This rank's tokens of a padded micro-batch."""
+        each = len(packed.tokens) // self.size
         return slice(self.rank * each, (self.rank + 1) * each)
 
-    def pairs(self, forest: Forest) -> NDArray[np.int64]:
+    def pairs(self, packed: PackedBatch) -> NDArray[np.int64]:
         """Those whose sources this rank has."""
-        own = self.own(forest)
-        return np.flatnonzero((own.start <= forest.sources) & (forest.sources < own.stop))
+        own = self.own(packed)
+        return np.flatnonzero((own.start <= packed.sources) & (packed.sources < own.stop))
 
     def plan(self, plan: Plan) -> Plan:
-        return plan if self.size == 1 else _TradingPlan(plan, self)
+        return plan if self.size == 1 else _UlyssesPlan(plan, self)
 
-    def join(self, values: Tensor, forest: Forest) -> Tensor:
+    def join(self, values: Tensor, packed: PackedBatch) -> Tensor:
         """A value for each of this rank's pairs gives one for each of all P. The gradient is that of its own alone."""
         if self.size == 1:
             return values
-        pairs = upload(self.pairs(forest), values.device)
-        ours = values.new_zeros(len(forest.sources), *values.shape[1:]).index_copy(0, pairs, values)
+        pairs = upload(self.pairs(packed), values.device)
+        ours = values.new_zeros(len(packed.sources), *values.shape[1:]).index_copy(0, pairs, values)
         dist.all_reduce(all := ours.detach().clone(), group=self.group)
         return all + (ours - ours.detach())
 
@@ -66,7 +66,7 @@ class Context:
         return values
 
 
-WHOLE = Context()
+NO_CONTEXT_PARALLEL = ContextParallel()
 
 
 def _repeat_first(values: NDArray[Any] | None, count: int) -> NDArray[Any] | None:
@@ -74,9 +74,9 @@ def _repeat_first(values: NDArray[Any] | None, count: int) -> NDArray[Any] | Non
 
 
 @dataclass(frozen=True)
-class _TradingPlan:
+class _UlyssesPlan:
     plan: Plan
-    context: Context
+    context: ContextParallel
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         size, group = self.context.size, self.context.group
@@ -86,14 +86,15 @@ class _TradingPlan:
             layer = replace(layer, sinks=layer.sinks.chunk(size)[self.context.rank])
         # [T/C, H, D] to [C, T/C, H/C, D], which the trade makes [T, H/C, D].
         traded = (
-            _Trade.apply(it.unflatten(1, (size, -1)).transpose(0, 1), group).flatten(0, 1) for it in (query, key, value)
+            _AllToAll.apply(it.unflatten(1, (size, -1)).transpose(0, 1), group).flatten(0, 1)
+            for it in (query, key, value)
         )
         query, key, value = traded
         output = self.plan.attend(query, key, value, layer).unflatten(0, (size, -1))
-        return _Trade.apply(output, group).transpose(0, 1).flatten(1, 2)
+        return _AllToAll.apply(output, group).transpose(0, 1).flatten(1, 2)
 
 
-class _Trade(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     """An all-to-all over the first dimension, which is its own transpose."""
 
     @staticmethod
@@ -104,4 +105,4 @@ class _Trade(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Trade.apply(grad, ctx.group), None
+        return _AllToAll.apply(grad, ctx.group), None

@@ -4,8 +4,8 @@ A decoding pass moves few activations, so it pays for each launch: these cut a Q
 modules stay transformers' own, and outside `in_use` are unchanged. Each kind is first compared with what it replaces.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import Tensor
 from treadle.accelerator.choice import Results, noise, trusted
 from treadle.accelerator.kernels import layers
 from treadle.accelerator.kernels.grouped_matmul import Routes, grouped_matmul
+from treadle.compat.torch import is_wrapped, replacing_forwards
 from treadle.compat.transformers import apply_gate, are_gated_experts
 from treadle.model.attention import Layer, Plan
 from treadle.model.policy import Policy
@@ -33,8 +34,8 @@ class Fusion:
         self._forwards: Replacements = []
         if policy.split:  # Tensor parallelism has wrapped those modules, and their weights are sharded.
             return
-        modules = [it for it in policy.modules() if "forward" not in vars(it)]  # Others have been wrapped already.
-        attentions, seen = _of_kind(modules, "Attention"), policy.abilities.attention
+        modules = [it for it in policy.modules() if not is_wrapped(it)]
+        attentions, seen = _of_kind(modules, "Attention"), policy.capabilities.attention
         layered = zip(attentions, seen, strict=True) if len(attentions) == len(seen) else ()
         mlps = [it for it in _of_kind(modules, "MLP") if type(getattr(it, "act_fn", None)).__name__ in _IS_GELU]
         kinds: dict[str, tuple[Replacements, Callable[..., Tensor]]] = {
@@ -53,15 +54,8 @@ class Fusion:
             if replacements and trusted(name, policy.dtype, partial(_compared, replacements, run)):
                 self._forwards += replacements
 
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
-        for module, forward in self._forwards:
-            module.forward = forward
-        try:
-            yield
-        finally:
-            for module, _ in self._forwards:
-                del module.forward
+    def in_use(self) -> AbstractContextManager[None]:
+        return replacing_forwards(self._forwards)
 
     def _noise(self, *shape: int) -> Tensor:
         return noise(*shape, like=self._like)

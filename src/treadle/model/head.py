@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.accelerator.choice import Results, noise, trusted, use_triton
-from treadle.devices.accelerator import tile_elements
-from treadle.devices.matmul import product
+from treadle.accelerator.device import tile_elements
+from treadle.accelerator.matmul import product
 from treadle.records import Scores
 
 MIN_SLICE = 256
@@ -58,7 +58,7 @@ class Head:
         return logits if self.temperature == 1 else logits.div_(self.temperature)
 
     def score(
-        self, hidden: Tensor, targets: Tensor, ids: Tensor | None = None, teacher: "Target | None" = None
+        self, hidden: Tensor, targets: Tensor, ids: Tensor | None = None, teacher: "TeacherDistribution | None" = None
     ) -> Scores[Tensor]:
         """`ids` is [P, K]."""
         hidden = hidden if self.weight is None else hidden.to(self.weight.dtype)
@@ -73,7 +73,7 @@ class Head:
         return Scores(logprobs[:, 0], entropy, at_ids=at_ids, divergence=divergence if teacher else None)
 
     @torch.no_grad()
-    def likeliest(self, hidden: Tensor, count: int) -> Tensor:
+    def top_k(self, hidden: Tensor, count: int) -> Tensor:
         """[P, count] ids."""
         best, ids = hidden.new_zeros(len(hidden), 0, dtype=torch.float32), hidden.new_zeros(len(hidden), 0).long()
         for part in self.slices(hidden):
@@ -127,7 +127,7 @@ class Head:
         return replace(self, weight=weight, bias=bias, vocabulary=None)
 
 
-class Target:
+class TeacherDistribution:
     """A teacher's distribution at each of P tokens, and how a student's is compared with it."""
 
     def __init__(self, head: Head, hidden: Tensor, terms: Callable[[Tensor, Tensor], Tensor]) -> None:
@@ -160,7 +160,7 @@ class _Score(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Any, bias: Any, ids: Tensor, head: Head, teacher: Target | None
+        ctx: Any, hidden: Tensor, weight: Any, bias: Any, ids: Tensor, head: Head, teacher: TeacherDistribution | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         chosen = torch.zeros(ids.shape, device=hidden.device)
         normalisers, means = [], []  # For each slice: its log-sum-exp, and its mean logit under its own softmax.

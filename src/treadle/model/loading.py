@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.dynamic_module_utils import custom_object_save
 
-from treadle.devices.matmul import use_fastest
+from treadle.accelerator.matmul import use_fastest
 from treadle.errors import InputError, summary
 from treadle.model.policy import Policy
 from treadle.model.probe import probe

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from treadle.compat.transformers import routers
 from treadle.config.roles import LoraConfig
 from treadle.errors import InputError, suggest
-from treadle.model.routing import routers
 
 _NAME = "default"
 _PREFIX = "base_model.model."

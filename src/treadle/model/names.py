@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from treadle.devices.offload import local
+from treadle.accelerator.offload import local
+from treadle.compat.torch import corner
 from treadle.model.lora import is_adapter, stored_name
-from treadle.model.parallel import corner
 
 Geometry = tuple[tuple[int, ...], tuple[int, ...], int]  # Shape, strides and offset.
 Box = tuple[tuple[int, ...], Tensor]  # Where it starts, and a view of it.

@@ -22,7 +22,7 @@ class SeenAttention:
 
 
 @dataclass(frozen=True)
-class Abilities:
+class Capabilities:
     """Which shortcuts give this model's stock results. `probe` finds out."""
 
     head: tuple[float, float | None] | None = None  # The scale and soft cap of a head that is one linear layer.
@@ -36,10 +36,10 @@ class Abilities:
 
 
 class Policy(nn.Module):
-    def __init__(self, model: Any, abilities: Abilities, dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, capabilities: Capabilities, dtype: torch.dtype) -> None:
         super().__init__()
         self.model = model
-        self.abilities = abilities
+        self.capabilities = capabilities
         self.dtype = dtype  # Of the computation. A sharded model stores its parameters in another.
         self.routing: Routing | None = None  # Only for router replay.
 
@@ -54,10 +54,10 @@ class Policy(nn.Module):
 
     @property
     def head(self) -> Head:
-        if self.abilities.head is None:
+        if self.capabilities.head is None:
             return Head(None)
         linear = self.model.get_output_embeddings()
-        return Head(linear.weight, linear.bias, *self.abilities.head)
+        return Head(linear.weight, linear.bias, *self.capabilities.head)
 
     def packed(self, tokens: Tensor, positions: Tensor, plan: Plan) -> Tensor:
         """The hidden states of a flat pack of tokens."""
@@ -65,7 +65,7 @@ class Policy(nn.Module):
 
     def run(self, tokens: Tensor, **options: Any) -> tuple[Tensor, Any]:
         """The stock forward pass. Returns what it would have given its head, and its cache."""
-        if self.abilities.head is None:
+        if self.capabilities.head is None:
             output = self.model(input_ids=tokens, **options)
             return output.logits, output.get("cache")
         taken: list[Tensor] = []

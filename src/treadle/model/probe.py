@@ -13,10 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treadle.compat.transformers import attention_implementation
 from treadle.errors import InputError, summary
 from treadle.model import attention
 from treadle.model.attention import Layer, TreePlan
-from treadle.model.policy import Abilities, Policy, SeenAttention
+from treadle.model.policy import Capabilities, Policy, SeenAttention
 from treadle.records import Branch
 
 log = logging.getLogger(__name__)
@@ -32,12 +33,12 @@ class _Test:
     stock: Tensor  # Their logits.
     recover: Callable[[], None]
 
-    def policy(self, abilities: Abilities) -> Policy:
-        return Policy(self.model, abilities, self.dtype)
+    def policy(self, capabilities: Capabilities) -> Policy:
+        return Policy(self.model, capabilities, self.dtype)
 
-    def fault(self, abilities: Abilities, shortcut: Callable[[Policy], Tensor], stock: Tensor) -> str | None:
+    def fault(self, capabilities: Capabilities, shortcut: Callable[[Policy], Tensor], stock: Tensor) -> str | None:
         """`shortcut` gives hidden states. What is wrong with it, if anything, reads on from "because it"."""
-        policy, stock = self.policy(abilities), stock.flatten(0, -2)
+        policy, stock = self.policy(capabilities), stock.flatten(0, -2)
         try:
             hidden = shortcut(policy).flatten(0, -2)
             error = (policy.head.logits(hidden) - stock).norm(dim=1) / stock.norm(dim=1)
@@ -53,7 +54,7 @@ class _Test:
 
 
 @torch.no_grad()
-def probe(model: Any, dtype: torch.dtype, recover: Callable[[], None] = lambda: None) -> Abilities:
+def probe(model: Any, dtype: torch.dtype, recover: Callable[[], None] = lambda: None) -> Capabilities:
     """Leaves the model set to our attention function exactly when it is on the fast path.
 
     `recover` is called after a forward pass that raised, for a sharded model to drop what it had gathered.
@@ -63,17 +64,17 @@ def probe(model: Any, dtype: torch.dtype, recover: Callable[[], None] = lambda: 
     rows[:, :PREFIX] = rows[0, :PREFIX]
     rows = rows.to(model.device)
     test = _Test(model, dtype, rows, model(input_ids=rows, use_cache=False).logits.float(), recover)
-    abilities = Abilities(head=_head_form(test))
-    stock_attention = model.config._attn_implementation
+    capabilities = Capabilities(head=_head_form(test))
+    stock_attention = attention_implementation(model)
     plan = _WatchedPlan(model.device)
-    obstacle = _declared_obstacle(model) or _observed_obstacle(test, abilities, plan)
+    obstacle = _declared_obstacle(model) or _observed_obstacle(test, capabilities, plan)
     if obstacle is None:
-        return replace(abilities, attention=tuple(plan.seen))
+        return replace(capabilities, attention=tuple(plan.seen))
     log.warning(f"{model.config.model_type} takes the plain path, which is correct but slower, because {obstacle}.")
     model.set_attn_implementation(stock_attention)
-    if fault := test.fault(abilities, lambda policy: _decode(policy, rows), test.stock[:, PREFIX:]):
+    if fault := test.fault(capabilities, lambda policy: _decode(policy, rows), test.stock[:, PREFIX:]):
         log.warning(f"{model.config.model_type} reads every token again for each new one, because its cache {fault}.")
-    return replace(abilities, stock_cache=not fault)
+    return replace(capabilities, stock_cache=not fault)
 
 
 def _head_form(test: _Test) -> tuple[float, float | None] | None:
@@ -85,7 +86,9 @@ def _head_form(test: _Test) -> tuple[float, float | None] | None:
     caps = [cap for name in ("final_logit_softcapping", "logits_soft_cap") if (cap := getattr(config, name, None))]
     forms = itertools.product([*factors, *(1 / factor for factor in factors), 1.0], [*caps, None])
     for form in forms if isinstance(test.model.get_output_embeddings(), torch.nn.Linear) else ():
-        fault = test.fault(Abilities(head=form), lambda policy: policy.run(test.rows, use_cache=False)[0], test.stock)
+        fault = test.fault(
+            Capabilities(head=form), lambda policy: policy.run(test.rows, use_cache=False)[0], test.stock
+        )
         if not fault:
             return form
     log.warning(
@@ -118,13 +121,13 @@ class _WatchedPlan(TreePlan):
         return super().attend(query, key, value, layer)
 
 
-def _observed_obstacle(test: _Test, abilities: Abilities, plan: _WatchedPlan) -> str | None:
+def _observed_obstacle(test: _Test, capabilities: Capabilities, plan: _WatchedPlan) -> str | None:
     def pack(by_row: Tensor) -> Tensor:
         return torch.cat([by_row[0, :PREFIX], by_row[:, PREFIX:].flatten(0, 1)])
 
     tokens, positions = pack(test.rows), pack(torch.arange(LENGTH, device=test.rows.device).expand(ROWS, -1))
     test.model.set_attn_implementation(attention.NAME)
-    if fault := test.fault(abilities, lambda policy: policy.packed(tokens, positions, plan), pack(test.stock)):
+    if fault := test.fault(capabilities, lambda policy: policy.packed(tokens, positions, plan), pack(test.stock)):
         return f"a pack of samples {fault}"
     if not plan.seen:
         return "it never calls the attention function"

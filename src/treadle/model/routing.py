@@ -17,15 +17,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from treadle.compat.torch import wrap_forward
+from treadle.compat.transformers import routers
 from treadle.errors import InputError
-
-
-def routers(model: nn.Module) -> list[Any]:
-    return [
-        module
-        for module in model.modules()
-        if type(module).__name__.endswith(("Router", "Gating")) and hasattr(module, "top_k")
-    ]
 
 
 def routed_layers(model: nn.Module) -> list[int]:
@@ -56,7 +50,7 @@ class Routing:
         self.choices: Choices | None = None
         self._routers, self._top_k = by_layer, top_k
         for layer, router in by_layer.items():
-            router.forward = functools.partial(self._route, layer, router.forward)
+            wrap_forward(router, functools.partial(self._route, layer))
 
     @classmethod
     def of(cls, model: nn.Module) -> "Routing":

@@ -12,8 +12,10 @@ from transformers import (
     AutoConfig,
     AutoTokenizer,
     GenerationConfig,
+    PreTrainedConfig,
     PreTrainedTokenizerFast,
 )
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from treadle.errors import InputError, summary
 
@@ -70,10 +72,16 @@ def _load(kind: Any, name: str, trust_remote_code: bool) -> Any:
     try:
         return kind.from_pretrained(name, trust_remote_code=trust_remote_code)
     except Exception as error:  # The hub, the JSON parser and each tokenizer raise their own kinds.
-        if "trust_remote_code" in str(error):
+        if not trust_remote_code and _has_own_code(name):
             raise InputError(f"model: {name} runs code of its own. If you trust it, set trust_remote_code.") from None
         what = "a model that can be read" if Path(name).exists() else "a folder, or a model that the hub serves"
         raise InputError(f"model: `{name}` is not {what}. {summary(error)}") from None
+
+
+def _has_own_code(name: str) -> bool:
+    with contextlib.suppress(Exception):  # Then it cannot be read at all, which the caller reports.
+        return "auto_map" in PreTrainedConfig.get_config_dict(name)[0] or "auto_map" in get_tokenizer_config(name)
+    return False
 
 
 def _estimator() -> Any:

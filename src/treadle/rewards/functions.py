@@ -2,17 +2,20 @@
 
 import asyncio
 import inspect
+import json
 import math
+import os
 import re
+import urllib.error
+import urllib.request
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from treadle.devices.imports import find
+from treadle.compat import swift
 from treadle.errors import InputError, suggest
-from treadle.rewards import swift
-from treadle.rewards.remote import Remote
-from treadle.rewards.styles import Call, Options, Score, style_of
+from treadle.rewards.styles import RewardCall, RewardOptions, Score, style_of
+from treadle.system.imports import find
 
 BUILT_IN = {
     "cosine": "treadle.rewards.maths:cosine",
@@ -26,10 +29,10 @@ BUILT_IN = {
 
 
 class RewardFunction:
-    def __init__(self, name: str | Callable[..., Any], options: Options) -> None:
+    def __init__(self, name: str | Callable[..., Any], options: RewardOptions) -> None:
         function = _find(name) if isinstance(name, str) else name
         if inspect.isclass(function):
-            function, options = _built(function, options.args), Options({}, options.key, options.completions)
+            function, options = _built(function, options.args), RewardOptions({}, options.key, options.completions)
         self._key = options.key
         self._style = style_of(function, options)
         self._runner = asyncio.Runner()  # One loop for all calls, so that a function can keep a client open.
@@ -40,7 +43,7 @@ class RewardFunction:
             except (re.error, TypeError) as error:
                 raise InputError(f"args.pattern is not a regular expression: {error}.") from None
 
-    def __call__(self, call: Call) -> list[Score]:
+    def __call__(self, call: RewardCall) -> list[Score]:
         result = self._style(call)
         if inspect.isawaitable(result):
             result = self._runner.get_loop().run_until_complete(result)
@@ -69,7 +72,7 @@ def _is_finite(value: Any) -> bool:
 
 def _find(name: str) -> Callable[..., Any]:
     if name.startswith(("http://", "https://")):
-        return Remote(name)
+        return HttpReward(name)
     place, _, attribute = (reference := BUILT_IN.get(name, name)).rpartition(":")
     if not place:
         raise InputError(f"there is no such built-in. {suggest(name, BUILT_IN)} Name your own as file.py:function.")
@@ -85,3 +88,29 @@ def _built(kind: Any, args: Mapping[str, Any]) -> Callable[..., Any]:
     if not callable(function := kind(args=SimpleNamespace(**args)) if takes_args else kind(**args)):
         raise InputError(f"`{kind.__name__}` is not a function, or a class with `__call__`.")
     return function
+
+
+KEY = "TREADLE_REWARD_KEY"
+MAX_REPLY = 1 << 20
+
+
+class HttpReward:
+    def __init__(self, url: str) -> None:
+        if not re.fullmatch(r"https?://[^\s/@?#]+([/?]\S*)?", url):
+            raise InputError(f"a URL should be like http://host:8000/score. A key goes in {KEY}.")
+        if not re.fullmatch(r"[!-~]*", key := os.environ.get(KEY, "").strip()):
+            raise InputError(f"{KEY} has a space, or a character that is not ASCII.")
+        self._url = url
+        self._headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {key}"} if key else {})}
+        self._opener = urllib.request.OpenerDirector()  # It has no proxy, and no redirect can carry the key away.
+        self._opener.add_handler(urllib.request.HTTPHandler())
+        self._opener.add_handler(urllib.request.HTTPSHandler())
+
+    def __call__(self, prompt: str, completion: str, row: Any, answer: Any = None) -> Any:
+        body = {"prompt": prompt, "response": completion, "label": answer, "row": row}
+        request = urllib.request.Request(self._url, json.dumps(body).encode(), self._headers)
+        with self._opener.open(request) as response:
+            text = response.read(MAX_REPLY).decode(errors="replace")
+        if response.status != 200:
+            raise RuntimeError(f"{self._url} answered {response.status}: {text[:1000]}")
+        return json.loads(text)

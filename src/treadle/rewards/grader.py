@@ -6,18 +6,17 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from treadle.config.rewards import RewardConfig
+from treadle.config.rollout import RewardConfig
 from treadle.errors import InputError, RunError, suggest
 from treadle.records import Episode, Group, Prompt, Turn
 from treadle.rewards.pool import RewardPool
-from treadle.rewards.styles import Call, Score, Signature, select
-from treadle.rewards.values import Decoder, columns_of, values_of
+from treadle.rewards.styles import Detokenizer, RewardCall, Score, Signature, columns_of, select, values_of
 
 log = logging.getLogger(__name__)
 
 
 class RewardGrader:
-    def __init__(self, rewards: Sequence[RewardConfig], decoder: Decoder, max_tokens: int, steps: int = 0) -> None:
+    def __init__(self, rewards: Sequence[RewardConfig], decoder: Detokenizer, max_tokens: int, steps: int = 0) -> None:
         self._max_tokens, self._steps = max_tokens, steps
         self._decoder = decoder
         self._rewards = dict(zip(_labels(rewards), rewards, strict=True))
@@ -73,7 +72,9 @@ class RewardGrader:
         step = min((version for it in played.values() for version in it.turns[0].versions[:1]), default=0)
         calls = [
             self._pools[label].call(
-                Call([select(values, self._signatures[label]) for values in samples], group.draw, step, self._steps)
+                RewardCall(
+                    [select(values, self._signatures[label]) for values in samples], group.draw, step, self._steps
+                )
             )
             for label in labels
         ]

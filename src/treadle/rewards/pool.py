@@ -11,11 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import Pipe
 from typing import Any
 
-from treadle.config.rewards import RewardConfig
-from treadle.devices.pickling import pickled
-from treadle.devices.processes import Child
+from treadle.config.rollout import RewardConfig
 from treadle.errors import InputError, summary
-from treadle.rewards.styles import Call, Options, Signature
+from treadle.rewards.styles import RewardCall, RewardOptions, Signature
+from treadle.system.imports import pickled
+from treadle.system.processes import Child
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class RewardPool:
     def __init__(self, config: RewardConfig) -> None:
         self._config = config
         try:
-            self._recipe = pickled((config.name, Options(config.args, config.key, config.completions)))
+            self._recipe = pickled((config.name, RewardOptions(config.args, config.key, config.completions)))
         except Exception as error:
             raise InputError(
                 f"The reward `{config.reference}` cannot be sent to a worker process ({summary(error)}). "
@@ -91,7 +91,7 @@ class RewardPool:
             self._idle.put(worker)
         return signature
 
-    async def call(self, call: Call) -> Reply:
+    async def call(self, call: RewardCall) -> Reply:
         """A score for each sample, or else what went wrong."""
         return await asyncio.wrap_future(self._threads.submit(self._call, call))
 
@@ -102,7 +102,7 @@ class RewardPool:
             while self._workers:
                 self._workers.pop().kill()
 
-    def _call(self, call: Call) -> Reply:
+    def _call(self, call: RewardCall) -> Reply:
         worker = self._idle.get()
         try:
             first_problem = None

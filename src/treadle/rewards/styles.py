@@ -1,15 +1,17 @@
-"""How each system calls a reward function. The names of its parameters tell them apart."""
+"""All that a reward can ask for, and how each system's functions are called. Their parameters tell them apart."""
 
 import enum
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 
+from treadle.compat import swift
 from treadle.errors import InputError, suggest
-from treadle.rewards import swift
-from treadle.rewards.values import columns_of
+from treadle.records import Prompt, Turn
+from treadle.rewards.text import reply_of
 
 Values = Mapping[str, Any]
 
@@ -19,7 +21,7 @@ _OF_A_BATCH |= {"log_extra", "is_truncated", "response_token_ids", "rollout_info
 
 
 @dataclass(frozen=True)
-class Options:
+class RewardOptions:
     """From the reward's config."""
 
     args: Mapping[str, Any]
@@ -37,7 +39,7 @@ class Signature:
 
 
 @dataclass(frozen=True)
-class Call:
+class RewardCall:
     samples: list[Values]  # One, or a group's.
     draw: int = 0
     step: int = 0  # How many the weights had been trained for.
@@ -54,10 +56,10 @@ class Score:
     parts: Mapping[str, float] = field(default_factory=dict)  # The other numbers that came with it.
 
 
-class ByName:
+class KeywordStyle:
     """One completion at a time: ours, and verl's."""
 
-    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+    def __init__(self, function: Callable[..., Any], options: RewardOptions) -> None:
         self._function, self._options = function, options
         self._args = {**getattr(function, "keywords", {}), **options.args}  # A column must not replace a partial's.
         parameters = inspect.signature(function).parameters.values()
@@ -70,7 +72,7 @@ class ByName:
         required = frozenset(p.name for p in named if p.default is p.empty)
         self.signature = Signature(required - set(self._args), None if takes_all else names - set(self._args))
 
-    def __call__(self, call: Call) -> Any:
+    def __call__(self, call: RewardCall) -> Any:
         return self._invoke(call.samples[0])
 
     def _invoke(self, values: Values) -> Any:
@@ -79,10 +81,10 @@ class ByName:
         return self._function(*positional, **keywords)
 
 
-class Batch(ByName):
+class BatchStyle(KeywordStyle):
     """A list for each name: TRL's, ms-swift's and verl's. Columns come as the file has them, even `answer`."""
 
-    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+    def __init__(self, function: Callable[..., Any], options: RewardOptions) -> None:
         super().__init__(function, options)
         self._own = self.signature
         self._first = next(iter(inspect.signature(function).parameters), "completions")
@@ -90,7 +92,7 @@ class Batch(ByName):
         given = _OF_A_BATCH | ({self._first} if self._swift else set())
         self.signature = Signature(self._own.required - given, None, batch=True)
 
-    def __call__(self, call: Call) -> Any:
+    def __call__(self, call: RewardCall) -> Any:
         samples = [self._sample(values, call.draw, number) for number, values in enumerate(call.samples)]
         lists = {name: [sample.get(name) for sample in samples] for name in {*samples[0], *self.signature.required}}
 
@@ -135,15 +137,15 @@ class Status(enum.StrEnum):
     COMPLETED, TRUNCATED, ABORTED = "completed", "truncated", "aborted"
 
 
-class Slime:
+class SlimeStyle:
     """`(args, sample)`, or `(args, samples)` for a group."""
 
-    def __init__(self, function: Callable[..., Any], options: Options, batch: bool) -> None:
+    def __init__(self, function: Callable[..., Any], options: RewardOptions, batch: bool) -> None:
         self._function = function
         self._args = SimpleNamespace(**{"reward_key": options.key, **options.args})
         self.signature = Signature(frozenset(), None, batch)
 
-    def __call__(self, call: Call) -> Any:
+    def __call__(self, call: RewardCall) -> Any:
         samples = [
             SimpleNamespace(
                 prompt=values["prompt"],
@@ -164,15 +166,51 @@ class Slime:
         return self._function(self._args, samples if self.signature.batch else samples[0])
 
 
-def style_of(function: Callable[..., Any], options: Options) -> ByName | Slime:
+def style_of(function: Callable[..., Any], options: RewardOptions) -> KeywordStyle | SlimeStyle:
     names = list(inspect.signature(function).parameters)
     if names[:2] in (["args", "sample"], ["args", "samples"]):
-        return Slime(function, options, batch=names[1] == "samples")
+        return SlimeStyle(function, options, batch=names[1] == "samples")
     batch = isinstance(function, swift.bases()) or {*_PLURALS, "prompts"} & set(names) or options.completions != "auto"
-    return Batch(function, options) if batch else ByName(function, options)
+    return BatchStyle(function, options) if batch else KeywordStyle(function, options)
 
 
 def select(values: Values, signature: Signature) -> dict[str, Any]:
     """A column that this row lacks is None."""
     wanted = values.keys() if signature.accepted is None else signature.accepted & values.keys()
     return {name: values.get(name) for name in {*wanted, *signature.required}}
+
+
+class Detokenizer(Protocol):
+    def verbatim(self, ids: Sequence[int]) -> str: ...
+
+    def text(self, ids: Sequence[int]) -> str: ...
+
+
+def values_of(prompt: Prompt, turns: Sequence[Turn], decoder: Detokenizer, max_tokens: int) -> dict[str, Any]:
+    """The row's columns, and over them our own names and verl's."""
+    last, row = turns[-1], prompt.row
+    rendered, completion = decoder.verbatim(last.context), decoder.text(last.ids)
+    given = row["reward_model"] if isinstance(row.get("reward_model"), dict) else {}
+    return {
+        "data_source": Path(prompt.file).stem,
+        "solution": prompt.answer,
+        **columns_of(row),
+        "row": row,
+        "messages": prompt.messages,
+        "prompt": rendered,
+        "prompt_ids": list(last.context),
+        "completion": completion,
+        "completion_ids": list(last.ids),
+        "reply": reply_of(rendered, completion),
+        "max_tokens": max_tokens,
+        "finish_reason": last.finish_reason,
+        "answer": prompt.answer,
+        "solution_str": completion,
+        "ground_truth": given.get("ground_truth", prompt.answer),
+        "extra_info": row.get("extra_info") or {},
+    }
+
+
+def columns_of(row: Any) -> dict[str, Any]:
+    """A spreadsheet's `Test Code` can also be asked for as `test_code`."""
+    return {"_".join(name.lower().split()): value for name, value in row.items()} | dict(row)

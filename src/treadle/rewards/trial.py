@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 
-from treadle.config.rewards import RewardConfig
+from treadle.config.rollout import RewardConfig
 from treadle.records import Episode, Group, Prompt, Turn
 from treadle.rewards.grader import RewardGrader
 

@@ -9,10 +9,10 @@ import sys
 import traceback
 from multiprocessing.connection import Connection
 
-from treadle.devices import imports
 from treadle.errors import InputError, summary
 from treadle.rewards import functions, styles
 from treadle.rewards.functions import RewardFunction
+from treadle.system import imports
 
 
 def serve(connection: Connection) -> None:

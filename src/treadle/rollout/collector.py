@@ -6,10 +6,10 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Se
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from treadle.config.schema import EvalConfig, SamplingConfig
-from treadle.devices.threads import Background
+from treadle.config.rollout import EvalConfig, SamplingConfig
 from treadle.protocols import Engine, Environment, Grader
 from treadle.records import Episode, Group, Prompt, Request, Turn
+from treadle.system.threads import Background
 
 Result = TypeVar("Result")
 
@@ -92,3 +92,14 @@ class Evaluation:
             # Prefixes left in the cache would change the rounding of what is sampled next.
             collector.background.run(collector.engine.flush())
             yield name, groups
+
+
+@dataclass(frozen=True)
+class SingleTurn:
+    """One completion, graded."""
+
+    engine: Engine
+    grader: Grader
+
+    async def __call__(self, prompt: Prompt, template: Request) -> Episode:
+        return await self.grader(prompt, Episode((await self.engine.generate(template.for_turn(0, prompt.ids)),)))

@@ -1,16 +1,45 @@
-"""The groups of each training step: sampled, with flat ones replaced and long ones penalised, or read from the data."""
+"""The groups of each training step: which prompts are drawn, and what is sampled or read for them."""
 
 import math
 import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from treadle.config.algorithm import AlgorithmConfig
-from treadle.config.schema import BatchConfig, SamplingConfig
-from treadle.records import Episode, Group, Sampled
+from treadle.config.rollout import BatchConfig, SamplingConfig
+from treadle.records import Episode, Group, Position, Prompt, Sampled
 from treadle.rollout.collector import Collector, responses
-from treadle.rollout.draws import Draws
+
+
+class Draws:
+    def __init__(self, prompt: Callable[[int], Prompt | None]) -> None:
+        """A draw that has no prompt is passed over."""
+        self._prompt = prompt
+        self.seek(Position())
+
+    def seek(self, position: Position) -> None:
+        """Draws that were pending are made again, before any new ones."""
+        self._cursor, self._again, self._pending = position.cursor, list(position.pending), set(position.pending)
+
+    @property
+    def position(self) -> Position:
+        return Position(self._cursor, tuple(sorted(self._pending)))
+
+    def take(self, count: int) -> list[tuple[int, Prompt]]:
+        taken: list[tuple[int, Prompt]] = []
+        while len(taken) < count:
+            if not self._again:
+                self._again.append(self._cursor)
+                self._cursor += 1
+            self._pending.discard(draw := self._again.pop(0))
+            if (prompt := self._prompt(draw)) is not None:
+                self._pending.add(draw)
+                taken.append((draw, prompt))
+        return taken
+
+    def trained(self, draws: Iterable[int]) -> None:
+        self._pending.difference_update(draws)
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from treadle.config import Config
-from treadle.config.changes import as_yaml
-from treadle.devices.files import replace_text, replacing, write_files
+from treadle.config.serialize import as_yaml
 from treadle.errors import InputError, RunError
 from treadle.runs import lock
 from treadle.runs.logs import Events, Logs
 from treadle.runs.trackers import Trackers
+from treadle.system.files import replace_text, replacing, write_files
 
 FORMAT = 1
 _HARMLESS = {".DS_Store", "lost+found", lock.NAME, ".run.json.draft", "logs", "services.json", ".services.json.draft"}

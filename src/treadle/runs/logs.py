@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from treadle.devices.files import flush
+from treadle.system.files import flush
 
 log = logging.getLogger(__name__)
 

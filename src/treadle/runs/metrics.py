@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from treadle.chat.codec import Codec
-from treadle.config.schema import EvalConfig
+from treadle.chat.tokenizer import ChatTokenizer
+from treadle.config.rollout import EvalConfig
 from treadle.records import Group, Turn
 
 
@@ -56,7 +56,7 @@ def pass_at(k: int, samples: int, passed: int) -> float:
 
 
 def transcripts(
-    groups: Sequence[Group], codec: Codec, advantages: Sequence[Sequence[float | None]] | None = None
+    groups: Sequence[Group], codec: ChatTokenizer, advantages: Sequence[Sequence[float | None]] | None = None
 ) -> Iterator[dict[str, Any]]:
     for index, group in enumerate(groups):
         for sample, episode in enumerate(group.episodes):
@@ -74,7 +74,7 @@ def transcripts(
             }
 
 
-def _transcript(turn: Turn, codec: Codec) -> dict[str, Any]:
+def _transcript(turn: Turn, codec: ChatTokenizer) -> dict[str, Any]:
     return {
         "prompt": codec.verbatim(turn.context),
         "completion": codec.text(turn.ids),

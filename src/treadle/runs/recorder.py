@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from treadle.chat.codec import Codec
+from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config import Config
 from treadle.records import Group, Outcome, Sampled
 from treadle.runs.display import Display
@@ -24,7 +24,7 @@ class Recorder:
         config: Config,
         facts: Mapping[str, Any],
         descriptions: Mapping[str, Mapping[str, bytes]],
-        codec: Codec,
+        codec: ChatTokenizer,
         folder: RunFolder,
         display: Display,
     ) -> None:

@@ -21,7 +21,7 @@ POLL_SECONDS = 0.5
 BEAT_SECONDS = 5  # The file is written at least this often, so that another node can tell that the run is alive.
 
 
-class Registry:
+class ServiceRegistry:
     def __init__(self, engine: Replicas | None, model: str, folder: Path | None) -> None:
         self.services: Sequence[Service] = ()
         self.gateway: str | None = None

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.config import Config
-from treadle.config.changes import resolved
+from treadle.config.serialize import resolved
 from treadle.errors import InputError, summary
 
 log = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from treadle.accelerator.device import activation_memory, total_memory
+from treadle.accelerator.offload import local
 from treadle.config.roles import TrainConfig
-from treadle.devices.accelerator import activation_memory, total_memory
-from treadle.devices.offload import local
 
 Remedy = dict[str, int | bool]  # Keys of `train` that take less memory.
 MIN_TOKENS, MAX_TOKENS = 512, 16384

@@ -1,6 +1,7 @@
 """The model in training: a batch and a loss go in, and the weights move. A back end supplies its parts."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,23 +11,22 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from treadle.accelerator.offload import Offload
 from treadle.accelerator.repeatable import repeatable
 from treadle.accelerator.transfers import Download, upload
 from treadle.checkpoint.export import Specs, write_adapter, write_weights
 from treadle.checkpoint.tensors import Shard
 from treadle.config.schema import OptimizerConfig
-from treadle.devices.offload import Offload
 from treadle.errors import InputError
 from treadle.protocols import Loss
-from treadle.records import NOTHING_MORE, Ask, Batch, Forest, Scores, Turn, Update
-from treadle.trainer.schedule import learning_rate
-from treadle.trainer.scorer import BodyScorer
+from treadle.records import LOGPROBS_ONLY, Batch, HeadOutputs, PackedBatch, Scores, Turn, Update
+from treadle.trainer.scorer import LocalScorer
 
 Stream = Iterator[tuple[str, Tensor]]
-Result = Callable[[], tuple[float, Scores[NDArray[Any]]]]  # Waits for the loss and the scores.
+LazyResult = Callable[[], tuple[float, Scores[NDArray[Any]]]]  # Waits for the loss and the scores.
 
 
-class Stepper(Protocol):
+class Optimizer(Protocol):
     """An optimizer on fp32 master weights."""
 
     def step(self, lr: float) -> float:
@@ -47,7 +47,7 @@ class Stepper(Protocol):
         """After its shards have been overwritten."""
 
 
-class Named(Protocol):
+class NamedTensors(Protocol):
     """A learner's tensors under the names that they have on disk, so that neither layout nor back end shows."""
 
     first: bool  # Whether this rank writes the files.
@@ -63,10 +63,10 @@ class Named(Protocol):
 
 
 @dataclass
-class Learner:
-    scorer: BodyScorer
-    optimizer: Stepper
-    state: Named
+class LocalLearner:
+    scorer: LocalScorer
+    optimizer: Optimizer
+    state: NamedTensors
     schedule: OptimizerConfig
     steps: int
     offloads: bool  # Whether the optimizer's state is in host memory, other than inside `resident`.
@@ -88,7 +88,7 @@ class Learner:
         if self.offloads:
             self._offload.release(self.optimizer.state())
 
-    def score(self, turns: Sequence[Turn], ask: Ask = NOTHING_MORE) -> Scores[NDArray[Any]]:
+    def score(self, turns: Sequence[Turn], ask: HeadOutputs = LOGPROBS_ONLY) -> Scores[NDArray[Any]]:
         return self.scorer.score(turns, ask)
 
     def update(self, batch: Batch, loss: Loss, step: int) -> Update:
@@ -100,13 +100,13 @@ class Learner:
         value, scores = result()
         return Update(value, norm, lr, scores)
 
-    def backward(self, batch: Batch, loss: Loss) -> Result:
+    def backward(self, batch: Batch, loss: Loss) -> LazyResult:
         """Add the batch's gradient to the master weights' own."""
         self.optimizer.allocate_gradients()
-        total = torch.zeros((), dtype=torch.float64, device=self.scorer.body.device)
+        total = torch.zeros((), dtype=torch.float64, device=self.scorer.backend.device)
 
-        def weighted(forest: Forest, scores: Scores[Tensor]) -> Tensor:
-            total.add_((value := _weighted(loss, scores, batch, forest)).detach())
+        def weighted(packed: PackedBatch, scores: Scores[Tensor]) -> Tensor:
+            total.add_((value := _weighted(loss, scores, batch, packed)).detach())
             return value
 
         with torch.enable_grad(), repeatable():
@@ -132,12 +132,22 @@ class Learner:
                 pass
 
 
-def _weighted(loss: Loss, scores: Scores[Tensor], batch: Batch, forest: Forest) -> Tensor:
-    if not forest.members:  # Padding, which a user's loss need not expect.
+def _weighted(loss: Loss, scores: Scores[Tensor], batch: Batch, packed: PackedBatch) -> Tensor:
+    if not packed.members:  # Padding, which a user's loss need not expect.
         return scores.logprob.sum()
     device = scores.logprob.device
-    columns = {name: upload(all[forest.places], device) for name, all in batch.columns.items()}
+    columns = {name: upload(all[packed.places], device) for name, all in batch.columns.items()}
     values = loss(scores, columns)
     if (shape := getattr(values, "shape", None)) != scores.logprob.shape:
-        raise InputError(f"A loss returns a value for each token, but this one gave {shape} for {len(forest.places)}.")
+        raise InputError(f"A loss returns a value for each token, but this one gave {shape} for {len(packed.places)}.")
     return (values * columns["weight"]).sum()
+
+
+def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
+    """`step` counts from 1. The fall would reach `min_lr` just after the last step, so no step has a rate of 0."""
+    warmup = math.ceil(round(config.warmup * steps, 6) if config.warmup < 1 else config.warmup)
+    if step <= warmup:
+        return config.lr * step / warmup
+    done = (step - 1 - warmup) / (steps - warmup)
+    left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.schedule]
+    return config.min_lr + (config.lr - config.min_lr) * left

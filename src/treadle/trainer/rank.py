@@ -8,28 +8,28 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from treadle.accelerator import matmul
 from treadle.accelerator.choice import use_triton
-from treadle.checkpoint.saver import Saving
+from treadle.accelerator.device import release_device_memory
+from treadle.accelerator.offload import Offload
+from treadle.checkpoint.saver import CheckpointSaver
 from treadle.checkpoint.tensors import Shard
-from treadle.devices import matmul
-from treadle.devices.accelerator import release_device_memory
-from treadle.devices.offload import Offload
-from treadle.groups.world import World
 from treadle.protocols import Loss
-from treadle.records import Ask, Batch, Scores, Turn, Update
-from treadle.trainer.learner import Learner
-from treadle.trainer.scorer import BodyScorer
-from treadle.weights.buckets import Spec
-from treadle.weights.ends import Sending
+from treadle.records import Batch, HeadOutputs, Scores, Turn, Update
+from treadle.runtime.process_groups import World
+from treadle.trainer.learner import LocalLearner
+from treadle.trainer.scorer import LocalScorer
+from treadle.weight_sync.buckets import Spec
+from treadle.weight_sync.endpoints import WeightSender
 
 
-class Rank(Sending, Saving):
+class Rank(WeightSender, CheckpointSaver):
     def __init__(
-        self, learner: Learner, frozen: dict[str, BodyScorer], dtype: torch.dtype, world: World | None
+        self, learner: LocalLearner, frozen: dict[str, LocalScorer], dtype: torch.dtype, world: World | None
     ) -> None:
         self.learner, self.frozen, self._dtype, self._world = learner, frozen, dtype, world
-        self._body = learner.scorer.body
-        self.device = self._body.device
+        self._backend = learner.scorer.backend
+        self.device = self._backend.device
         self.place = (world.rank, world.size) if world else (0, 1)
         learner.scorer.teacher = frozen.get("teacher")
         self._model, self._gradients = Offload(keep=True), Offload(keep=False)
@@ -39,9 +39,9 @@ class Rank(Sending, Saving):
         return {
             "device": self.device.type,
             "precision": "bf16" if self._dtype == torch.bfloat16 else "fp32",
-            "path": "fast" if self._body.packs else "plain",
+            "path": "fast" if self._backend.packs else "plain",
             "kernels": "triton" if use_triton(self.device, self._dtype) else "torch",
-            "micro_batch_tokens": self._body.budget.tokens,
+            "micro_batch_tokens": self._backend.budget.tokens,
             "threads": torch.get_num_threads(),
             **({"matmul": matmul.choice()} if self.device.type == "cpu" else {}),
         }
@@ -49,7 +49,7 @@ class Rank(Sending, Saving):
     def update(self, batch: Batch, loss: Loss, step: int) -> Update:
         return self.learner.update(batch, loss, step)
 
-    def score(self, turns: Sequence[Turn], ask: Ask, model: str) -> Scores[NDArray[Any]]:
+    def score(self, turns: Sequence[Turn], ask: HeadOutputs, model: str) -> Scores[NDArray[Any]]:
         return (self.learner.scorer if model == "policy" else self.frozen[model]).score(turns, ask)
 
     def export(self, folder: Path, adapter: bool) -> OSError | None:
@@ -83,7 +83,7 @@ class Rank(Sending, Saving):
         """Unless it offloads, there is room for its weights and its communicators to stay."""
         self.release_gradients()
         if self.learner.offloads:
-            self._model.release(self._body.parameters())
+            self._model.release(self._backend.parameters())
             if self._world:
                 self._world.sleep()
 

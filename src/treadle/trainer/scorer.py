@@ -1,8 +1,9 @@
 """What a model on this rank says of a batch's tokens, in micro-batches. It is the same for every back end."""
 
 import contextlib
+import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -12,34 +13,41 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from treadle.accelerator.device import memory_report, release_memory
+from treadle.accelerator.offload import Offload
 from treadle.accelerator.transfers import Download, upload
 from treadle.algorithms.packing import PADDING, in_order, pack
-from treadle.devices.accelerator import memory_report, release_memory
+from treadle.config import Config
 from treadle.errors import OutOfMemory, RunError
-from treadle.model.head import Head, Target
-from treadle.records import NOTHING_MORE, Ask, Forest, Scores, Turn
-from treadle.trainer.body import Body
+from treadle.model.head import Head, TeacherDistribution
+from treadle.records import LOGPROBS_ONLY, HeadOutputs, PackedBatch, Scores, Turn
+from treadle.trainer.backend import ModelBackend
 from treadle.trainer.budget import Remedy
 
 log = logging.getLogger(__name__)
+
+
 T = TypeVar("T")
-Lesson = tuple[Head, Tensor]  # A teacher's whole head, and its hidden state for each token, in host memory.
+TeacherOutputs = tuple[Head, Tensor]  # A teacher's whole head, and its hidden state for each token, in host memory.
 
 
-class BodyScorer:
+class LocalScorer:
     def __init__(
-        self, body: Body, temperature: float, in_use: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
+        self,
+        backend: ModelBackend,
+        temperature: float,
+        in_use: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext,
     ) -> None:
         """`in_use` surrounds each call, to bring the model in or to switch its adapters off."""
-        self.body = body
-        self.teacher: BodyScorer | None = None
+        self.backend = backend
+        self.teacher: LocalScorer | None = None
         self._temperature = temperature
         self._in_use = in_use
 
-    def score(self, turns: Sequence[Turn], ask: Ask = NOTHING_MORE) -> Scores[NDArray[Any]]:
+    def score(self, turns: Sequence[Turn], ask: HeadOutputs = LOGPROBS_ONLY) -> Scores[NDArray[Any]]:
         """Like `run`, it is empty on a rank that has no part of the head."""
         with torch.no_grad(), self._in_use():
-            return self.fitting(turns, lambda: self.run(turns, ask, lambda forest, scores: None))()
+            return self.fitting(turns, lambda: self.run(turns, ask, lambda packed, scores: None))()
 
     def fitting(self, turns: Sequence[Turn], attempt: Callable[[], T], undo: Callable[[], None] = lambda: None) -> T:
         """An attempt that runs out of memory is made again, from its start, with settings that need less."""
@@ -47,21 +55,21 @@ class BodyScorer:
             try:
                 return attempt()
             except torch.OutOfMemoryError:
-                report = memory_report(self.body.device)
+                report = memory_report(self.backend.device)
             undo()
             remedy = self._remedy(turns, report)
             settings = ", ".join(f"train.{key}={str(value).lower()}" for key, value in remedy.items())
-            if not self.body.economise(remedy):
+            if not self.backend.reduce_memory(remedy):
                 raise OutOfMemory(f"It ran out of memory, and needs {settings}. {report}", remedy)
             log.warning(f"A pass ran out of memory. Its batch is redone with {settings}, which changes no result.")
             release_memory()  # Only now, when the exception no longer holds the pass's tensors.
 
     def _remedy(self, turns: Sequence[Turn], report: str) -> Remedy:
         lengths = [len(turn.context) + len(turn.ids) - 1 for turn in turns]
-        largest, longest = min(self.body.budget.tokens, sum(lengths)), max(lengths, default=0)
+        largest, longest = min(self.backend.budget.tokens, sum(lengths)), max(lengths, default=0)
         if largest > longest:
             return {"micro_batch_tokens": max(largest // 2, longest)}
-        if torch.is_grad_enabled() and self.body.can_recompute:
+        if torch.is_grad_enabled() and self.backend.can_recompute:
             return {"activation_checkpointing": True}
         raise RunError(
             f"One sample of {longest + 1} tokens does not fit in memory. Lower sampling.max_tokens, or see what "
@@ -69,71 +77,106 @@ class BodyScorer:
         )
 
     def run(
-        self, turns: Sequence[Turn], ask: Ask, loss: Callable[[Forest, Scores[Tensor]], Tensor | None]
+        self, turns: Sequence[Turn], ask: HeadOutputs, loss: Callable[[PackedBatch, Scores[Tensor]], Tensor | None]
     ) -> Callable[[], Scores[NDArray[Any]]]:
         """The backward pass runs from whatever `loss` makes of each micro-batch's scores. Only the result waits."""
-        lesson = self.teacher.lesson(ask.teacher_turns) if ask.divergence and self.teacher else None
-        forests, kept = self._forests(turns), []
+        teacher_outputs = self.teacher.teacher_outputs(ask.teacher_turns) if ask.divergence and self.teacher else None
+        micro_batches, kept = self._micro_batches(turns), []
 
-        def finish(forest: Forest, hidden: Tensor, head: Head) -> Tensor | None:
+        def finish(packed: PackedBatch, hidden: Tensor, head: Head) -> Tensor | None:
             scores = self._answer(
-                forest, hidden, replace(head, temperature=ask.temperature or self._temperature), ask, lesson
+                packed, hidden, replace(head, temperature=ask.temperature or self._temperature), ask, teacher_outputs
             )
             kept.append((list(columns := scores.columns()), Download(*columns.values())))
-            return loss(forest, scores)
+            return loss(packed, scores)
 
-        routes = [None if own is None else Download(own) for own in self.body.run(forests, finish)]
+        routes = [None if own is None else Download(own) for own in self.backend.run(micro_batches, finish)]
 
         def result() -> Scores[NDArray[Any]]:
             scores = []
-            for forest, (names, columns), own in zip(forests, kept, routes, strict=False):
+            for packed, (names, columns), own in zip(micro_batches, kept, routes, strict=False):
                 arrays: dict[str, Any] = dict(zip(names, columns.arrays(), strict=True))
-                scores.append(Scores(**arrays, **(_routing(forest, own.arrays()[0], ask) if own else {})))
-            return in_order(forests[: len(scores)], scores)
+                scores.append(Scores(**arrays, **(_routing(packed, own.arrays()[0], ask) if own else {})))
+            return in_order(micro_batches[: len(scores)], scores)
 
         return result
 
-    def lesson(self, turns: Sequence[Turn]) -> Lesson | None:
+    def teacher_outputs(self, turns: Sequence[Turn]) -> TeacherOutputs | None:
         """As a teacher, which may be offloaded afterwards."""
         with torch.no_grad(), self._in_use():
-            return self.fitting(turns, lambda: self._lesson(turns))
+            return self.fitting(turns, lambda: self._teacher_outputs(turns))
 
-    def _lesson(self, turns: Sequence[Turn]) -> Lesson | None:
-        forests, heads, hiddens = self._forests(turns), list[Head](), []
+    def _teacher_outputs(self, turns: Sequence[Turn]) -> TeacherOutputs | None:
+        micro_batches, heads, hiddens = self._micro_batches(turns), list[Head](), []
 
-        def finish(forest: Forest, hidden: Tensor, head: Head) -> None:
+        def finish(packed: PackedBatch, hidden: Tensor, head: Head) -> None:
             heads.append(heads[0] if heads else replace(head.whole_copy(), temperature=self._temperature))
-            hiddens.append(Download(self.body.context.join(hidden, forest)))
+            hiddens.append(Download(self.backend.context.join(hidden, packed)))
 
-        self.body.run(forests, finish)
+        self.backend.run(micro_batches, finish)
         if not heads:
             return None
-        by_forest = torch.cat([hidden.tensors()[0] for hidden in hiddens])
-        return heads[0], by_forest[torch.from_numpy(np.concatenate([it.places for it in forests]).argsort())]
+        in_packed_order = torch.cat([hidden.tensors()[0] for hidden in hiddens])
+        return heads[0], in_packed_order[
+            torch.from_numpy(np.concatenate([it.places for it in micro_batches]).argsort())
+        ]
 
-    def _answer(self, forest: Forest, hidden: Tensor, head: Head, ask: Ask, lesson: Lesson | None) -> Scores[Tensor]:
-        context, device = self.body.context, self.body.device
-        places, targets = (values[context.pairs(forest)] for values in (forest.places, forest.targets))
+    def _answer(
+        self, packed: PackedBatch, hidden: Tensor, head: Head, ask: HeadOutputs, teacher_outputs: TeacherOutputs | None
+    ) -> Scores[Tensor]:
+        context, device = self.backend.context, self.backend.device
+        places, targets = (values[context.pairs(packed)] for values in (packed.places, packed.targets))
         ids = None if ask.ids is None else upload(ask.ids[places], device)
-        ids = head.likeliest(hidden, ask.top_k) if ask.top_k else ids
+        ids = head.top_k(hidden, ask.top_k) if ask.top_k else ids
         target = None
         if ask.divergence:
-            assert lesson is not None, "Only a teacher in the trainer gives its whole vocabulary."
-            target = Target(lesson[0], upload(lesson[1][torch.from_numpy(places)], device), ask.divergence)
+            assert teacher_outputs is not None, "Only a teacher in the trainer gives its whole vocabulary."
+            target = TeacherDistribution(
+                teacher_outputs[0], upload(teacher_outputs[1][torch.from_numpy(places)], device), ask.divergence
+            )
         scores = head.score(hidden, upload(targets, device), ids, target)
         scores = replace(scores, ids=ids) if ask.top_k else scores
-        joined: dict[str, Any] = {name: context.join(values, forest) for name, values in scores.columns().items()}
+        joined: dict[str, Any] = {name: context.join(values, packed) for name, values in scores.columns().items()}
         return Scores(**joined)
 
-    def _forests(self, turns: Sequence[Turn]) -> list[Forest]:
+    def _micro_batches(self, turns: Sequence[Turn]) -> list[PackedBatch]:
         """As many on every rank, since each pass of a sharded model is a series of collectives."""
-        forests = pack(turns, self.body.budget.tokens, self.body.packs, self.body.budget.elastic)
-        forests += [PADDING] * (self.body.most(len(forests)) - len(forests))
-        return [self.body.context.padded(forest) for forest in forests]
+        micro_batches = pack(turns, self.backend.budget.tokens, self.backend.packs, self.backend.budget.elastic)
+        micro_batches += [PADDING] * (self.backend.most(len(micro_batches)) - len(micro_batches))
+        return [self.backend.context.padded(packed) for packed in micro_batches]
 
 
-def _routing(forest: Forest, own: NDArray[np.int16], ask: Ask) -> dict[str, Any]:
+def _routing(packed: PackedBatch, own: NDArray[np.int16], ask: HeadOutputs) -> dict[str, Any]:
     """The fields of `Scores` that concern experts."""
-    differs = np.sort(own) != np.sort(own if forest.experts is None else forest.experts)
-    experts = tuple(own[path] for path in forest.paths) if ask.experts else ()
-    return {"rerouted": differs.any(-1).mean(1, dtype=np.float32)[forest.sources], "experts": experts}
+    differs = np.sort(own) != np.sort(own if packed.experts is None else packed.experts)
+    experts = tuple(own[path] for path in packed.paths) if ask.experts else ()
+    return {"rerouted": differs.any(-1).mean(1, dtype=np.float32)[packed.sources], "experts": experts}
+
+
+def frozen_models(config: Config, policy: ModelBackend, load: Callable[[str], ModelBackend]) -> dict[str, LocalScorer]:
+    """One model that has both jobs is loaded once, and the base of adapters not at all."""
+    wanted = {"reference": config.model} if config.algorithm.kl else {}
+    if config.teacher and not (config.teacher.workers and config.on_ray):
+        wanted["teacher"] = config.teacher.model
+
+    @functools.cache
+    def scorer(name: str) -> LocalScorer:
+        if name == config.model and config.train.lora:
+            return LocalScorer(policy, config.sampling.temperature, policy.without_adapters)
+        return offloaded(load(name), config.sampling.temperature)
+
+    return {job: scorer(name) for job, name in wanted.items()}
+
+
+def offloaded(backend: ModelBackend, temperature: float) -> LocalScorer:
+    """It waits in host memory between calls."""
+    away = Offload(keep=True, constant=True)
+
+    @contextlib.contextmanager
+    def brought_in() -> Iterator[None]:
+        away.restore()
+        yield
+        away.release(backend.parameters())
+
+    with brought_in():
+        return LocalScorer(backend, temperature, brought_in)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from treadle.accelerator.kernels.tiling import tanh
+from treadle.accelerator.kernels import tanh
 from treadle.compat.triton import steps
 
 ROWS, COLUMNS = 4, 1024

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from treadle.accelerator.kernels.tiling import TILE, rows_per_program, tanh
+from treadle.accelerator.kernels import TILE, rows_per_program, tanh
 
 
 class Norm(NamedTuple):

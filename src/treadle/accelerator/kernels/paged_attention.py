@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from treadle.accelerator.kernels.tiling import rows_per_program, tanh
+from treadle.accelerator.kernels import rows_per_program, tanh
 from treadle.compat.triton import steps
 
 MOST_SPLITS = 16

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from treadle.config.checks import Config
 from treadle.config.roles import RolloutConfig, TeacherConfig, TrainConfig
-from treadle.config.schema import Config
 from treadle.config.section import Section
 from treadle.config.swift.keys import DEFAULTS, IDLE, ONLY
 from treadle.config.yaml_text import Key, Origins

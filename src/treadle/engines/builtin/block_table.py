@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.engines.builtin.radix_cache import Node, RadixCache
 from treadle.engines.builtin.scheduler import Limits
-from treadle.engines.builtin.slots import Node, Slots
 from treadle.engines.sample import Sample
 from treadle.records import Branch, Ids
 
@@ -28,7 +28,7 @@ class Prefill(NamedTuple):
 
 class BlockTable:
     def __init__(self, limits: Limits) -> None:
-        self.slots, rows = Slots(limits.cache_tokens), limits.running
+        self.slots, rows = RadixCache(limits.cache_tokens), limits.running
         self.table = np.empty((rows, limits.longest), np.int64)
         self.lengths = np.zeros(rows, np.int64)
         self.prefix_lengths = np.zeros(rows, np.int64)

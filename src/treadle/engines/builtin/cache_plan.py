@@ -22,7 +22,7 @@ _SHARED, _PADDING = -1, -2
 
 @dataclass(frozen=True)
 class Row:
-    prefix: NDArray[np.int64]  # Slots.
+    prefix: NDArray[np.int64]  # RadixCache.
     own: Sequence[NDArray[np.int64]]  # For each sample, the slots after the prefix. The last is the query's.
     queries: Sequence[int]  # For each sample, its place among the pass's decoding tokens.
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch.distributed as dist
 
 from treadle.accelerator.choice import use_triton
+from treadle.accelerator.device import total_memory
+from treadle.accelerator.offload import local
 from treadle.config.roles import WHOLE_ENGINE_SHARE, RolloutConfig
-from treadle.devices.accelerator import total_memory
-from treadle.devices.offload import local
 from treadle.engines.builtin import lockstep
-from treadle.engines.builtin.fast import FastDecoder
-from treadle.engines.builtin.plain import PlainDecoder
-from treadle.engines.builtin.scheduler import Decoder, Limits, Scheduler
+from treadle.engines.builtin.packed import PackedRunner
+from treadle.engines.builtin.plain import PlainRunner
+from treadle.engines.builtin.scheduler import Limits, ModelRunner, Scheduler
 from treadle.engines.sample import Detokenize, Sample, check_request
 from treadle.errors import InputError
 from treadle.model.policy import Policy
@@ -41,8 +41,8 @@ class BuiltinEngine:
         if experts:
             policy.routing = policy.routing or Routing.of(policy)
         limits = Limits(_capacity(config, policy, longest), config.max_running, longest, config.sleep_level == 0)
-        self.decoder = _decoder_for(policy)(policy, limits, policy.routing if experts else None)
-        self._scheduler: Scheduler | lockstep.Leading = Scheduler(self.decoder, detokenize, config.max_running)
+        self.runner = _runner_for(policy)(policy, limits, policy.routing if experts else None)
+        self._scheduler: Scheduler | lockstep.Leading = Scheduler(self.runner, detokenize, config.max_running)
         self.passes = 0
         self._follows = False
         self._version = version or 0
@@ -137,21 +137,21 @@ class BuiltinEngine:
         self._open, self._joining, self._leaving = {}, [], set()
 
 
-def _decoder_for(policy: Policy) -> Callable[[Policy, Limits, Routing | None], Decoder]:
-    if not policy.abilities.packs:
-        return PlainDecoder
+def _runner_for(policy: Policy) -> Callable[[Policy, Limits, Routing | None], ModelRunner]:
+    if not policy.capabilities.packs:
+        return PlainRunner
     if use_triton(policy.device, policy.dtype):
         from treadle.engines.builtin import paged
 
         if paged.kernels_work(policy):
-            return paged.PagedDecoder
-    return FastDecoder
+            return paged.PagedRunner
+    return PackedRunner
 
 
 def _capacity(config: RolloutConfig, policy: Policy, longest: int) -> int:
     """The cache's size in tokens: what the config allows, and no more than a full batch can use."""
     shape = policy.model.config.get_text_config(decoder=True)
-    values = sum(math.prod(seen.key) + math.prod(seen.value) for seen in policy.abilities.attention)
+    values = sum(math.prod(seen.key) + math.prod(seen.value) for seen in policy.capabilities.attention)
     values = values or 2 * shape.hidden_size * getattr(shape, "num_hidden_layers", 1)  # The plain path's estimate.
     room = config.share() * (total := total_memory(policy.device))
     if config.memory == "auto" and policy.device.type == "cuda":  # Beside a trainer, the plan has set `cache_tokens`.

@@ -18,12 +18,12 @@ from treadle.accelerator import graphs
 from treadle.accelerator.choice import Results, noise, trusted
 from treadle.accelerator.kernels import sampling
 from treadle.accelerator.kernels.paged_attention import Tiles, splits_for
+from treadle.accelerator.offload import local
 from treadle.accelerator.transfers import Download, upload
-from treadle.devices.offload import local
 from treadle.engines.builtin import sampler
 from treadle.engines.builtin.block_table import BlockTable, Prefill
 from treadle.engines.builtin.paged_plan import KVCache, PagedPlan, attention_trial, decode_ranges, prefill_plan
-from treadle.engines.builtin.sampler import Drawn
+from treadle.engines.builtin.sampler import SampledTokens
 from treadle.engines.builtin.scheduler import Limits
 from treadle.engines.sample import Sample
 from treadle.model.fusion import Fusion
@@ -43,7 +43,7 @@ class _InFlight:
 
     samples: list[Sample] = field(default_factory=list)
     drawn: Download | None = None
-    likeliest: list[tuple[Sample, Download]] = field(default_factory=list)
+    top_logprobs: list[tuple[Sample, Download]] = field(default_factory=list)
     experts: list[tuple[NDArray[np.int64], Download]] = field(default_factory=list)  # By slot.
     released: set[Sample] = field(default_factory=set)
 
@@ -51,18 +51,18 @@ class _InFlight:
 @torch.no_grad()
 def kernels_work(policy: Policy) -> bool:
     like = policy.model.get_input_embeddings().weight
-    attention = partial(attention_trial, policy.abilities.attention, like)
+    attention = partial(attention_trial, policy.capabilities.attention, like)
     return trusted("paged attention", policy.dtype, attention) and trusted(
         "paged attention and its sampling kernel", torch.float32, partial(_sampling_trial, policy)
     )
 
 
-class PagedDecoder:
+class PagedRunner:
     def __init__(self, policy: Policy, limits: Limits, routing: Routing | None = None) -> None:
         self._policy, self._device, self._limits, self._routing = policy, policy.device, limits, routing
         self._fusion = Fusion(policy)
         self._cache = KVCache(
-            policy.abilities.attention, limits.cache_tokens, policy.model.get_input_embeddings().weight
+            policy.capabilities.attention, limits.cache_tokens, policy.model.get_input_embeddings().weight
         )
         self.graphs = graphs.Graphs(working=graphs.available(self._device))
         rows = limits.running + 1  # The last is for padding.
@@ -107,7 +107,7 @@ class PagedDecoder:
         self._blocks.release(sample)
         self._batch = None
 
-    def advance(self, samples: Sequence[Sample]) -> Drawn:
+    def advance(self, samples: Sequence[Sample]) -> SampledTokens:
         if not self._awake:
             self._cache.allocate()
             self.graphs.keep_if_unmoved(map(local, [*self._policy.parameters(), *self._policy.buffers()]))
@@ -152,7 +152,7 @@ class PagedDecoder:
             by_sample = self._policy.head.logits(hidden.index_select(0, upload(asking, self._device)))
             for at, logits in zip(asking, by_sample, strict=True):
                 sample = launched.samples[at]
-                launched.likeliest.append((sample, Download(*sampler.likeliest(logits, sample.request))))
+                launched.top_logprobs.append((sample, Download(*sampler.top_logprobs(logits, sample.request))))
 
     def _lay_out(self) -> tuple[list[Sample], NDArray[np.int64]]:
         """The samples, with each group's together, and their fields at a position of 0.
@@ -193,12 +193,12 @@ class PagedDecoder:
             hidden = self._policy.packed(tokens, positions, plan)
         return [hidden, choices.own.to(torch.int16)] if choices else [hidden]
 
-    def _collect(self, last: _InFlight) -> Drawn:
+    def _collect(self, last: _InFlight) -> SampledTokens:
         for slots, chosen in last.experts:
             self._blocks.store_experts(slots, *chosen.arrays())
         if last.drawn is None:
-            return Drawn((), (), ())
-        for sample, listed in last.likeliest:
+            return SampledTokens((), (), ())
+        for sample, listed in last.top_logprobs:
             if sample not in last.released:
                 sample.alternatives.append(sampler.as_pairs(*listed.arrays()))
         samples, drawn = last.samples, last.drawn.arrays()[0][:, : len(last.samples)]
@@ -207,7 +207,7 @@ class PagedDecoder:
             samples, drawn = [samples[at] for at in kept], drawn[:, kept]
         if last.experts:
             self._blocks.give_experts(samples)
-        return Drawn(samples, *sampler.checked(drawn))
+        return SampledTokens(samples, *sampler.checked(drawn))
 
 
 def _padded(count: int) -> int:

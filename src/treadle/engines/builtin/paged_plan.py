@@ -1,4 +1,4 @@
-"""Attention for one pass of the paged decoder: the KV cache, and how a pass is cut into the kernel's tiles."""
+"""Attention for one pass of the paged runner: the KV cache, and how a pass is cut into the kernel's tiles."""
 
 from collections.abc import Sequence
 
@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle.accelerator.choice import Results, noise
+from treadle.accelerator.device import release_device_memory
 from treadle.accelerator.kernels import paged_attention
 from treadle.accelerator.kernels.paged_attention import Tiles
 from treadle.accelerator.transfers import upload
-from treadle.devices.accelerator import release_device_memory
 from treadle.model.attention import Layer, TreePlan
 from treadle.model.policy import SeenAttention
 from treadle.records import Branch

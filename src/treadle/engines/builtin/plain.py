@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from treadle.engines.builtin.sampler import Drawn, draw_for
+from treadle.engines.builtin.sampler import SampledTokens, draw_for
 from treadle.engines.builtin.scheduler import Limits
 from treadle.engines.sample import Sample
 from treadle.model.policy import Policy
@@ -28,7 +28,7 @@ class _Cohort:
     cache: Any = None
 
 
-class PlainDecoder:
+class PlainRunner:
     def __init__(self, policy: Policy, limits: Limits, routing: Routing | None = None) -> None:
         self._policy = policy
         self._routing = routing
@@ -53,12 +53,12 @@ class PlainDecoder:
     def release(self, sample: Sample) -> None:
         del self._cohorts[sample]
 
-    def advance(self, samples: Sequence[Sample]) -> Drawn:
+    def advance(self, samples: Sequence[Sample]) -> SampledTokens:
         self._joining = {}
         hidden: dict[Sample, Tensor] = {}
         for cohort in dict.fromkeys(self._cohorts.values()):
             with self._routing.watching() if self._routing else contextlib.nullcontext() as choices:
-                fresh, states = self._policy.abilities.stock_cache and cohort.cache is None, self._run(cohort)
+                fresh, states = self._policy.capabilities.stock_cache and cohort.cache is None, self._run(cohort)
             if choices:
                 _note_experts(choices.array(), cohort.rows, rows=1 if fresh else len(cohort.rows))
             hidden.update(zip(cohort.rows, states, strict=True))
@@ -69,7 +69,7 @@ class PlainDecoder:
         policy, device = self._policy, self._policy.device
         kept = [at for at, sample in enumerate(cohort.rows) if self._cohorts.get(sample) is cohort]
         shrunk, cohort.rows = len(kept) < len(cohort.rows), [cohort.rows[at] for at in kept]
-        if not policy.abilities.stock_cache:
+        if not policy.capabilities.stock_cache:
             tokens = torch.tensor([sample.tokens for sample in cohort.rows], device=device)
             return policy.run(tokens, use_cache=False)[0][:, -1]
         if cohort.cache is None:

@@ -17,13 +17,13 @@ from torch import Tensor
 from treadle.accelerator.transfers import upload
 from treadle.engines.sample import Sample
 from treadle.errors import RunError
-from treadle.records import Likeliest, Request
+from treadle.records import Request, TopLogprobs
 
 BLOCK = 256
 LIKELY = 512  # How many ids top-p looks at before it sorts them all.
 
 
-class Drawn(NamedTuple):
+class SampledTokens(NamedTuple):
     """One more token for each of some samples."""
 
     samples: Sequence[Sample]
@@ -31,13 +31,13 @@ class Drawn(NamedTuple):
     logprobs: Sequence[float]
 
 
-def draw_for(samples: Sequence[Sample], logits: Tensor) -> Drawn:
+def draw_for(samples: Sequence[Sample], logits: Tensor) -> SampledTokens:
     """It also gives them the alternatives that they ask for."""
     tokens, logprobs = draw(logits, [sample.request for sample in samples], [len(sample.ids) for sample in samples])
     for row, sample in enumerate(samples):
         if sample.request.alternatives:
-            sample.alternatives.append(as_pairs(*likeliest(logits[row], sample.request)))
-    return Drawn(list(samples), tokens, logprobs)
+            sample.alternatives.append(as_pairs(*top_logprobs(logits[row], sample.request)))
+    return SampledTokens(list(samples), tokens, logprobs)
 
 
 def draw(logits: Tensor, requests: Sequence[Request], positions: Sequence[int]) -> tuple[list[int], list[float]]:
@@ -63,12 +63,12 @@ def checked(drawn: NDArray[np.float64]) -> tuple[list[int], list[float]]:
     return ids.astype(int).tolist(), chosen.tolist()
 
 
-def likeliest(logits: Tensor, request: Request) -> tuple[Tensor, Tensor]:
+def top_logprobs(logits: Tensor, request: Request) -> tuple[Tensor, Tensor]:
     """Log-probabilities, and their ids."""
     return (logits / (request.temperature or 1)).log_softmax(0).topk(request.alternatives)
 
 
-def as_pairs(logprobs: Tensor | NDArray[Any], ids: Tensor | NDArray[Any]) -> Likeliest:
+def as_pairs(logprobs: Tensor | NDArray[Any], ids: Tensor | NDArray[Any]) -> TopLogprobs:
     return tuple(zip(ids.tolist(), logprobs.tolist(), strict=True))
 
 
@@ -82,13 +82,13 @@ def _truncate(probs: Tensor, requests: Sequence[Request]) -> Tensor:
     top_k, top_p = _column(ks, np.int64, probs), _column([request.top_p for request in requests], np.float32, probs)
     is_cut = _column(cut, bool, probs)
     for width in (min(max(LIKELY, *(k % vocabulary for k in ks)), vocabulary), vocabulary):
-        likeliest = probs.topk(width, dim=1).values
-        mass = likeliest.cumsum(1)
+        top_logprobs = probs.topk(width, dim=1).values
+        mass = top_logprobs.cumsum(1)
         wanted = top_p * torch.where(top_k <= width, mass.gather(1, top_k.clamp(max=width) - 1), 1.0)
         if width == vocabulary or (~is_cut | (mass[:, -1:] >= wanted)).all():
             break
     last = torch.minimum((mass < wanted).sum(1, keepdim=True), top_k.clamp(max=width) - 1)
-    return probs.masked_fill_(is_cut & (probs < likeliest.gather(1, last)), 0)
+    return probs.masked_fill_(is_cut & (probs < top_logprobs.gather(1, last)), 0)
 
 
 def _column(values: Sequence[float], dtype: DTypeLike, like: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from treadle.engines.builtin.sampler import Drawn
+from treadle.engines.builtin.sampler import SampledTokens
 from treadle.engines.sample import Detokenize, Sample
 from treadle.records import FinishReason
 
@@ -18,7 +18,7 @@ class Limits(NamedTuple):
     keeps_memory: bool = False  # Whether the cache's memory may stay while it is empty.
 
 
-class Decoder(Protocol):
+class ModelRunner(Protocol):
     """Runs the model, and owns the cache."""
 
     def admit(self, sample: Sample) -> bool:
@@ -27,7 +27,7 @@ class Decoder(Protocol):
     def overfull(self) -> bool:
         """Whether the samples that were admitted lack the room for another token each."""
 
-    def advance(self, samples: Sequence[Sample]) -> Drawn:
+    def advance(self, samples: Sequence[Sample]) -> SampledTokens:
         """Run a pass for all the samples that were admitted. It may return the tokens of the pass before."""
 
     def release(self, sample: Sample) -> None: ...
@@ -37,8 +37,8 @@ class Decoder(Protocol):
 
 
 class Scheduler:
-    def __init__(self, decoder: Decoder, detokenize: Detokenize, max_running: int) -> None:
-        self._decoder = decoder
+    def __init__(self, runner: ModelRunner, detokenize: Detokenize, max_running: int) -> None:
+        self._runner = runner
         self._detokenize = detokenize
         self._max_running = max_running
         self._waiting: deque[Sample] = deque()
@@ -50,7 +50,7 @@ class Scheduler:
     def remove(self, sample: Sample) -> None:
         if sample in self._running:
             self._running.remove(sample)
-            self._decoder.release(sample)
+            self._runner.release(sample)
         else:
             self._waiting.remove(sample)
 
@@ -58,7 +58,7 @@ class Scheduler:
         """Empty the cache. Running samples keep their tokens, and are computed again."""
         self._waiting.extendleft(reversed(self._running))
         self._running = []
-        self._decoder.clear()
+        self._runner.clear()
 
     def reset(self) -> None:
         """Forget every sample too."""
@@ -70,7 +70,7 @@ class Scheduler:
         """One more pass. Returns the samples that have ended."""
         self._schedule()
         ended = []
-        for sample, token, logprob in zip(*self._decoder.advance(self._running), strict=True):
+        for sample, token, logprob in zip(*self._runner.advance(self._running), strict=True):
             if reason := sample.add(token, logprob, version, self._detokenize):
                 ended.append((sample, reason))
         for sample, _ in ended:
@@ -79,8 +79,8 @@ class Scheduler:
 
     def _schedule(self) -> None:
         # The newest gives way, so the oldest always finishes: any one request fits in the cache.
-        while self._decoder.overfull():
+        while self._runner.overfull():
             self._waiting.appendleft(self._running.pop())
-            self._decoder.release(self._waiting[0])
-        while self._waiting and len(self._running) < self._max_running and self._decoder.admit(self._waiting[0]):
+            self._runner.release(self._waiting[0])
+        while self._waiting and len(self._running) < self._max_running and self._runner.admit(self._waiting[0]):
             self._running.append(self._waiting.popleft())

@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.engines.sample import Detokenize, Sample, check_request
-from treadle.engines.servers.dialect import Dialect, Generated
-from treadle.engines.servers.link import Unreachable
+from treadle.engines.servers.api import Generated, ServerApi, Unreachable
 from treadle.errors import RunError
 from treadle.records import FinishReason, Request, Scores, Turn
 
@@ -28,21 +27,21 @@ class _Open:
 
 
 class ServerEngine:
-    def __init__(self, dialect: Dialect, detokenize: Detokenize, routed_layers: Sequence[int] = ()) -> None:
+    def __init__(self, api: ServerApi, detokenize: Detokenize, routed_layers: Sequence[int] = ()) -> None:
         """It refuses every request until `serve`. `routed_layers` are the model's layers that have experts."""
-        self._dialect = dialect
+        self._api = api
         self._detokenize = detokenize
         self._routed_layers = list(routed_layers)
         self._open: dict[str, _Open] = {}
         self._sent: set[_Open] = set()
         self._version: int | None = None  # While it admits requests.
         self._changed = asyncio.Condition()
-        self._limit = 2 * dialect.launch.role.max_running  # Enough that the server's own queue is never empty.
+        self._limit = 2 * api.launch.role.max_running  # Enough that the server's own queue is never empty.
         self._tasks: set[asyncio.Task[Turn]] = set()
         self.passes = 0
 
     async def generate(self, request: Request) -> Turn:
-        launch = self._dialect.launch
+        launch = self._api.launch
         check_request(request, self._version is not None, self._open, launch.source.config.vocab_size, launch.longest)
         self._open[request.id] = entry = _Open(Sample(request))
         self._tasks.add(task := asyncio.create_task(self._complete(entry)))
@@ -61,7 +60,7 @@ class ServerEngine:
 
     async def flush(self) -> None:
         if self._version is not None and not self._open:  # A busy server refuses.
-            await self._dialect.flush()
+            await self._api.flush()
 
     async def hold(self, drain: float = 0) -> None:
         """Stop admitting. What has not finished in `drain` seconds is set aside, with its tokens, until `serve`."""
@@ -84,15 +83,15 @@ class ServerEngine:
 
         async def of(turn: Turn) -> list[Any]:
             async with room:
-                return await self._dialect.score(turn.context, turn.ids, top_k) if turn.ids else []
+                return await self._api.score(turn.context, turn.ids, top_k) if turn.ids else []
 
         rows = [row for scored in await asyncio.gather(*map(of, turns)) for row in scored]
         logprob = np.array([own for own, _ in rows], np.float32)
         scores: Scores[NDArray[Any]] = Scores(logprob, np.full_like(logprob, np.nan))
         if not (top_k and rows):
             return scores
-        likeliest = np.array([top for _, top in rows])
-        return replace(scores, at_ids=likeliest[..., 1].astype(np.float32), ids=likeliest[..., 0].astype(np.int64))
+        top = np.array([top for _, top in rows])
+        return replace(scores, at_ids=top[..., 1].astype(np.float32), ids=top[..., 0].astype(np.int64))
 
     async def _complete(self, entry: _Open) -> Turn:
         setbacks = 0
@@ -122,7 +121,7 @@ class ServerEngine:
         self._sent.add(entry)
         aborter = asyncio.create_task(self._abort_when_asked(entry, name))
         try:
-            return await self._dialect.generate(name, rest)
+            return await self._api.generate(name, rest)
         finally:
             aborter.cancel()
             self._sent.discard(entry)
@@ -133,7 +132,7 @@ class ServerEngine:
         await entry.interrupt.wait()
         with contextlib.suppress(Unreachable):  # The request itself will say so.
             while True:
-                await self._dialect.abort(name)
+                await self._api.abort(name)
                 await asyncio.sleep(ABORT_SECONDS)
 
     def _take(self, sample: Sample, generated: Generated, version: int) -> FinishReason | None:

@@ -11,42 +11,43 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from treadle.devices.processes import Child
-from treadle.engines.servers.dialect import Dialect, Launch
+from treadle.engines.servers.api import HttpClient, Launch, ServerApi
 from treadle.engines.servers.installed import own_environment, python_of
-from treadle.engines.servers.link import Link
 from treadle.errors import InputError, RunError
+from treadle.system.processes import Child
 
 ATTEMPTS = 3  # Neither server can be handed a bound socket, so another process may take the port first.
 TAIL_LINES = 25
 _OWNED = {"host", "port", "api-key", "model", "dtype", "load-format", "trust-remote-code"}
 _OWNED |= {f"{kind}-parallel-size" for kind in ("tensor", "data", "pipeline", "expert")}
 _QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+_GUESTS = [str(files(package) / "guest") for package in ("treadle.engines.servers", "treadle.accelerator")]
 
 
-def check_args(name: str, kind: type[Dialect], args: Mapping[str, Any]) -> None:
+def check_args(name: str, kind: type[ServerApi], args: Mapping[str, Any]) -> None:
     for key in args:
         if _flag(key) in _OWNED | kind.owned:
             raise InputError(f"{name}.args.{key} is set by Treadle, from the config's own keys. Remove it.")
 
 
 class ServerProcess:
-    def __init__(self, kind: type[Dialect], launch: Launch, gpus: str, log: Path, timeout: float) -> None:
+    def __init__(self, kind: type[ServerApi], launch: Launch, gpus: str, log: Path, timeout: float) -> None:
         """Returns once the server answers."""
         self._log = log
         for attempt in range(1, ATTEMPTS + 1):
             with socket.create_server(("127.0.0.1", 0)) as probe:
                 port = probe.getsockname()[1]
-            self.dialect = kind(Link(f"http://127.0.0.1:{port}", secrets.token_hex(24), timeout), launch)
+            self.api = kind(HttpClient(f"http://127.0.0.1:{port}", secrets.token_hex(24), timeout), launch)
             with tempfile.TemporaryDirectory(prefix="treadle-") as private:
                 self._start(port, gpus, Path(private))
                 try:
-                    asyncio.run(wait_until_ready(self.dialect, timeout, self._child))
+                    asyncio.run(wait_until_ready(self.api, timeout, self._child))
                     break
                 except BaseException as error:
                     ending = self.close()
@@ -62,25 +63,23 @@ class ServerProcess:
         return "".join([f"The end of its log, {self._log}:\n", *self._tail]).rstrip()
 
     def _start(self, port: int, gpus: str, private: Path) -> None:
-        dialect, launch, python = self.dialect, self.dialect.launch, python_of(self.dialect.launch.role)
-        flags = {"host": "127.0.0.1", "port": port, "dtype": launch.dtype, **dialect.flags(private)}
+        api, launch, python = self.api, self.api.launch, python_of(self.api.launch.role)
+        flags = {"host": "127.0.0.1", "port": port, "dtype": launch.dtype, **api.flags(private)}
         flags |= {
             "load-format": "dummy" if launch.synced else None,
             "trust-remote-code": launch.source.trust_remote_code,
         }
         flags |= {_flag(key): value for key, value in launch.role.args.items()}
-        environment = own_environment() | _QUIET | dialect.environment()
-        environment |= {"CUDA_VISIBLE_DEVICES": gpus or "-1", "PYTHONPATH": str(Path(__file__).with_name("guest"))}
+        environment = own_environment() | _QUIET | api.environment()
+        environment |= {"CUDA_VISIBLE_DEVICES": gpus or "-1", "PYTHONPATH": os.pathsep.join(_GUESTS)}
         environment |= {"PYTHONUNBUFFERED": "1", "PATH": f"{Path(python).parent}:{os.environ.get('PATH', '')}"}
         if not launch.cuda:
             environment |= {"OMP_NUM_THREADS": str(torch.get_num_threads()), "TORCHDYNAMO_DISABLE": "1"}
         reading, writing = os.pipe()
-        self._child = Child(
-            [python, "-P", "-m", *dialect.module, *_words(flags)], environment=environment, output=writing
-        )
+        self._child = Child([python, "-P", "-m", *api.module, *_words(flags)], environment=environment, output=writing)
         os.close(writing)
         self._tail: collections.deque[str] = collections.deque(maxlen=TAIL_LINES)
-        self._reader = threading.Thread(target=self._copy_log, args=(reading, dialect.link.key), daemon=True)
+        self._reader = threading.Thread(target=self._copy_log, args=(reading, api.http.key), daemon=True)
         self._reader.start()
 
     def _copy_log(self, descriptor: int, key: str) -> None:
@@ -93,11 +92,11 @@ class ServerProcess:
                         file.write(line)
 
 
-async def wait_until_ready(dialect: Dialect, seconds: float, child: Child | None = None) -> None:
-    deadline, name = time.monotonic() + seconds, dialect.launch.role.engine
+async def wait_until_ready(api: ServerApi, seconds: float, child: Child | None = None) -> None:
+    deadline, name = time.monotonic() + seconds, api.launch.role.engine
     while child is None or child.status is None:
         try:
-            await dialect.load(timeout=min(seconds, 10))
+            await api.load(timeout=min(seconds, 10))
             return
         except RunError as error:
             if time.monotonic() > deadline:

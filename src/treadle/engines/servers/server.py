@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 
+from treadle.accelerator.device import pick_dtype
 from treadle.config import Config
 from treadle.config.roles import EngineConfig
-from treadle.devices.accelerator import pick_dtype
-from treadle.engines.servers.dialect import Dialect, Launch
+from treadle.engines.servers.api import HttpClient, Launch, ServerApi
 from treadle.engines.servers.installed import check_installed
-from treadle.engines.servers.link import Link
 from treadle.engines.servers.process import ServerProcess, wait_until_ready
 from treadle.engines.servers.sglang import Sglang
 from treadle.engines.servers.vllm import Vllm
@@ -22,16 +21,16 @@ from treadle.errors import InputError
 from treadle.model.source import ModelSource
 from treadle.records import Ids, Request
 
-DIALECTS: dict[str, type[Dialect]] = {"sglang": Sglang, "vllm": Vllm}
+SERVER_APIS: dict[str, type[ServerApi]] = {"sglang": Sglang, "vllm": Vllm}
 ATTACH_SECONDS = 10
 
 
 class Server:
-    def __init__(self, dialect: Dialect, process: ServerProcess | None) -> None:
-        self.dialect = dialect
+    def __init__(self, api: ServerApi, process: ServerProcess | None) -> None:
+        self.api = api
         self.process = process
-        self.exact = process is not None and dialect.launch.dtype == "float32"
-        self._tempers = process is not None or dialect.launch.temperature == 1
+        self.exact = process is not None and api.launch.dtype == "float32"
+        self._tempers = process is not None or api.launch.temperature == 1
         self._paused = self._cache_away = self._weights_away = self._updating = False
 
     @property
@@ -41,48 +40,48 @@ class Server:
     async def pause(self) -> None:
         if not self._paused:
             self._paused = True
-            await self.dialect.pause()
+            await self.api.pause()
 
     async def sleep(self, level: int) -> None:
         await self.pause()
         if not self._cache_away:
-            await self.dialect.sleep(level)
+            await self.api.sleep(level)
             self._cache_away = self._weights_away = True
 
     async def wake_weights(self) -> None:
         if self._weights_away:
-            await self.dialect.wake_weights()
+            await self.api.wake_weights()
             self._weights_away = False
 
     async def wake(self) -> None:
         await self.wake_weights()
         if self._cache_away:
-            await self.dialect.wake_cache()
+            await self.api.wake_cache()
             self._cache_away = False
         if self._paused:
-            await self.dialect.flush()
-            await self.dialect.unpause()
+            await self.api.flush()
+            await self.api.unpause()
             self._paused = False
 
     async def check_tempering(self, context: Ids) -> None:
         """Once, for a server that we did not start: its log-probabilities must follow the temperature."""
         if not self._tempers:
-            drawn = await self.dialect.generate(secrets.token_hex(16), Request("", context[:1], 0, 8, temperature=2))
-            raw = await self.dialect.score(context[:1], drawn.ids, 0)
+            drawn = await self.api.generate(secrets.token_hex(16), Request("", context[:1], 0, 8, temperature=2))
+            raw = await self.api.score(context[:1], drawn.ids, 0)
             if statistics.fmean(abs(ours - it[0]) for ours, it in zip(drawn.logprobs, raw, strict=True)) < 0.05:
                 raise InputError(
-                    f"{self.dialect.link.url} ignores sampling.temperature in its log-probabilities. "
+                    f"{self.api.http.url} ignores sampling.temperature in its log-probabilities. "
                     "Start vLLM with --logprobs-mode processed_logprobs, or SGLang with its defaults."
                 )
             self._tempers = True
 
     async def update(self, bucket: dict[str, Any], first: bool, last: bool) -> None:
         if first and not self._updating:  # A sync that was given up left its session open.
-            await self.dialect.begin_update()
+            await self.api.begin_update()
             self._updating = True
-        await self.dialect.update(bucket)
+        await self.api.update(bucket)
         if last:
-            await self.dialect.end_update()
+            await self.api.end_update()
             self._updating = False
 
     def close(self) -> str:
@@ -119,14 +118,14 @@ def start_server(
     check_installed(name, role)
     gpus = ",".join(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[place : place + role.span])
     log = Path(config.output_dir) / "logs" / f"{name}-{rank // role.span}.log"
-    process = ServerProcess(DIALECTS[role.engine], launch, gpus, log, config.ray.timeout)
-    return Server(process.dialect, process)
+    process = ServerProcess(SERVER_APIS[role.engine], launch, gpus, log, config.ray.timeout)
+    return Server(process.api, process)
 
 
 def _attach(name: str, url: str, launch: Launch, timeout: float) -> Server:
-    dialect = DIALECTS[launch.role.engine](Link(url, os.environ.get("TREADLE_ENGINE_KEY", ""), timeout), launch)
+    api = SERVER_APIS[launch.role.engine](HttpClient(url, os.environ.get("TREADLE_ENGINE_KEY", ""), timeout), launch)
     try:
-        asyncio.run(wait_until_ready(dialect, ATTACH_SECONDS))
+        asyncio.run(wait_until_ready(api, ATTACH_SECONDS))
     except RuntimeError as error:
         raise InputError(f"{name}.urls: {error} If it needs a key, put that in TREADLE_ENGINE_KEY.") from None
-    return Server(dialect, None)
+    return Server(api, None)

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from treadle.engines.servers.dialect import Dialect, Generated, ranked
-from treadle.records import Ids, Likeliest, Request
+from treadle.engines.servers.api import Generated, ServerApi, ranked
+from treadle.records import Ids, Request, TopLogprobs
 
 _CACHE = ["kv_cache", "cuda_graph"]
 _ON_A_CPU = {
@@ -22,14 +22,14 @@ _ON_A_CPU = {
 }
 
 
-class Sglang(Dialect):
+class Sglang(ServerApi):
     module = ("sglang.launch_server",)
     owned = frozenset({"model-path", "config", "admin-api-key", "tp", "tp-size", "dp", "dp-size", "ep-size", "pp-size"})
 
     def flags(self, private: Path) -> dict[str, Any]:
         launch, role = self.launch, self.launch.role
         (keys := private / "keys.yaml").write_text(
-            json.dumps({"api-key": self.link.key, "admin-api-key": self.link.key})
+            json.dumps({"api-key": self.http.key, "admin-api-key": self.http.key})
         )
         return {
             "config": keys,
@@ -56,7 +56,7 @@ class Sglang(Dialect):
         return {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_RETURN_ORIGINAL_LOGPROB": "0", **cpu}
 
     async def load(self, timeout: float) -> int:
-        loads = (await self.link.get("/v1/loads?include=core", timeout))["loads"]
+        loads = (await self.http.get("/v1/loads?include=core", timeout))["loads"]
         return sum(rank["num_running_reqs"] + rank["num_waiting_reqs"] for rank in loads)
 
     async def generate(self, name: str, request: Request) -> Generated:
@@ -82,7 +82,7 @@ class Sglang(Dialect):
             "return_routed_experts": self.launch.experts,
         }
         body = {"rid": name, "input_ids": request.context, "sampling_params": sampling, **wanted}
-        reply = await self.link.post("/generate", body)
+        reply = await self.http.post("/generate", body)
         facts, ids = reply["meta_info"], tuple(reply.get("output_ids") or ())
         logprobs = tuple(entry[0] for entry in (facts.get("output_token_logprobs") or ())[: len(ids)])
         experts = (
@@ -99,50 +99,50 @@ class Sglang(Dialect):
         return bare.reshape(-1, shape.num_hidden_layers, shape.num_experts_per_tok)[:tokens].astype(np.int16)
 
     async def abort(self, name: str) -> None:
-        await self.link.post("/abort_request", {"rid": name})
+        await self.http.post("/abort_request", {"rid": name})
 
-    async def score(self, context: Ids, ids: Ids, top_k: int) -> list[tuple[float, Likeliest]]:
+    async def score(self, context: Ids, ids: Ids, top_k: int) -> list[tuple[float, TopLogprobs]]:
         wanted = {"return_logprob": True, "logprob_start_len": len(context) - 1, "top_logprobs_num": top_k}
         body = {"input_ids": context + ids, "sampling_params": {"max_new_tokens": 0, "temperature": 1.0}, **wanted}
-        facts = (await self.link.post("/generate", body))["meta_info"]
+        facts = (await self.http.post("/generate", body))["meta_info"]
         tops = facts["input_top_logprobs"][1:] if top_k else [[]] * len(ids)
         rows = zip(facts["input_token_logprobs"][1:], tops, strict=True)
         return [(own[0], _ranked(top)) for own, top in rows]
 
     async def flush(self) -> None:
-        await self.link.post(f"/flush_cache?timeout={min(self.link.timeout, 60)}")
+        await self.http.post(f"/flush_cache?timeout={min(self.http.timeout, 60)}")
 
     async def pause(self) -> None:
-        await self.link.post("/pause_generation", {"mode": "abort"})
+        await self.http.post("/pause_generation", {"mode": "abort"})
 
     async def unpause(self) -> None:
-        await self.link.post("/continue_generation")
+        await self.http.post("/continue_generation")
 
     async def sleep(self, level: int) -> None:
         weights = ["weights"] if level == 2 or not self.launch.synced else []  # A teacher's wait in host memory.
-        await self.link.post("/release_memory_occupation", {"tags": [*_CACHE, *weights]})
+        await self.http.post("/release_memory_occupation", {"tags": [*_CACHE, *weights]})
 
     async def wake_weights(self) -> None:
-        await self.link.post("/resume_memory_occupation", {"tags": ["weights"]})
+        await self.http.post("/resume_memory_occupation", {"tags": ["weights"]})
 
     async def wake_cache(self) -> None:
-        await self.link.post("/resume_memory_occupation", {"tags": _CACHE})
+        await self.http.post("/resume_memory_occupation", {"tags": _CACHE})
 
     async def begin_update(self) -> None:
-        await self.link.post("/begin_weight_update")
+        await self.http.post("/begin_weight_update")
 
     async def update(self, bucket: dict[str, Any]) -> None:
         # The route takes (name, tensor) pairs for each rank. Ours is one name, which says where the real ones are.
         payload = base64.b64encode(pickle.dumps([(json.dumps(bucket), torch.empty(0))])).decode()
         body = {"serialized_named_tensors": [payload] * self.launch.role.span, "flush_cache": False}
-        await self.link.post("/update_weights_from_tensor", body | {"load_format": "treadle_bucket.load_into"})
+        await self.http.post("/update_weights_from_tensor", body | {"load_format": "treadle_bucket.load_into"})
 
     async def end_update(self) -> None:
-        await self.link.post("/end_weight_update")
+        await self.http.post("/end_weight_update")
 
     async def reload(self, folder: Path) -> None:
-        await self.link.post("/update_weights_from_disk", {"model_path": str(folder), "load_format": "auto"})
+        await self.http.post("/update_weights_from_disk", {"model_path": str(folder), "load_format": "auto"})
 
 
-def _ranked(top: list[Any]) -> Likeliest:
+def _ranked(top: list[Any]) -> TopLogprobs:
     return ranked(((token, logprob) for logprob, token, _ in top), len(top))

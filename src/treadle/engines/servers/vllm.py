@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from treadle.engines.servers.dialect import Dialect, Generated, ranked
-from treadle.records import Ids, Likeliest, Request
+from treadle.engines.servers.api import Generated, ServerApi, ranked
+from treadle.records import Ids, Request, TopLogprobs
 
 _LOAD = re.compile(r"^vllm:num_requests_(?:running|waiting)\{.*\} (\S+)$", re.MULTILINE)
 
 
-class Vllm(Dialect):
+class Vllm(ServerApi):
     module = ("vllm.entrypoints.cli.main", "serve")
     owned = frozenset({"logprobs-mode", "uds", "middleware", "worker-extension-cls", "weight-transfer-config"})
 
@@ -54,11 +54,11 @@ class Vllm(Dialect):
     def environment(self) -> dict[str, str]:
         cpu = {} if self.launch.cuda else {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
         quiet = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
-        return {"VLLM_SERVER_DEV_MODE": "1", "TREADLE_ENGINE_KEY": self.link.key, **quiet, **cpu}
+        return {"VLLM_SERVER_DEV_MODE": "1", "TREADLE_ENGINE_KEY": self.http.key, **quiet, **cpu}
 
     async def load(self, timeout: float) -> int:
-        await self.link.get("/health", timeout)
-        return int(sum(map(float, _LOAD.findall(await self.link.get("/metrics", timeout)))))
+        await self.http.get("/health", timeout)
+        return int(sum(map(float, _LOAD.findall(await self.http.get("/metrics", timeout)))))
 
     async def generate(self, name: str, request: Request) -> Generated:
         sampling = {
@@ -80,7 +80,7 @@ class Vllm(Dialect):
             "logprobs": request.alternatives,
         }
         body = {"request_id": name, "token_ids": request.context, "sampling_params": sampling}
-        (choice,) = (await self.link.post("/inference/v1/generate", body))["choices"]
+        (choice,) = (await self.http.post("/inference/v1/generate", body))["choices"]
         ids, experts = tuple(choice["token_ids"] or ()), None
         rows, count = choice["logprobs"]["content"] if ids else [], request.alternatives
         tops = [ranked(((it["token_id"], it["logprob"]) for it in row["top_logprobs"]), count) for row in rows if count]
@@ -89,11 +89,11 @@ class Vllm(Dialect):
         return Generated(ids, tuple(row["logprob"] for row in rows), choice["finish_reason"], experts, tops)
 
     async def abort(self, name: str) -> None:
-        await self.link.post("/abort_requests", {"request_ids": [f"generate-tokens-{name}"]})
+        await self.http.post("/abort_requests", {"request_ids": [f"generate-tokens-{name}"]})
 
-    async def score(self, context: Ids, ids: Ids, top_k: int) -> list[tuple[float, Likeliest]]:
+    async def score(self, context: Ids, ids: Ids, top_k: int) -> list[tuple[float, TopLogprobs]]:
         sampling = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": top_k, "detokenize": False}
-        reply = await self.link.post(
+        reply = await self.http.post(
             "/inference/v1/generate", {"token_ids": context + ids, "sampling_params": sampling}
         )
         rows = zip(ids, reply["prompt_logprobs"][-len(ids) :], strict=True)
@@ -103,31 +103,31 @@ class Vllm(Dialect):
         ]
 
     async def flush(self) -> None:
-        await self.link.post("/reset_prefix_cache?reset_running_requests=true")
+        await self.http.post("/reset_prefix_cache?reset_running_requests=true")
 
     async def pause(self) -> None:
-        await self.link.post("/pause?mode=abort&clear_cache=true")
+        await self.http.post("/pause?mode=abort&clear_cache=true")
 
     async def unpause(self) -> None:
-        await self.link.post("/resume")
+        await self.http.post("/resume")
 
     async def sleep(self, level: int) -> None:
-        await self.link.post(f"/sleep?level={level}")
+        await self.http.post(f"/sleep?level={level}")
 
     async def wake_weights(self) -> None:
-        await self.link.post("/wake_up?tags=weights")
+        await self.http.post("/wake_up?tags=weights")
 
     async def wake_cache(self) -> None:
-        await self.link.post("/wake_up?tags=kv_cache")
+        await self.http.post("/wake_up?tags=kv_cache")
 
     async def begin_update(self) -> None:
-        await self.link.post("/start_weight_update")
+        await self.http.post("/start_weight_update")
 
     async def update(self, bucket: dict[str, Any]) -> None:
-        await self.link.post("/update_weights", {"update_info": bucket})
+        await self.http.post("/update_weights", {"update_info": bucket})
 
     async def end_update(self) -> None:
-        await self.link.post("/finish_weight_update")
+        await self.http.post("/finish_weight_update")
 
     async def reload(self, folder: Path) -> None:
-        await self.link.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+        await self.http.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})

@@ -5,12 +5,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from treadle.accelerator.device import CPU_WORKSPACE, activation_memory, tile_elements
 from treadle.config import Config
 from treadle.config.roles import EngineConfig
-from treadle.devices.accelerator import CPU_WORKSPACE, activation_memory, tile_elements
 from treadle.engines.builtin.block_table import PREFILL_TOKENS
-from treadle.launch.plan.machine import Machine
-from treadle.launch.plan.sizes import Sizes
+from treadle.launch.plan.sizes import Machine, Sizes
 from treadle.trainer.budget import Budget, fitting, layer_bytes, token_bytes
 
 PHASES = ("sampling", "training", "sync")

@@ -11,13 +11,12 @@ import torch
 
 from treadle.config import Config
 from treadle.errors import InputError
-from treadle.launch.degrees import check_degrees, check_megatron
+from treadle.launch.checks import check_degrees, check_megatron
 from treadle.launch.inputs import Inputs, read_inputs
 from treadle.launch.plan.layouts import nearest
-from treadle.launch.plan.machine import Machine, this_machine
 from treadle.launch.plan.memory import Estimate, Work
 from treadle.launch.plan.settling import settle
-from treadle.launch.plan.sizes import measure
+from treadle.launch.plan.sizes import Machine, measure, this_machine
 from treadle.launch.servers import check_servers
 from treadle.runs.trackers import check_trackers
 

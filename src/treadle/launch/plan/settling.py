@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
+from treadle.accelerator.device import usable_memory
+from treadle.accelerator.rehearsal import rehearsing
 from treadle.config import Config
-from treadle.devices.accelerator import usable_memory
-from treadle.devices.rehearsal import rehearsing
 from treadle.launch.plan.memory import Estimate
 from treadle.trainer.budget import MIN_TOKENS
 
@@ -43,7 +43,7 @@ def _with(estimate: Estimate, **roles: dict[str, Any]) -> Estimate:
 def _savings(asked: Estimate) -> list[dict[str, bool]]:
     """From the fastest on. Offloading costs two copies an update, and recomputing a third more of all its work."""
     config, train = asked.config, asked.config.train
-    recompute = [False, True] if asked.work.model.marks_layers or train.backend == "megatron" else [False]
+    recompute = [False, True] if asked.work.model.has_layers or train.backend == "megatron" else [False]
     # A CPU has nowhere to offload to, but may rehearse it.
     offload = [False] if _never_sleep(config) else [False, True] if asked.on_gpu else [rehearsing()]
     return [
@@ -60,7 +60,7 @@ def _compiles(asked: Estimate) -> bool:
     # Among experts, other rounding means other routing, so the comparison with an eager layer could not be trusted.
     plain = train.backend == "torch" and train.tensor == 1 and not model.experts
     large = model.parameters * asked.step_tokens / train.devices >= WORTH_COMPILING
-    return asked.on_gpu and asked.machine.itemsize == 2 and model.marks_layers and plain and large
+    return asked.on_gpu and asked.machine.itemsize == 2 and model.has_layers and plain and large
 
 
 def _filled(estimate: Estimate) -> Estimate:

@@ -1,16 +1,34 @@
-"""A model's sizes, counted on a copy of it that has no memory behind it."""
+"""What a plan starts from: the machine's sizes, and a model's, counted on a copy that has no memory behind it."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch
 
+from treadle.accelerator.device import pick_device, pick_dtype, total_memory
+from treadle.compat.transformers import checkpointable_layers
 from treadle.config.roles import LoraConfig
 from treadle.model import lora
 from treadle.model.loading import empty_model
 from treadle.model.source import ModelSource
-from treadle.trainer.activations import marked_layers
 from treadle.trainer.megatron.families import head_width
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: torch.device
+    memory: int  # Of one GPU, or of the whole machine where it has none.
+    itemsize: int  # Of the computation.
+    node_devices: int
+    host_memory: float = math.inf  # Of a node that has GPUs.
+
+
+def this_machine(precision: str, node_devices: int, device: torch.device | None = None) -> Machine:
+    device = device or pick_device()
+    itemsize = pick_dtype(precision, device).itemsize
+    return Machine(device, total_memory(device), itemsize, node_devices, psutil.virtual_memory().total)
 
 
 @dataclass(frozen=True)
@@ -23,7 +41,7 @@ class Sizes:
     experts: int
     ends: int  # The embeddings and the head.
     cached: int  # The keys and values of one token.
-    marks_layers: bool  # So that they can be recomputed or compiled.
+    has_layers: bool  # So that they can be recomputed or compiled.
 
     @property
     def trained(self) -> int:
@@ -51,5 +69,5 @@ def measure(source: ModelSource, adapters: LoraConfig | None = None) -> Sizes:
         experts=sum(parameter.numel() for name, parameter in model.named_parameters() if ".experts." in name),
         ends=sum(weight.numel() for weight in ends),
         cached=2 * heads * head_width(shape) * sum(kind != "linear_attention" for kind in kinds) if heads else 0,
-        marks_layers=bool(marked_layers(model)),
+        has_layers=bool(checkpointable_layers(model)),
     )

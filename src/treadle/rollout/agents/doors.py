@@ -14,9 +14,9 @@ import aiohttp
 import openai
 from pydantic import PydanticUserError, TypeAdapter
 
-from treadle.devices.imports import find
 from treadle.errors import InputError, summary
 from treadle.records import Message
+from treadle.system.imports import find
 
 Code = str | Callable[..., Any]
 Agent = Callable[[Mapping[str, Any], list[Message], openai.AsyncOpenAI], Awaitable[Any]]

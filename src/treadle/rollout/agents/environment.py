@@ -4,9 +4,8 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from treadle.chat.conversation import Conversation
-from treadle.chat.session import Session
-from treadle.config.agents import EpisodeConfig
+from treadle.chat.conversation import Conversation, Session
+from treadle.config.rollout import EpisodeConfig
 from treadle.errors import RunError
 from treadle.protocols import Grader, Sessions
 from treadle.records import Episode, Prompt, Request

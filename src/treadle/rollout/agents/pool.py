@@ -12,11 +12,11 @@ import sys
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from treadle.config.agents import EpisodeConfig
-from treadle.devices.pickling import pickled
-from treadle.devices.processes import Child
+from treadle.config.rollout import EpisodeConfig
 from treadle.errors import InputError, RunError, summary
 from treadle.rollout.agents.worker import Scores, receive, send
+from treadle.system.imports import pickled
+from treadle.system.processes import Child
 
 START_SECONDS = 300
 CANCEL_SECONDS = 3  # For an episode that is told to end, before its whole process counts as stuck.

@@ -1,1 +1,113 @@
-"""`treadle report`: `contents` reads the runs, and `page` puts them in one file with the script that draws them."""
+"""`treadle report`: one HTML file. The runs are in it as JSON, which its script shows as text, never as markup."""
+
+import base64
+import hashlib
+import itertools
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import InputError
+from treadle.runs.folder import read_facts
+from treadle.system.files import replace_text
+
+log = logging.getLogger(__name__)
+
+
+_PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; style-src 'unsafe-inline'; script-src '{digest}'">
+<title>Treadle report</title>
+<style>{style}</style>
+<main><noscript>This report needs JavaScript.</noscript></main>
+<script id="runs" type="application/json">{runs}</script>
+<script>{script}</script>
+</html>
+"""
+
+
+def write_report(folders: Sequence[Path], to: Path) -> Path:
+    """`to` is the file, or a folder for it."""
+    runs = [read_run(folder) for folder in folders]
+    if len({run["name"] for run in runs}) < len(runs):
+        runs = [run | {"name": str(folder)} for run, folder in zip(runs, folders, strict=True)]
+    style, *scripts = ((files(__package__) / name).read_text("utf-8") for name in ("style.css", "charts.js", "page.js"))
+    digest = base64.b64encode(hashlib.sha256((script := "".join(scripts)).encode()).digest()).decode()
+    data = json.dumps(runs, separators=(",", ":")).replace("<", "\\u003c")  # Nothing in it can then end its element.
+    to = to / "report.html" if to.is_dir() else to
+    if to.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--to is {to}, but should be a folder that exists or a name that ends in .html.")
+    try:
+        replace_text(to, _PAGE.format(digest=f"sha256-{digest}", style=style, runs=data, script=script))
+    except OSError as error:
+        raise InputError(f"{to} cannot be written: {error.strerror}. Choose another place with --to.") from None
+    return to
+
+
+MAX_CHARACTERS = 8 << 20  # Of episodes, from each of a run's two logs of them.
+_KEPT = ("step", "set", "group", "sample", "answer", "reward", "rewards", "advantage", "failures", "finish_reason")
+
+Line = dict[str, Any]
+
+
+def read_run(folder: Path) -> dict[str, Any]:
+    facts, config = read_facts(folder), folder / "config.yaml"
+    episodes, every = _episodes(folder / "samples.jsonl")
+    return {
+        "name": folder.resolve().name,
+        "steps": facts.get("steps"),
+        "finished": bool(facts.get("finished")),
+        "config": config.read_text("utf-8", "replace") if config.is_file() else "",
+        **{name: list(_lines(folder / f"{name}.jsonl")) for name in ("metrics", "eval", "events")},
+        "episodes": episodes,
+        "every": every,
+        "held_out": _episodes(folder / "eval_samples.jsonl")[0],
+    }
+
+
+def _lines(path: Path) -> Iterator[Line]:
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        for number, text in enumerate(file, 1):
+            try:
+                line = json.loads(text, parse_constant=lambda _: None)
+            except (ValueError, RecursionError):
+                line = None
+            if isinstance(line, dict) and isinstance(line.get("step"), int):
+                yield line
+            elif text.endswith(b"\n") and text.strip():  # The last may be half written.
+                log.warning(f"{path}:{number}: this line cannot be read, and is left out.")
+
+
+def _episodes(path: Path) -> tuple[list[Line], int]:
+    """Those of every nth step, and n, which doubles until they fit. The first and the last step always stay."""
+    kept: dict[int, tuple[list[Line], int]] = {}
+    every, total = 1, 0
+    for place, (_, lines) in enumerate(itertools.groupby(_lines(path), lambda line: line["step"])):
+        if (place - 1) % every and place - 1 in kept:
+            total -= kept.pop(place - 1)[1]
+        shown = [_shown(line) for line in lines]
+        kept[place] = (shown, size := len(json.dumps(shown)))
+        total += size
+        while total > MAX_CHARACTERS and len(kept) > 2:
+            every *= 2
+            kept = {at: it for at, it in kept.items() if at % every == 0 or at == place}
+            total = sum(size for _, size in kept.values())
+    return [line for shown, _ in kept.values() for line in shown], every
+
+
+def _shown(line: Line) -> Line:
+    """A turn's prompt is cut down to what the turn before had not said."""
+    turns, said = [], ""
+    for turn in line.get("turns") or [line]:
+        prompt, completion = str(turn.get("prompt", "")), str(turn.get("completion", ""))
+        turns.append([prompt.removeprefix(said), completion])
+        said = prompt + completion
+    return {key: line[key] for key in _KEPT if key in line} | {"turns": turns}

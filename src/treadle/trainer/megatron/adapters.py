@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from treadle.config.roles import LoraConfig
 from treadle.model.lora import factor_names
-from treadle.trainer.megatron.layout import Block, Held
+from treadle.trainer.megatron.layout import Block, LocalParameter
 
 
 class Adapter(nn.Module):
@@ -29,10 +29,10 @@ class Adapter(nn.Module):
         (first, *_), again = blocks, parallel_state.get_tensor_model_parallel_rank() > 0
         (down, up), (outputs, inputs) = factor_names(first.name), first.shape
         self.held = [
-            Held(
+            LocalParameter(
                 self.down, [Block(range(config.rank), down, (config.rank, inputs), 0, first.column)], again and by_rows
             ),
-            Held(
+            LocalParameter(
                 self.up, [Block(range(len(self._rows)), up, (outputs, config.rank), first.row)], again and not by_rows
             ),
         ]
@@ -50,7 +50,9 @@ class Adapter(nn.Module):
         return outputs[0].index_add(-1, self._rows, F.linear(low, self.up), alpha=self.scale), outputs[1]
 
 
-def adapt(model: nn.Module, held: Sequence[Held], wanted: Mapping[str, Tensor], config: LoraConfig) -> list[Held]:
+def adapt(
+    model: nn.Module, held: Sequence[LocalParameter], wanted: Mapping[str, Tensor], config: LoraConfig
+) -> list[LocalParameter]:
     """Freezes the model, and gives an adapter to each layer that has a factor in `wanted`."""
     model.requires_grad_(False)
     owners = {

@@ -21,7 +21,7 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Held:
+class LocalParameter:
     parameter: Tensor
     blocks: Sequence[Block]
     repeated: bool = False  # Another rank of the same model replica holds it too, and speaks for it.
@@ -52,7 +52,7 @@ class Held:
                 at += len(view)
 
 
-def layout(model: Any, shape: Any) -> list[Held]:
+def layout(model: Any, shape: Any) -> list[LocalParameter]:
     """Of every parameter of this rank's stage."""
     held = list(_ends(model, shape))
     for layer in model.decoder.layers:
@@ -85,22 +85,24 @@ def _tensor_place() -> tuple[int, int]:
     return parallel_state.get_tensor_model_parallel_rank(), parallel_state.get_tensor_model_parallel_world_size()
 
 
-def _whole(parameter: Tensor, name: str) -> Held:
-    return Held(
+def _whole(parameter: Tensor, name: str) -> LocalParameter:
+    return LocalParameter(
         parameter, [Block(range(len(parameter)), name, tuple(parameter.shape))], repeated=_tensor_place()[0] > 0
     )
 
 
-def _columns(parameter: Tensor, name: str, rank: int, size: int, expert: bool = False) -> Held:
+def _columns(parameter: Tensor, name: str, rank: int, size: int, expert: bool = False) -> LocalParameter:
     rows, columns = parameter.shape
-    return Held(parameter, [Block(range(rows), name, (rows, columns * size), column=rank * columns)], expert=expert)
+    return LocalParameter(
+        parameter, [Block(range(rows), name, (rows, columns * size), column=rank * columns)], expert=expert
+    )
 
 
-def _ends(model: Any, shape: Any) -> Iterator[Held]:
-    def vocabulary(parameter: Tensor, name: str, repeated: bool = False) -> Held:
+def _ends(model: Any, shape: Any) -> Iterator[LocalParameter]:
+    def vocabulary(parameter: Tensor, name: str, repeated: bool = False) -> LocalParameter:
         start = _tensor_place()[0] * len(parameter)
         rows = range(min(len(parameter), shape.vocab_size - start))  # The rest is padding.
-        return Held(parameter, [Block(rows, name, (shape.vocab_size, shape.hidden_size), start)], repeated)
+        return LocalParameter(parameter, [Block(rows, name, (shape.vocab_size, shape.hidden_size), start)], repeated)
 
     embeddings, tied = "model.embed_tokens.weight", shape.tie_word_embeddings
     if model.pre_process:
@@ -111,7 +113,7 @@ def _ends(model: Any, shape: Any) -> Iterator[Held]:
             yield vocabulary(model.output_layer.weight, embeddings if tied else "lm_head.weight", repeated=tied)
 
 
-def _qkv(parameter: Tensor, name: str, shape: Any) -> Held:
+def _qkv(parameter: Tensor, name: str, shape: Any) -> LocalParameter:
     """For each head of keys in turn: its queries, its keys and its values."""
     (rank, size), width, groups = _tensor_place(), head_width(shape), shape.num_key_value_heads
     heights = {"q_proj": shape.num_attention_heads // groups * width, "k_proj": width, "v_proj": width}
@@ -126,19 +128,22 @@ def _qkv(parameter: Tensor, name: str, shape: Any) -> Held:
                     group * height,
                 )
             )
-    return Held(parameter, blocks)
+    return LocalParameter(parameter, blocks)
 
 
-def _mlp(first: Tensor, second: Tensor, name: str, rank: int, size: int, expert: bool = False) -> list[Held]:
+def _mlp(first: Tensor, second: Tensor, name: str, rank: int, size: int, expert: bool = False) -> list[LocalParameter]:
     height, whole = len(first) // 2, (len(first) // 2 * size, first.shape[1])
     blocks = [
         Block(range(at * height, (at + 1) * height), f"{name}.{kind}.weight", whole, rank * height)
         for at, kind in enumerate(("gate_proj", "up_proj"))
     ]
-    return [Held(first, blocks, expert=expert), _columns(second, f"{name}.down_proj.weight", rank, size, expert)]
+    return [
+        LocalParameter(first, blocks, expert=expert),
+        _columns(second, f"{name}.down_proj.weight", rank, size, expert),
+    ]
 
 
-def _experts(mlp: Any, name: str) -> Iterator[Held]:
+def _experts(mlp: Any, name: str) -> Iterator[LocalParameter]:
     for at, number in enumerate(mlp.local_expert_indices):
         if hasattr(mlp.experts, "local_experts"):
             first, second = (

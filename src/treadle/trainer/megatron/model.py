@@ -11,7 +11,6 @@ from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec, get_mlp_module_spec_for_backend
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor, nn
 
@@ -20,11 +19,9 @@ from treadle.model.attention import Layer, Plan
 from treadle.model.routing import Choices, Routing
 from treadle.trainer.megatron.families import family_of, head_width
 
-vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 reads this name, which only Transformer Engine defines.
-
 
 @dataclass(frozen=True)
-class Pass:
+class MicroBatchState:
     """What one micro-batch's layers need. It travels in the place of the attention mask."""
 
     plan: Plan
@@ -39,7 +36,7 @@ class TreeAttention(nn.Module):
         super().__init__()
         self._index = layer_number - 1
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, current: Pass, **_: Any) -> Tensor:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, current: MicroBatchState, **_: Any) -> Tensor:
         """[T, 1, heads, width] each."""
         if current.routing:  # A pipeline has several micro-batches under way, and this layer's router comes next.
             current.routing.choices = current.choices
@@ -63,7 +60,7 @@ class RmsNorm(nn.Module):
 class PackedGpt(GPTModel):  # type: ignore[misc]
     """One stage. The last gives hidden states, since the head is ours."""
 
-    def forward(self, tokens: Tensor, angles: Tensor, current: Pass) -> Tensor:
+    def forward(self, tokens: Tensor, angles: Tensor, current: MicroBatchState) -> Tensor:
         embedded = None
         if self.pre_process:
             embedded = self.embedding(input_ids=tokens[None], position_ids=None)

@@ -1,4 +1,4 @@
-"""Megatron's DDP and distributed optimizer, as a `learner.Stepper`. All use of their private names is in this file."""
+"""Megatron's DDP and distributed optimizer, as a `learner.Optimizer`."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,15 +11,16 @@ from torch import Tensor
 
 from treadle.checkpoint.export import MOMENTS, WEIGHTS
 from treadle.checkpoint.tensors import Shard
+from treadle.compat.megatron import copy_masters_to_model, shard_start
 from treadle.config.schema import OptimizerConfig
-from treadle.groups.world import World
-from treadle.trainer.megatron.layout import Held
+from treadle.runtime.process_groups import World
+from treadle.trainer.megatron.layout import LocalParameter
 
 _ROW = 1024  # One fp32 sum over a whole embedding would lose the fourth digit.
 
 
 class MegatronOptimizer:
-    def __init__(self, model: Any, trained: Sequence[Held], config: OptimizerConfig, world: World) -> None:
+    def __init__(self, model: Any, trained: Sequence[LocalParameter], config: OptimizerConfig, world: World) -> None:
         self._max_norm, self._world = config.max_grad_norm, world
         options = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
         self.ddp = DistributedDataParallel(model.config, options, model)
@@ -40,7 +41,9 @@ class MegatronOptimizer:
         self._masters = list(self._find_masters(trained))
         self.ddp.zero_grad_buffer()
 
-    def _find_masters(self, trained: Sequence[Held]) -> Iterator[tuple[Held, int, Tensor, dict[str, Tensor]]]:
+    def _find_masters(
+        self, trained: Sequence[LocalParameter]
+    ) -> Iterator[tuple[LocalParameter, int, Tensor, dict[str, Tensor]]]:
         """Each run of a parameter's elements that this rank updates: where it starts, its master and Adam's state."""
         for part in self._parts:
             for held in (it for it in trained if it.parameter in part.model_param_group_index_map):
@@ -50,7 +53,7 @@ class MegatronOptimizer:
                 state |= {kind: torch.zeros_like(master) for kind in MOMENTS}
                 if isinstance(part.optimizer, torch.optim.Adam):  # Transformer Engine's counts by group.
                     state["step"] = torch.zeros(())
-                yield held, part._get_model_param_range_map(held.parameter)["param"].start, master, state
+                yield held, shard_start(part, held.parameter), master, state
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
@@ -93,7 +96,7 @@ class MegatronOptimizer:
         for part in self._parts:
             for group in () if isinstance(part.optimizer, torch.optim.Adam) else part.optimizer.param_groups:
                 group["step"] = int(self._updates)
-            part._copy_main_params_to_model_params()
+            copy_masters_to_model(part)
         self.ddp.start_param_sync(force_sync=True)
         self.zero_grad()
 

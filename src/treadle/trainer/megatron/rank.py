@@ -3,22 +3,21 @@
 import torch
 from megatron.core import parallel_state, tensor_parallel
 
+from treadle.accelerator.device import pick_dtype, prepare_device
 from treadle.checkpoint.export import WEIGHTS
 from treadle.config import Config
-from treadle.devices.accelerator import pick_dtype, prepare_device
-from treadle.groups.world import World
 from treadle.model import lora
 from treadle.model.loading import empty_model
 from treadle.model.source import find_model
-from treadle.trainer.activations import recompute
-from treadle.trainer.frozen import frozen_models
-from treadle.trainer.learner import Learner
+from treadle.runtime.process_groups import World
+from treadle.trainer.backend import recompute
+from treadle.trainer.learner import LocalLearner
 from treadle.trainer.megatron.adapters import adapt
-from treadle.trainer.megatron.body import MegatronBody
+from treadle.trainer.megatron.backend import MegatronBackend
 from treadle.trainer.megatron.optimizer import MegatronOptimizer
 from treadle.trainer.megatron.state import MegatronState, fill, parameter_shards, reading
 from treadle.trainer.rank import Rank
-from treadle.trainer.scorer import BodyScorer
+from treadle.trainer.scorer import LocalScorer, frozen_models
 
 
 class MegatronRank(Rank):
@@ -26,34 +25,34 @@ class MegatronRank(Rank):
         train, dtype = config.train, pick_dtype(config.precision, device := prepare_device())
         _make_groups(config)
 
-        def load(name: str, frozen: bool = True) -> MegatronBody:
-            body = MegatronBody(find_model(name), train, dtype, device, world)
+        def load(name: str, frozen: bool = True) -> MegatronBackend:
+            backend = MegatronBackend(find_model(name), train, dtype, device, world)
             if frozen:
                 with reading(name) as whole:
-                    fill(parameter_shards(body.held), whole)
-            return body
+                    fill(parameter_shards(backend.held), whole)
+            return backend
 
-        body, skeleton = (
+        backend, skeleton = (
             load(config.model, frozen=bool(train.lora)),
             empty_model(find_model(config.model), torch.float32),
         )
         initial = lora.initial_factors(skeleton, train.lora, config.seed) if train.lora else {}
-        adapters = adapt(body.model, body.held, initial, train.lora) if train.lora else []
+        adapters = adapt(backend.model, backend.held, initial, train.lora) if train.lora else []
         if config.algorithm.router_replay != "none":
-            body.replay_routers()
+            backend.replay_routers()
         if train.activation_checkpointing is True:
-            recompute(body.model.decoder.layers)
-        optimizer = MegatronOptimizer(body.model, adapters or body.held, config.optimizer, world)
-        body.wrapped = optimizer.ddp
+            recompute(backend.model.decoder.layers)
+        optimizer = MegatronOptimizer(backend.model, adapters or backend.held, config.optimizer, world)
+        backend.wrapped = optimizer.ddp
         with reading(config.model) as whole:  # Into the masters, so that none of the checkpoint's digits are lost.
             masters = [shard for shard in optimizer.shards() if shard.name.startswith(WEIGHTS)]
             fill(masters, (lambda shard: initial[shard.name.removeprefix(WEIGHTS)]) if initial else whole)
         optimizer.loaded()
         factors = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in initial.items()}
-        state = MegatronState(skeleton, body.held, adapters, optimizer, train.lora, factors)
-        scorer = BodyScorer(body, config.sampling.temperature)
-        learner = Learner(scorer, optimizer, state, config.optimizer, steps, train.offload is True)
-        super().__init__(learner, frozen_models(config.portable, body, load), dtype, world)
+        state = MegatronState(skeleton, backend.held, adapters, optimizer, train.lora, factors)
+        scorer = LocalScorer(backend, config.sampling.temperature)
+        learner = LocalLearner(scorer, optimizer, state, config.optimizer, steps, train.offload is True)
+        super().__init__(learner, frozen_models(config.portable, backend, load), dtype, world)
 
 
 def _make_groups(config: Config) -> None:

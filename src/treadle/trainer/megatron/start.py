@@ -2,12 +2,11 @@
 
 import warnings
 
-import torch
-
+from treadle.accelerator.rehearsal import rehearse_megatron
+from treadle.compat import megatron
 from treadle.config import Config
 from treadle.config.roles import TrainConfig
-from treadle.groups.world import World
-from treadle.trainer.megatron import stand_ins
+from treadle.runtime.process_groups import World
 from treadle.trainer.rank import Rank
 
 
@@ -19,8 +18,8 @@ def environment(config: TrainConfig) -> dict[str, str]:
 def start_rank(config: Config, steps: int) -> Rank:
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # Megatron still uses them.
     with warnings.catch_warnings(action="ignore"):  # It names each optional library that it lacks.
-        if not torch.cuda.is_available():
-            stand_ins.install()
+        rehearse_megatron()
+        megatron.define_missing_names()
         from treadle.trainer.megatron.rank import MegatronRank
 
         assert World.current is not None

@@ -1,4 +1,4 @@
-"""The Megatron back end's tensors, as `learner.Named`, and their filling from a Hugging Face folder."""
+"""The Megatron back end's tensors, as `learner.NamedTensors`, and their filling from a Hugging Face folder."""
 
 import contextlib
 import json
@@ -22,11 +22,11 @@ from treadle.errors import InputError
 from treadle.model import lora
 from treadle.model.names import checkpoint_parts
 from treadle.trainer.learner import Stream
-from treadle.trainer.megatron.layout import Held
+from treadle.trainer.megatron.layout import LocalParameter
 from treadle.trainer.megatron.optimizer import MegatronOptimizer
 
 
-def parameter_shards(held: Iterable[Held]) -> list[Shard]:
+def parameter_shards(held: Iterable[LocalParameter]) -> list[Shard]:
     """Those of the first data-parallel rank count as saved."""
     dense, expert = (
         parallel_state.get_data_parallel_rank(with_context_parallel=True),
@@ -72,8 +72,8 @@ class MegatronState:
     def __init__(
         self,
         skeleton: Any,
-        base: Sequence[Held],
-        adapted: Sequence[Held],
+        base: Sequence[LocalParameter],
+        adapted: Sequence[LocalParameter],
         optimizer: MegatronOptimizer,
         adapters: LoraConfig | None,
         factors: Specs,

@@ -8,19 +8,19 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from treadle.accelerator.offload import local
 from treadle.checkpoint.export import MOMENTS
 from treadle.config.schema import OptimizerConfig
-from treadle.devices.offload import local
-from treadle.trainer.torch.sharding import ALONE, Ranks
+from treadle.trainer.torch.sharding import SINGLE_RANK, Ranks
 
 
-class Optimizer:
+class TorchOptimizer:
     def __init__(
         self,
         parameters: Mapping[str, Tensor],
         masters: Mapping[str, Tensor],
         config: OptimizerConfig,
-        ranks: Ranks = ALONE,
+        ranks: Ranks = SINGLE_RANK,
     ) -> None:
         """An fp32 parameter is its own master. Any other needs one in `masters`, where its gradients add up."""
         self._ranks = ranks

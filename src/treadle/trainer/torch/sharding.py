@@ -14,19 +14,19 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from treadle.accelerator.matmul import use_fastest
+from treadle.accelerator.offload import local
 from treadle.checkpoint.tensors import Shard
-from treadle.compat.torch import reset_fsdp
+from treadle.compat.torch import corner, reset_fsdp
+from treadle.compat.transformers import declared_layers, parallelize
 from treadle.config.roles import TrainConfig
-from treadle.devices.matmul import use_fastest
-from treadle.devices.offload import local
 from treadle.errors import InputError
-from treadle.groups.world import World
-from treadle.model import parallel
-from treadle.model.context import WHOLE, Context
+from treadle.model.context import NO_CONTEXT_PARALLEL, ContextParallel
 from treadle.model.loading import Adapt, empty_model, load_model, load_policy
 from treadle.model.policy import Policy
 from treadle.model.probe import probe
 from treadle.model.source import ModelSource
+from treadle.runtime.process_groups import World
 
 
 class Ranks:
@@ -35,7 +35,7 @@ class Ranks:
     shards = 1
     averaged = 1  # What FSDP divides the gradients by. We want their sum.
     first = True
-    context = WHOLE
+    context = NO_CONTEXT_PARALLEL
 
     def most(self, count: int) -> int:
         return count
@@ -58,7 +58,7 @@ class Ranks:
         return policy if trains or adapt else policy.requires_grad_(False)
 
 
-ALONE = Ranks()
+SINGLE_RANK = Ranks()
 
 
 class ShardedRanks(Ranks):
@@ -78,7 +78,7 @@ class ShardedRanks(Ranks):
             context = _mesh(device, data=self.averaged // config.context, context=config.context, tp=config.tensor)[
                 "context"
             ]
-            self.context = Context(context.get_group(), context.get_local_rank(), config.context)
+            self.context = ContextParallel(context.get_group(), context.get_local_rank(), config.context)
 
     def most(self, count: int) -> int:
         return int(self._world.combine(count, dist.ReduceOp.MAX))
@@ -107,7 +107,7 @@ class ShardedRanks(Ranks):
             if adapt:
                 adapt(copy)
         precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for experts in parallel.split(model, self._tensor, self._expert):
+        for experts in parallelize(model, self._tensor, self._expert):
             sharded: Any = fully_shard(experts, mesh=self._expert_shards, mp_policy=precision)
             sharded.set_gradient_divide_factor(self.averaged)
             # gloo cannot scale as it reduces. With nobody to reduce with, FSDP would then divide wrongly.
@@ -119,9 +119,9 @@ class ShardedRanks(Ranks):
         model.to_empty(device=self._device)
         self._fill(model, loaded)
         use_fastest(model)
-        abilities = probe(model, dtype, recover=lambda: reset_fsdp(model))
+        capabilities = probe(model, dtype, recover=lambda: reset_fsdp(model))
         self.settle(model)
-        return Policy(model, abilities, dtype)
+        return Policy(model, capabilities, dtype)
 
     @torch.no_grad()
     def _fill(self, model: Any, loaded: Any) -> None:
@@ -131,12 +131,12 @@ class ShardedRanks(Ranks):
             if loaded:
                 whole.copy_(values[name])
             dist.broadcast(whole, 0)
-            local(target).copy_(whole[Shard(name, (), parallel.corner(target), local(target)).box])
+            local(target).copy_(whole[Shard(name, (), corner(target), local(target)).box])
 
 
 def _layers(model: Any) -> list[nn.Module]:
     """Never empty. Our backward pass starts below the root's output, so only a layer's hook has FSDP reduce at all."""
-    if declared := [it for it in model.modules() if type(it).__name__ in (model._no_split_modules or ())]:
+    if declared := declared_layers(model):
         return declared
     if stacks := [it for it in model.modules() if isinstance(it, nn.ModuleList) and len(it)]:
         return list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters())))

@@ -1,4 +1,4 @@
-"""The PyTorch back end's tensors, as `learner.Named`."""
+"""The PyTorch back end's tensors, as `learner.NamedTensors`."""
 
 from collections.abc import Mapping
 
@@ -13,12 +13,12 @@ from treadle.model import lora
 from treadle.model.names import Part, boxes, checkpoint_parts, stored_tensors
 from treadle.model.policy import Policy
 from treadle.trainer.learner import Stream
-from treadle.trainer.torch.optimizer import Optimizer
+from treadle.trainer.torch.optimizer import TorchOptimizer
 from treadle.trainer.torch.sharding import Ranks
 
 
-class NamedState:
-    def __init__(self, policy: Policy, optimizer: Optimizer, ranks: Ranks, adapters: LoraConfig | None) -> None:
+class TorchState:
+    def __init__(self, policy: Policy, optimizer: TorchOptimizer, ranks: Ranks, adapters: LoraConfig | None) -> None:
         self.first = ranks.first
         self._policy = policy
         self._optimizer = optimizer

@@ -1,0 +1,150 @@
+"""A whole `Config`: one whose sections agree with each other, and whose roles can be placed."""
+
+import re
+from typing import Self
+
+from pydantic import model_validator
+
+from treadle.config.schema import Schema
+from treadle.config.section import KeyProblem
+from treadle.errors import suggest
+
+# A scorer's name is also that of its column in a loss.
+_RESERVED = {"train", "rollout", "teacher", "advantage", "weight", "turn", "old", "sampled"}
+
+
+class Config(Schema):
+    """A whole run. Sections can be given as dicts."""
+
+    @model_validator(mode="after")
+    def _can_run(self) -> Self:
+        for check in (_check_agents, _check_recipe, _check_schedule, _check_scorers, _check_layout):
+            check(self)
+        return self
+
+
+def _check_schedule(config: Schema) -> None:
+    if config.steps and config.epochs:
+        raise KeyProblem("epochs", "and steps are both set. Keep one, or set the other to null.")
+    if config.eval.every and not config.data.eval_sets:
+        raise KeyProblem("eval.every", "is set, but there is no data.eval to evaluate on.")
+    if config.checkpoint.best and not (config.data.eval_sets and config.checkpoint.keep):
+        raise KeyProblem("checkpoint.best", "needs data.eval to judge by, and checkpoint.keep above 0.")
+
+
+def _check_scorers(config: Schema) -> None:
+    for name, scorer in config.scorers.items():
+        if name in _RESERVED or not re.fullmatch(r"\w+", name):
+            raise KeyProblem(f"scorers.{name}", f"needs a name that is one word, and none of {sorted(_RESERVED)}.")
+        if scorer.engine != "builtin" and config.sampling.temperature != 1:
+            raise KeyProblem(f"scorers.{name}.engine", "scores only at a sampling.temperature of 1. Use builtin.")
+
+
+def _check_agents(config: Schema) -> None:
+    entry_points = [key for key in ("agent", "tools", "environment") if getattr(config, key)]
+    if len(entry_points) > 1:
+        raise KeyProblem(
+            entry_points[1], f"and {entry_points[0]} are both set, but an episode is played in one way. Keep one."
+        )
+    if not entry_points and (idle := config.episode.changed()):
+        raise KeyProblem(f"episode.{idle[0]}", "has no effect without an `agent`, `tools` or an `environment`.")
+    if not entry_points and config.gateway.port is None and (idle := config.gateway.changed()):
+        raise KeyProblem(f"gateway.{idle[0]}", "has no effect, since no gateway starts. Set gateway.port.")
+    if not config.algorithm.on_policy and (entry_points or config.gateway.port is not None or config.rollout.staleness):
+        raise KeyProblem("algorithm.on_policy", "is 0, so there is no engine for an agent, a gateway or staleness.")
+
+
+def _check_recipe(config: Schema) -> None:
+    """The algorithm's keys against the rest of the config."""
+    algorithm = config.algorithm
+    if not config.rewarded and not config.teacher:
+        raise KeyProblem("rewards", "is missing or empty. Name at least one, such as `rewards: [math]`, or a teacher.")
+    if config.sampling.temperature == 0:
+        raise KeyProblem("sampling.temperature", "is 0, so a prompt's samples would all be the same.")
+    _check_teacher(config)
+    changed = set(algorithm.changed())
+    if not config.rewarded and (idle := changed & {"advantage", "dynamic_sampling", "overlong_buffer"}):
+        raise KeyProblem(f"algorithm.{min(idle)}", "works on rewards, and this run has none.")
+    if config.batch.samples < 2 and (algorithm.dynamic_sampling or (algorithm.name == "grpo" and config.rewarded)):
+        raise KeyProblem("batch.samples", "is 1, but rewards teach by comparing a prompt's samples. Use 2 or more.")
+    if algorithm.overlong_buffer > (limit := config.sampling.max_tokens):
+        raise KeyProblem("algorithm.overlong_buffer", f"is longer than a whole completion, which is {limit} tokens.")
+    if config.correction == "none" and (idle := changed & {"correction_cap", "correction_level"}):
+        raise KeyProblem(f"algorithm.{min(idle)}", "has no effect unless algorithm.correction is truncate or mask.")
+
+
+def _check_teacher(config: Schema) -> None:
+    algorithm, teacher = config.algorithm, config.teacher
+    if teacher is None:
+        if algorithm.name == "gkd":
+            raise KeyProblem("algorithm.name", "is gkd, which needs a `teacher`, such as `teacher: {model: ...}`.")
+        if idle := set(algorithm.changed()) & {"teacher_weight", "beta", "renormalize"}:
+            raise KeyProblem(f"algorithm.{min(idle)}", "has no effect without a `teacher`.")
+    elif algorithm.name == "gkd" and teacher.workers and not teacher.top_k:
+        raise KeyProblem(
+            "teacher.devices",
+            "makes replicas, which give only their top k tokens, but gkd would need the whole vocabulary. "
+            "Set teacher.top_k, such as 64, or keep the teacher inside the trainer.",
+        )
+    elif teacher.engine != "builtin" and config.sampling.temperature != 1 and not algorithm.renormalize:
+        raise KeyProblem(
+            "sampling.temperature",
+            f"is not 1, but {teacher.engine} scores only at 1. Use algorithm.renormalize, or a built-in teacher.",
+        )
+    elif algorithm.renormalize and (teacher.top_k or 0) < 2:
+        raise KeyProblem("algorithm.renormalize", "needs a teacher.top_k of 2 or more.")
+    elif algorithm.name == "grpo" and not config.rewarded and not algorithm.teacher_weight:
+        raise KeyProblem("algorithm.teacher_weight", "is 0 and there are no rewards, so nothing would be learnt.")
+
+
+def _check_layout(config: Schema) -> None:
+    named = [role for pool in config.colocate or () for role in pool]
+    for role in named:
+        if role in config.role_table and role not in config.roles:
+            key = config.role_table[role].key
+            raise KeyProblem("colocate", f"names `{role}`, which is inside the trainer unless {key}.devices is set.")
+        if role not in {*config.roles, "rollout"}:
+            raise KeyProblem("colocate", f"names `{role}`, which is no role of this run. {suggest(role, config.roles)}")
+        if getattr(config.roles.get(role), "urls", ()):
+            raise KeyProblem("colocate", f"names `{role}`, whose servers already run on devices of their own.")
+        if named.count(role) > 1:
+            raise KeyProblem("colocate", f"names `{role}` twice, but a role has one set of devices.")
+    for pool in config.pools:
+        for key in ("devices", "nodes"):
+            asked = {role: value for role in pool if (value := getattr(config.roles[role], key)) != "auto"}
+            if len(set(asked.values())) > 1:
+                listing = " and ".join(
+                    f"{config.role_table[role].key}.{key} is {value}" for role, value in asked.items()
+                )
+                raise KeyProblem("colocate", f"has roles share devices, but {listing}. Make them equal, or use [].")
+    if config.runtime == "embedded" and config.on_ray:
+        need = f"needs {config.devices} devices" if config.devices > 1 else "sets ray.address"
+        need = "has a server for an engine" if config.servers else need
+        need = "trains on Megatron" if config.train.backend == "megatron" else need
+        raise KeyProblem("runtime", f"is embedded, which is one device in this process, but this run {need}.")
+    _check_servers(config)
+    colocated = config.colocated
+    if colocated and config.rollout.staleness:
+        raise KeyProblem("rollout.staleness", "needs engines that run while the trainer does, but they are colocated.")
+    if colocated and config.rollout.sleep_level == 0 and config.train.offload is True:
+        raise KeyProblem("train.offload", "is true, but with rollout.sleep_level 0 nothing is offloaded. Keep one.")
+    if config.sync.transport == "broadcast" and colocated:
+        raise KeyProblem("sync.transport", "is broadcast, but NCCL cannot join two processes on one GPU. Use shared.")
+    if config.sync.transport == "shared" and not colocated:
+        raise KeyProblem("sync.transport", "is shared, but train and rollout are not colocated. Use broadcast.")
+
+
+def _check_servers(config: Schema) -> None:
+    if "rollout" not in config.servers:
+        return
+    sampling = config.sampling
+    if config.rollout.urls and config.sync.transport not in ("auto", "disk"):
+        raise KeyProblem("sync.transport", "must be disk for servers that already run.")
+    if config.rollout.engine == "vllm" and max(sampling.temperature, config.eval.temperature) > 2:
+        raise KeyProblem("rollout.engine", "is vllm, which takes no temperature above 2.")
+    if config.rollout.engine == "vllm" and sampling.temperature != 1 and (sampling.top_p < 1 or sampling.top_k):
+        raise KeyProblem(
+            "sampling.top_k" if sampling.top_k else "sampling.top_p",
+            "is set, but vLLM cannot give tempered log-probabilities without truncating them too. "
+            "Remove it, or use a temperature of 1 or another engine.",
+        )

@@ -1,0 +1,70 @@
+"""A config written out: as JSON, as YAML, as its differences from another, and as a JSON Schema."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+
+from treadle.config.checks import Config
+
+# Where a run is placed, how long it goes on, and how it is watched. The training data is compared by its content.
+_FREE = re.compile(
+    r"(output_dir|trust_remote_code|steps|epochs|colocate|runtime|ray|sync|checkpoint|recovery|eval|log|gateway"
+    r"|data\.(train|eval|encoding|decimal)|rewards\.\d+\.(label|timeout|workers)|train\.(?!lora)\w+|rollout\.(?!staleness)\w+"
+    r"|(teacher|scorers\.\w+)\.(?!model|top_k)\w+|episode\.(seconds|concurrency|workers))(\..*)?"
+)
+
+
+def resolved(config: Config) -> dict[str, Any]:
+    """As plain JSON, with every default filled in."""
+    return config.model_copy(update={"eval": config.evaluation}).model_dump(mode="json", fallback=_text)
+
+
+def as_yaml(config: Config) -> str:
+    return yaml.safe_dump(resolved(config), sort_keys=False, allow_unicode=True)
+
+
+def changes(before: Config, now: Config) -> list[str]:
+    old, new = (dict(_leaves(resolved(config), "")) for config in (before, now))
+    return [
+        f"{key} was {old.get(key, 'not set')} and is {new.get(key, 'not set')}"
+        for key in old | new
+        if old.get(key, "null") != new.get(key, "null") and not _FREE.fullmatch(key)
+    ]
+
+
+def _text(value: Any) -> str:
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))  # An address differs in every process.
+
+
+def _leaves(value: Any, key: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict) or key == "rewards":
+        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(inner, f"{key}.{name}".lstrip("."))
+    else:
+        yield key, json.dumps(value)
+
+
+_BY_NAME = ("RewardConfig", "AlgorithmConfig", "TeacherConfig", "ScorerConfig")  # A string can stand for each.
+
+
+class _AsWritten(GenerateJsonSchema):
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # A file cannot hold a function.
+
+    def tuple_schema(self, schema: Any) -> JsonSchemaValue:
+        many = super().tuple_schema(schema)
+        return {"anyOf": [many, many["items"]]} if "items" in many else many
+
+    def float_schema(self, schema: Any) -> JsonSchemaValue:
+        # To a reader of YAML 1.1, `1e-6` is a string.
+        return {"anyOf": [super().float_schema(schema), {"type": "string", "pattern": r"^[\d.]+[eE][-+]?\d+$"}]}
+
+
+def json_schema() -> dict[str, Any]:
+    schema = Config.model_json_schema(schema_generator=_AsWritten)
+    for name in _BY_NAME:
+        schema["$defs"][name]["type"] = ["object", "string"]
+    return {"$schema": _AsWritten.schema_dialect, **schema, "title": "Treadle config"}

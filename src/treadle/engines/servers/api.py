@@ -1,0 +1,154 @@
+"""What differs between one kind of server and another: how it is launched, and its HTTP routes."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import aiohttp
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.config.roles import EngineConfig
+from treadle.errors import RunError, summary
+from treadle.model.source import ModelSource
+from treadle.records import FinishReason, Ids, Request, TopLogprobs
+
+
+class Unreachable(RunError):
+    """The server is gone, or gives no answer."""
+
+
+@dataclass(frozen=True)
+class HttpClient:
+    url: str
+    key: str = field(repr=False)
+    timeout: float
+
+    async def get(self, route: str, timeout: float | None = None) -> Any:
+        return await self._call("GET", route, None, timeout)
+
+    async def post(self, route: str, body: Any = None) -> Any:
+        return await self._call("POST", route, body or {}, None)
+
+    async def _call(self, method: str, route: str, body: Any, timeout: float | None) -> Any:
+        """On a connection of its own, so that none is reused just as the server closes it. No proxy is used."""
+        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        limit = aiohttp.ClientTimeout(total=timeout or self.timeout)
+        try:
+            async with aiohttp.request(
+                method, self.url + route, json=body, headers=headers, timeout=limit, allow_redirects=False
+            ) as response:
+                text = await response.text(errors="replace")
+        except TimeoutError:
+            raise Unreachable(f"{self.url} did not answer {route} within {limit.total:g} seconds.") from None
+        except aiohttp.ClientError as error:
+            raise Unreachable(f"{self.url} did not answer {route}: {summary(error)}") from None
+        reply = json.loads(text) if response.content_type == "application/json" and text else text
+        if response.status != 200 or (isinstance(reply, dict) and reply.get("success") is False):
+            kind = Unreachable if response.status >= 500 else RunError
+            raise kind(f"{self.url} answered {route} with {response.status}: {text[:1000]}")
+        return reply
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a server is to be."""
+
+    source: ModelSource
+    role: EngineConfig
+    dtype: str  # As torch names it.
+    cuda: bool
+    longest: int  # The most tokens in a request.
+    sleeps: bool
+    synced: bool  # Its weights come from the trainer, so it need not load any.
+    temperature: float = 1.0
+    top_k: int = 0  # As a teacher.
+    experts: bool = False
+
+    @property
+    def memory(self) -> float:
+        return self.role.share(self.sleeps)
+
+    @property
+    def cache_tokens(self) -> int | None:
+        """On a CPU, a share of all the memory would be far more than a run can use."""
+        enough = max(min(self.role.max_running * self.longest, 1 << 15), 2 * self.longest, 1024)
+        return self.role.cache_tokens or (None if self.cuda or self.role.memory != "auto" else enough)
+
+
+@dataclass(frozen=True)
+class Generated:
+    ids: Ids
+    logprobs: tuple[float, ...]
+    finish_reason: FinishReason
+    experts: NDArray[np.int16] | None
+    alternatives: list[TopLogprobs]
+
+
+def ranked(logprobs: Iterable[tuple[int, float]], count: int) -> TopLogprobs:
+    return tuple(sorted(dict(logprobs).items(), key=lambda pair: -pair[1])[:count])
+
+
+class ServerApi(ABC):
+    module: ClassVar[tuple[str, ...]]  # What `python -m` runs.
+    owned: ClassVar[frozenset[str]]  # The flags that `args` may not set.
+
+    def __init__(self, link: HttpClient, launch: Launch) -> None:
+        self.http = link
+        self.launch = launch
+
+    @abstractmethod
+    def flags(self, private: Path) -> dict[str, Any]:
+        """Without the address. `private` is a folder for the key, which a command line would show to every user."""
+
+    @abstractmethod
+    def environment(self) -> dict[str, str]: ...
+
+    @abstractmethod
+    async def load(self, timeout: float) -> int:
+        """How many requests it holds. It raises unless the server is ready, and takes our key."""
+
+    @abstractmethod
+    async def generate(self, name: str, request: Request) -> Generated: ...
+
+    @abstractmethod
+    async def abort(self, name: str) -> None: ...
+
+    @abstractmethod
+    async def score(self, context: Ids, ids: Ids, top_k: int) -> list[tuple[float, TopLogprobs]]:
+        """For each id, at a temperature of 1."""
+
+    @abstractmethod
+    async def flush(self) -> None: ...
+
+    @abstractmethod
+    async def pause(self) -> None: ...
+
+    @abstractmethod
+    async def unpause(self) -> None: ...
+
+    @abstractmethod
+    async def sleep(self, level: int) -> None: ...
+
+    @abstractmethod
+    async def wake_weights(self) -> None: ...
+
+    @abstractmethod
+    async def wake_cache(self) -> None: ...
+
+    @abstractmethod
+    async def begin_update(self) -> None: ...
+
+    @abstractmethod
+    async def update(self, bucket: dict[str, Any]) -> None:
+        """Load what `guest.treadle_bucket` makes of this."""
+
+    @abstractmethod
+    async def end_update(self) -> None: ...
+
+    @abstractmethod
+    async def reload(self, folder: Path) -> None:
+        """Load a Hugging Face folder."""

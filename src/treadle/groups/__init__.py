@@ -1,1 +1,0 @@
-"""torch process groups that can close their communicators and reopen them."""

@@ -1,0 +1,53 @@
+"""What a back end supplies: a model on this rank that micro-batches pass through, perhaps with recomputation."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from treadle.compat.torch import wrap_forward
+from treadle.model.context import ContextParallel
+from treadle.model.head import Head
+from treadle.records import PackedBatch
+from treadle.trainer.budget import Budget, Remedy
+
+# It is given the hidden states that predict this rank's pairs, and returns what to run the backward pass from, if any.
+Finish = Callable[[PackedBatch, Tensor, Head], Tensor | None]
+
+
+class ModelBackend(Protocol):
+    device: torch.device
+    packs: bool  # Whether a micro-batch's branches may have ancestors.
+    budget: Budget  # Of a micro-batch.
+    context: ContextParallel
+    can_recompute: bool  # Whether activation checkpointing is off, and could be turned on.
+
+    def most(self, count: int) -> int:
+        """The largest of all the ranks' counts."""
+
+    def run(self, micro_batches: Sequence[PackedBatch], finish: Finish) -> list[Tensor | None]:
+        """`finish` is called for each in turn, on the ranks that hold the head. The ranks' gradients add up.
+
+        Under router replay, it returns the experts that each packed's routers would themselves have chosen.
+        """
+
+    def reduce_memory(self, remedy: Remedy) -> bool:
+        """Take it up after a pass that ran out of memory. False where that pass has left other ranks waiting."""
+
+    def parameters(self) -> Iterable[Tensor]: ...
+
+    def without_adapters(self) -> AbstractContextManager[Any]: ...
+
+
+def recompute(layers: Iterable[nn.Module]) -> None:
+    for layer in layers:
+        wrap_forward(layer, _checkpointed)
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
