@@ -35,7 +35,7 @@ __all__ = [
 _HOMES = {
     "Algorithm": "algorithms.grpo",
     "Batch": "records",
-    "Cluster": "cluster.connection",
+    "Cluster": "runtime.ray",
     "Config": "config",
     "InputError": "errors",
     "Outcome": "records",

@@ -85,10 +85,10 @@ def _from_one_child(arguments: Sequence[str]) -> Iterator[Verdict | None]:
 
 
 def judge(name: str, check: Check, folder: Path) -> Verdict:
-    """A fast path that falls back is still right, so only its note shows it. `cluster` relays workers' notes."""
+    """A fast path that falls back is still right, so only its note shows it. `runtime` relays workers' notes."""
     notes = logging.handlers.BufferingHandler(capacity=1000)
     notes.setLevel(logging.WARNING)
-    loggers = [logging.getLogger(f"treadle.{package}") for package in ("accelerator", "model", "cluster")]
+    loggers = [logging.getLogger(f"treadle.{package}") for package in ("accelerator", "model", "runtime")]
     for logger in loggers:
         logger.addHandler(notes)
     try:
