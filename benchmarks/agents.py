@@ -19,7 +19,7 @@ import numpy as np
 import treadle
 from treadle.algorithms.packing import pack
 from treadle.config import load_config
-from treadle.model.source import find_model
+from treadle.launch.workers import trainer_spec
 from treadle.records import Batch, Turn
 from treadle.trainer import scorer
 from treadle.trainer.torch.rank import TrainerRank
@@ -44,7 +44,7 @@ def eight_turn_episodes():
 
 def packing(model):
     config = load_config({"model": model, "data": {"train": "unread"}, "rewards": "f1"})
-    rank, turns = TrainerRank(config, find_model(model), 9), tuple(eight_turn_episodes())
+    rank, turns = TrainerRank(trainer_spec(config, 9)), tuple(eight_turn_episodes())
     batch = Batch(turns, {"weight": np.ones(len(turns) * REPLY, np.float32)})
 
     def seconds(share):

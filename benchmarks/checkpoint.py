@@ -19,6 +19,7 @@ import torch.distributed.checkpoint as dcp
 from treadle.checkpoint.manager import CheckpointManager, Contents
 from treadle.checkpoint.store import CheckpointStore
 from treadle.config import load_config
+from treadle.launch.workers import trainer_spec
 from treadle.model.loading import describe
 from treadle.model.source import find_model
 from treadle.records import Position
@@ -55,7 +56,10 @@ def main():
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     config = load_config({"model": options.model, "data": {"train": "-"}, "rewards": ["f1"]})
     source = find_model(config.model)
-    with tempfile.TemporaryDirectory(dir=options.folder) as name, closing(TrainerRank(config, source, 1)) as trainer:
+    with (
+        tempfile.TemporaryDirectory(dir=options.folder) as name,
+        closing(TrainerRank(trainer_spec(config, 1))) as trainer,
+    ):
         folder = Path(name).absolute()
         manager = CheckpointManager(
             config.checkpoint, 120, CheckpointStore(folder), trainer, Contents({}, describe(source)), Logs(folder)

@@ -31,6 +31,7 @@ from treadle.engines.sample import Sample
 from treadle.launch.inputs import read_inputs
 from treadle.launch.plan.planning import fit, settings
 from treadle.launch.plan.sizes import measure, this_machine
+from treadle.launch.workers import trainer_spec
 from treadle.model.loading import load_policy
 from treadle.model.source import find_model
 from treadle.records import Batch, Request, Turn
@@ -122,7 +123,7 @@ def update(options):
     rate, rng, source = floor.rate(PRECISION), random.Random(0), find_model(config.model)
     with ExitStack() as stack:
         config = fit(config, read_inputs(config, stack), this_machine(config.precision, 1))
-    rank = TrainerRank(config, source, 2)
+    rank = TrainerRank(trainer_spec(config, 2))
     contexts = [ids(rng, prompt) for _ in range(prompts)]
     turns = [Turn(context, ids(rng, workload.tokens), (), (), "stop") for context in contexts for _ in range(GROUP)]
     for some in (turns[:GROUP], turns):  # The first warms up.

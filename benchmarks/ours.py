@@ -13,6 +13,7 @@ import treadle
 from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config import load_config
 from treadle.engines.builtin.engine import BuiltinEngine
+from treadle.launch.workers import model_spec
 from treadle.model.source import find_model
 from treadle.records import Request
 from treadle.system.threads import Background
@@ -65,7 +66,10 @@ def quickstart(workload, options, rows, folder):
 
 def generate(workload, options, rows, folder):
     config, source = load_config(configure(workload, options, rows, folder)), find_model(options.model)
-    policy, decode = load_frozen(config, options.model).policy, ChatTokenizer(source.tokenizer, config.data).verbatim
+    policy, decode = (
+        load_frozen(model_spec(config, "train"), config.train).policy,
+        ChatTokenizer(source.tokenizer, config.data).verbatim,
+    )
 
     async def sample(step):
         await engine.flush()

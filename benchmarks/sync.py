@@ -16,7 +16,9 @@ import torch
 import treadle
 from treadle.accelerator.device import release_memory, synchronize
 from treadle.config import load_config
-from treadle.engines.replica import Replica
+from treadle.engines.replica import BuiltinReplica
+from treadle.launch.inputs import Lengths
+from treadle.launch.workers import engine_spec, trainer_spec
 from treadle.trainer.torch.rank import start_rank
 from treadle.weight_sync import buckets, endpoints
 from treadle.weight_sync.channels import TransferSettings
@@ -60,7 +62,10 @@ def measure(channel, options, folder):
     bucket = int(options.bucket_mb * 2**20)
     with treadle.Cluster() as cluster:
         pools = [cluster.reserve(1)] * 2 if channel == "shared" else [cluster.reserve(1), cluster.reserve(1)]
-        groups = trainer, engine = pools[0].start(start_rank, config, 1), pools[1].start(Replica, config, 64)
+        groups = trainer, engine = (
+            pools[0].start(start_rank, trainer_spec(config, 1)),
+            pools[1].start(BuiltinReplica, engine_spec(config, "rollout", Lengths(64, 64), True)),
+        )
         size = trainer.run(make_buffers)[0]
         before = [group.run(peak, reset=True)[0] for group in groups]
         sync = BucketTransfer(trainer, engine, TransferSettings(channel, bucket, Path(folder), 600))

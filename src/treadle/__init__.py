@@ -8,17 +8,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from treadle.algorithms.base import BaseAlgorithm
     from treadle.algorithms.grpo import Algorithm
     from treadle.algorithms.registry import register_algorithm
     from treadle.config import Config
     from treadle.errors import InputError, RunError
-    from treadle.launch import Run, evaluate, train
+    from treadle.launch import Run, Step, evaluate, train
     from treadle.records import Batch, Outcome
     from treadle.runs.folder import Result
     from treadle.runtime.ray import Cluster
 
 __all__ = [
     "Algorithm",
+    "BaseAlgorithm",
     "Batch",
     "Cluster",
     "Config",
@@ -27,6 +29,7 @@ __all__ = [
     "Result",
     "Run",
     "RunError",
+    "Step",
     "evaluate",
     "register_algorithm",
     "train",
@@ -34,6 +37,7 @@ __all__ = [
 
 _HOMES = {
     "Algorithm": "algorithms.grpo",
+    "BaseAlgorithm": "algorithms.base",
     "Batch": "records",
     "Cluster": "runtime.ray",
     "Config": "config",
@@ -42,6 +46,7 @@ _HOMES = {
     "Result": "runs.folder",
     "Run": "launch",
     "RunError": "errors",
+    "Step": "launch",
     "evaluate": "launch",
     "register_algorithm": "algorithms.registry",
     "train": "launch",

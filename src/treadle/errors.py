@@ -13,6 +13,18 @@ class RunError(RuntimeError):
     """The run failed for a reason that the message explains in full. The command exits with 1."""
 
 
+class WorkerFailed(RunError):
+    """A worker's code raised an exception. The message goes on to say where the other ranks were."""
+
+    def __init__(self, cause: str, stacks: Iterable[str] = ()) -> None:
+        super().__init__("\n".join([cause, *stacks]))
+        self.cause = cause
+
+
+class Unavailable(InputError):
+    """The config may be sound, but this machine or cluster lacks what it asks for."""
+
+
 class WorkerLost(RunError):
     """A worker died, froze or never finished. Unlike an exception in its code, that may not happen a second time."""
 

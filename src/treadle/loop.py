@@ -1,78 +1,178 @@
-"""The one training loop."""
+"""What happens in a step, and between two. `Run.steps` and the body of the user's loop call these methods in turn:
 
-from dataclasses import dataclass
+begin, then for each step: sample and learn, any number of times, and end_step. Last comes finish.
+"""
 
-from treadle.algorithms.grpo import Algorithm
+import copy
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import JsonValue, TypeAdapter, ValidationError
+
+from treadle.algorithms.base import BaseAlgorithm
 from treadle.algorithms.metrics import held_out_divergence
 from treadle.algorithms.models import Models
 from treadle.checkpoint.manager import CheckpointManager
-from treadle.errors import Preempted
+from treadle.errors import InputError
 from treadle.protocols import WeightSync
+from treadle.records import Group, Outcome, Progress, Prompt, Sampled
 from treadle.rollout.collector import Evaluation
 from treadle.rollout.steps import Rollout
 from treadle.runs.folder import Result
 from treadle.runs.recorder import Recorder
 
+Metrics = Mapping[str, float | None]
+_JSON = TypeAdapter(dict[str, JsonValue])
 
-@dataclass(frozen=True)
+
+@dataclass
 class Loop:
     steps: int
     rollout: Rollout
     evaluation: Evaluation
-    algorithm: Algorithm
+    algorithm: BaseAlgorithm
     models: Models
-    transport: WeightSync
+    weight_sync: WeightSync | None  # None if there is no engine.
     checkpoints: CheckpointManager
     record: Recorder
+    progress: Progress = field(default_factory=Progress)  # At the end of the last step.
+    sampled: list[Sampled] = field(default_factory=list)  # In the step that is under way.
+    learned: list[tuple[Sequence[Group], Outcome]] = field(default_factory=list)
+    _serving = False
+    _staged = 0  # The last step whose checkpoint was staged,
+    _evaluated = -1  # and the last that was evaluated.
 
-    def run(self) -> Result:
-        record, draws = self.record, self.rollout.draws
-        self.transport.release()
-        step, position = self.checkpoints.restore()
-        draws.seek(position)
-        evaluated = record.begin(step)
-        with self.checkpoints.awaited():
-            try:
-                with record.phase("sync"):
-                    self.transport.publish(version=step)
-                if not evaluated:
-                    self._evaluate(step)
-                while step < self.steps:
-                    self._train(step + 1)
-                    step += 1
-                    self._evaluate(step)
-            except Preempted:
-                self.transport.release()
-                self.checkpoints.stage(step, draws.position)
-                self.checkpoints.write()
-                raise
-        self.transport.release()
-        return record.finish(self.models.learner.export, self.checkpoints.best())
+    @property
+    def step(self) -> int:
+        """The number of the one that is under way."""
+        return self.progress.step + 1
 
-    def _train(self, step: int) -> None:
-        record, draws, last = self.record, self.rollout.draws, step == self.steps
-        with record.phase("rollout"):
-            sampled = self.rollout.collect(step)
-        with record.phase("train"):
-            self.transport.release()
-            outcome = self.algorithm.step(sampled.groups, self.models, step)
-            draws.trained(group.draw for group in sampled.groups)
+    @property
+    def groups(self) -> list[Group]:
+        """All that it has sampled."""
+        return [group for sampled in self.sampled for group in sampled.groups]
+
+    def restore(self, first_state: Mapping[str, Any]) -> None:
+        """Go back to the last checkpoint. Without one, the algorithm gets its `first_state`."""
+        self._serving = True  # A trainer that shares its devices starts out asleep.
+        self._release()
+        self.progress = self.checkpoints.restore()
+        self._staged = self.progress.step
+        self.rollout.draws.seek(self.progress.position)
+        if state := self.progress.state.get("algorithm", first_state):
+            self.algorithm.load_state_dict(copy.deepcopy(state))
+
+    def begin(self) -> None:
+        if self.record.begin(self.progress.step, self.evaluation.sets):
+            self._evaluated = self.progress.step
+        self._publish(self.progress.step)
+        self._evaluate(self.progress.step in (0, self.steps))
+
+    def sample(self, prompts: Sequence[Prompt] | None) -> list[Group]:
+        self._publish(self.step)  # Only if the step has already learned.
+        with self.record.phase("rollout"):
+            if prompts is None:
+                self.sampled.append(self.rollout.collect(self.step))
+            else:
+                self.sampled.append(self.rollout.collect_given(self.step, prompts, len(self.groups)))
+        return list(self.sampled[-1].groups)
+
+    def learn(self, groups: Sequence[Group]) -> Outcome:
+        with self.record.phase("train"):
+            self._release()
+            outcome = self.algorithm.step(groups, self.models, self.step)
+        self.learned.append((groups, outcome))
+        return outcome
+
+    def end_step(self, user_state: Mapping[str, Any], last: bool) -> None:
+        step = self.step
+        self.rollout.draws.trained(group.draw for group in self.groups)
+        state = {"algorithm": checked_state(self.algorithm.state_dict(), "state_dict()"), "loop": user_state}
+        progress = Progress(step, self.rollout.draws.position, {key: it for key, it in state.items() if it})
         if last or self.checkpoints.due(step, self.evaluation.due(step)):
-            with record.phase("save" if last else "checkpoint"):
-                self.checkpoints.stage(step, draws.position)
-        with record.phase("sync"):
-            self.transport.publish(version=step)
-        record.step(step, sampled, outcome)
+            with self.record.phase("save" if last else "checkpoint"):
+                self._stage(progress)
+        self._publish(step)
+        self.record.step(step, *self._summary())
+        self.progress, self.sampled, self.learned = progress, [], []
+        self.checkpoints.write()
+        self._evaluate(last)
+
+    def save(self) -> None:
+        """Checkpoint the end of the last step, unless that has been done."""
+        assert not self.learned
+        self._stage(self.progress)
         self.checkpoints.write()
 
-    def _evaluate(self, step: int) -> None:
-        if not self.evaluation.sets or not (step in (0, self.steps) or self.evaluation.due(step)):
+    def finish(self) -> Result:
+        if self._staged < self.progress.step:
+            self.save()
+        self._evaluate(True)
+        self.checkpoints.finish()
+        self._release()
+        return self.record.finish(self.progress.step, self.models.learner.export, self.checkpoints.best())
+
+    def _release(self) -> None:
+        if self.weight_sync and self._serving:
+            self.weight_sync.release()
+        self._serving = False
+
+    def _publish(self, version: int) -> None:
+        if not self._serving:
+            with self.record.phase("sync"):
+                if self.weight_sync:
+                    self.weight_sync.publish(version)
+        self._serving = True
+
+    def _stage(self, progress: Progress) -> None:
+        self._release()
+        self.checkpoints.stage(progress)
+        self._staged = progress.step
+
+    def _evaluate(self, always: bool) -> None:
+        step = self.progress.step
+        if not self.evaluation.sets or self._evaluated == step or not (always or self.evaluation.due(step)):
             return
+        self._publish(step)
         with self.record.phase("eval"):
-            sets, divergences = dict(self.evaluation.collect()), {}
+            sets = dict(self.evaluation.collect())
+            divergences = {}
             if teacher := self.models.teacher:
-                self.transport.release()
+                self._release()
                 divergences = held_out_divergence(self.algorithm.divergence, sets, self.models.learner, teacher)
-                self.transport.publish(version=step)
             for name, groups in sets.items():
                 self.record.evaluation(step, name, groups, divergences.get(name))
+        self._evaluated = step
+        self._publish(step)
+
+    def _summary(self) -> tuple[Sampled, Outcome]:
+        """The step as if it had been one call of each: the groups that it learned from, or else those it sampled."""
+        groups = [group for some, _ in self.learned for group in some] or self.groups
+        outcomes = [outcome for _, outcome in self.learned]
+        metrics = _averaged([outcome.metrics for outcome in outcomes])
+        if "logprob_gap" in metrics:  # Only the first update met the weights that sampled.
+            metrics["logprob_gap"] = outcomes[0].metrics.get("logprob_gap")
+        advantages = [values for outcome in outcomes for values in outcome.advantages]
+        return Sampled(groups, _averaged([it.metrics for it in self.sampled])), Outcome(advantages, metrics)
+
+
+def _averaged(lines: Sequence[Metrics]) -> dict[str, float | None]:
+    averaged = {key: value for line in lines for key, value in line.items()}
+    for key in averaged:
+        values = [value for line in lines if (value := line.get(key)) is not None]
+        averaged[key] = statistics.fmean(values) if len(values) > 1 else next(iter(values), None)
+    return averaged
+
+
+def checked_state(state: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """A copy. What JSON would not give back unchanged, such as a tuple or a number as a key, is refused."""
+    try:
+        return _JSON.validate_python(state)
+    except ValidationError as error:
+        found = error.errors()[0]["input"]
+        raise InputError(
+            f"{name} goes into checkpoints, so it must hold only numbers, text, lists, and dicts whose keys are text. "
+            f"It has {found!r:.60}, a {type(found).__name__}."
+        ) from None

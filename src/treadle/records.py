@@ -46,6 +46,15 @@ class Position:
 
 
 @dataclass(frozen=True)
+class Progress:
+    """Where a run stands at the end of a step. With the trainer's tensors, it is all that a resume needs."""
+
+    step: int = 0
+    position: Position = Position()
+    state: Mapping[str, Any] = field(default_factory=dict)  # As JSON: the `algorithm`'s, and that of the user's `loop`.
+
+
+@dataclass(frozen=True)
 class Request:
     """One call to an engine. What is sampled depends on nothing but these fields and the weights."""
 
@@ -59,13 +68,14 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()
     group: str | None = None  # Requests of one group share a prompt, so they had best share an engine.
-    alternatives: int = 0  # How many of the likeliest ids to list at each position.
+    alternatives: int = 0  # How many top log-probabilities to list at each position.
     continues: bool = False  # A later request may start with this one's tokens, so they are worth keeping.
     begun: Turn | None = None  # What has been sampled of it already. That counts in `max_tokens`, and in the result.
 
     def for_turn(self, number: int, context: Ids) -> Request:
         """From the request that stands for a whole episode, that of one of its turns."""
-        return replace(self, id=(key := f"{self.id}/{number}"), context=context, seed=self.seed_of(key))
+        key = f"{self.id}/{number}"
+        return replace(self, id=key, context=context, seed=self.seed_of(key))
 
     @staticmethod
     def seed_of(key: str) -> int:
@@ -136,11 +146,12 @@ class Sampled:
 class HeadOutputs:
     """What a model is to say of each sampled token, beyond its log-probability and the entropy there."""
 
-    top_k: int = 0  # Its own likeliest ids, and their log-probabilities.
+    top_k: int = 0  # Its own top-k ids, and their log-probabilities.
     ids: NDArray[int64] | None = None  # [N, K] Its log-probabilities of these.
     # The sum over the vocabulary of divergence(teacher's log-probabilities, its own), from a teacher in the trainer.
     divergence: Callable[[Tensor, Tensor], Tensor] | None = None
-    teacher_turns: tuple[Turn, ...] = ()  # For that: the same turns, as the teacher reads them.
+    teacher: str = ""  # For that: the teacher's role,
+    teacher_turns: tuple[Turn, ...] = ()  # and the same turns, as the teacher reads them.
     temperature: float | None = None  # In place of the run's.
     experts: bool = False  # Whom its routers choose.
 

@@ -8,10 +8,9 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from tests import tiny
-from treadle.algorithms.models import Models
+from treadle.algorithms.models import FrozenModel, Models
 from treadle.algorithms.registry import make_algorithm
 from treadle.config import load_config
-from treadle.launch.checks import as_teacher
 from treadle.model.source import find_model
 from treadle.records import Episode, Group, Prompt
 
@@ -98,8 +97,12 @@ def watch(rank):
 
 
 def real_step(config, learner, reference, teacher):
-    sources = find_model(config.model), config.teacher and find_model(config.teacher.model)
-    models = Models(learner, reference if config.algorithm.kl else None, as_teacher(teacher, config, *sources))
+    scorers, width = {"reference": reference, "teacher": teacher}, find_model(config.model).config.vocab_size
+    frozen = {
+        role.name: FrozenModel(role, scorers[role.name], find_model(role.model).config.vocab_size, width)
+        for role in config.roles_that("scores")
+    }
+    models = Models(learner, frozen)
     return make_algorithm(config).step(make_groups(config), models, 1).metrics
 
 

@@ -9,13 +9,13 @@ from tests import tiny
 from tests.algorithms import naive
 from treadle.algorithms import advantages
 from treadle.algorithms.divergence import jsd_terms
+from treadle.launch.workers import trainer_spec
 from treadle.model import head, probe
-from treadle.model.source import find_model
 from treadle.trainer.torch.rank import TrainerRank
 
 
 def step(config):
-    rank = naive.watch(TrainerRank(config, find_model(config.model), 1))
+    rank = naive.watch(TrainerRank(trainer_spec(config, 1)))
     return naive.real_step(config, rank.learner, rank.frozen.get("reference"), rank.frozen.get("teacher")), rank.seen
 
 

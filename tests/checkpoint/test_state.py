@@ -12,6 +12,7 @@ from tests import tiny
 from treadle.checkpoint import export
 from treadle.checkpoint.tensors import Shard
 from treadle.config import load_config
+from treadle.launch.workers import trainer_spec
 from treadle.model.loading import describe
 from treadle.model.names import checkpoint_parts, stored_tensors
 from treadle.model.source import find_model
@@ -29,7 +30,7 @@ def logprob(scores, _):
 
 def rank_of(config, *overrides):
     config = load_config(config, overrides)
-    return TrainerRank(config, find_model(config.model), 9)
+    return TrainerRank(trainer_spec(config, 9))
 
 
 def state(rank):

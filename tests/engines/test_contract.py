@@ -12,8 +12,10 @@ from tests.engines import real
 from tests.engines.test_builtin import mixed_requests
 from treadle import InputError, RunError
 from treadle.config import load_config
-from treadle.engines.replica import Replica
+from treadle.engines.replica import BuiltinReplica
 from treadle.engines.servers.replica import ServerReplica
+from treadle.launch.inputs import Lengths
+from treadle.launch.workers import engine_spec, trainer_spec
 from treadle.model.source import find_model
 from treadle.records import Request
 from treadle.trainer.torch.rank import TrainerRank
@@ -32,24 +34,22 @@ class Rig:
         config = {"model": model, "output_dir": str(folder), "data": {"train": "unread"}, "rewards": "f1"}
         config = load_config(config, [f"sampling.temperature={TEMPERATURE}", "precision=fp32", *overrides])
         self.source, self.stock = find_model(model), tiny.stock(model)
-        self.trainer = TrainerRank(config, self.source, 1)
-        self.replica = (ServerReplica if config.servers else Replica)(config, 1000)
+        self.trainer = TrainerRank(trainer_spec(config, 1))
+        self.replica = (ServerReplica if config.servers else BuiltinReplica)(
+            engine_spec(config, "rollout", Lengths(1000, 1000), True)
+        )
         self.engine, self.server = self.replica.engine, getattr(self.replica, "server", None)
         specs = self.trainer.specs()
         route = TransferSettings("disk", 30_000, folder / "sync", 60, whole=bool(self.server)).fitted(specs)
         self.ticket = self.replica.accept(specs, route, self.trainer.offer(specs, route, True), 1, 2)
         self.buckets = len(route.cut(specs))
 
-    async def call(self, method, *arguments):
-        if asyncio.iscoroutine(result := getattr(self.replica, method)(*arguments)):
-            await result
-
     async def sync(self, level=None, drain=0):
         """Gives the engine, and the oracle, new weights."""
         await self.replica.pause(drain)
         if level:
-            await self.call("release", level)
-            await self.call("wake_weights")
+            await self.replica.release(level)
+            await self.replica.wake_weights()
         with torch.no_grad():
             for ours, theirs in zip(self.trainer.policy.parameters(), self.stock.parameters(), strict=True):
                 ours.copy_(theirs.add_(0.02 * torch.randn_like(theirs)))

@@ -60,7 +60,7 @@ def test_colocated_with_scrambled_sleep_it_learns_and_leaves_no_key(cluster, con
             server.cmdline(),
             {link.laddr.ip for link in server.net_connections() if link.status == "LISTEN"},
         )
-        link = run._training._loop.transport._engines.run(lambda replica: replica.server.api.http)[0]
+        link = run._training.roles.groups["rollout"].run(lambda replica: replica.server.api.http)[0]
         with pytest.raises(treadle.RunError, match="401"):
             asyncio.run(
                 HttpClient(link.url, "wrong", 10).post({"sglang": "/pause_generation", "vllm": "/pause"}[engine])
@@ -87,9 +87,9 @@ def test_apart_a_server_that_is_killed_in_mid_rollout_is_replaced(cluster, confi
 
         api.generate = fatal
 
-    after_steps(monkeypatch, lambda step: step == 2 and loop.transport._engines.run(sabotage))
+    after_steps(monkeypatch, lambda step: step == 2 and engines.run(sabotage))
     with treadle.Run(config, [*real.launching(engine), "train.devices=2", "steps=5", "train.lora={}"]) as run:
-        loop = run._training._loop
+        engines = run._training.roles.groups["rollout"]
         result = run.train()
     assert_in_step(result)
     assert len(result.metrics) == 5 and [event["event"] for event in rows(result, "events")] == ["restart"]

@@ -9,9 +9,10 @@ from safetensors.torch import load_file
 
 from tests import tiny
 from treadle.config import load_config
-from treadle.engines.replica import Replica
+from treadle.engines.replica import BuiltinReplica
 from treadle.errors import RunError
-from treadle.model.source import find_model
+from treadle.launch.inputs import Lengths
+from treadle.launch.workers import engine_spec, trainer_spec
 from treadle.records import Batch, Request
 from treadle.trainer.torch.rank import TrainerRank
 from treadle.weight_sync.channels import TransferSettings
@@ -30,19 +31,22 @@ def test_after_sleep_and_a_sync_it_serves_the_trainers_weights_and_no_old_prefix
     config, model_of, family, level, tmp_path
 ):
     config = load_config(config | {"model": model_of(family)}, ["optimizer.lr=0.05", "train.offload=true"])
-    trainer, replica = TrainerRank(config, find_model(config.model), 9), Replica(config, 64)
+    trainer, replica = (
+        TrainerRank(trainer_spec(config, 9)),
+        BuiltinReplica(engine_spec(config, "rollout", Lengths(64, 64), True)),
+    )
     specs, route = trainer.specs(), TransferSettings("disk", 16384, tmp_path, 60)
     replica.accept(specs, route, trainer.offer(specs, route, True), 1, 2)
 
     async def cycle(version):
         await replica.pause()
-        replica.release(level)
+        await replica.release(level)
         trainer.wake()
         turns = tuple(tiny.tangled_turns())
         weight = np.ones(sum(len(turn.ids) for turn in turns), np.float32)
         trainer.update(Batch(turns, {"weight": weight}), lambda scores, _: scores.logprob, version)
         trainer.release_gradients()
-        replica.wake_weights()
+        await replica.wake_weights()
         assert all(parameter.isnan().all() for parameter in replica.policy.parameters()) == (level == 2)
         with pytest.raises(RunError, match="asleep"):
             await replica.engine.generate(REQUEST)
@@ -72,5 +76,5 @@ def test_after_sleep_and_a_sync_it_serves_the_trainers_weights_and_no_old_prefix
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_oss", "gpt2"])
 def test_tensors_travel_under_the_checkpoints_names(config, model_of, family):
     config = load_config(config | {"model": model_of(family)})
-    trainer = TrainerRank(config, find_model(config.model), 1)
+    trainer = TrainerRank(trainer_spec(config, 1))
     torch.testing.assert_close(dict(trainer.stream()), load_file(f"{config.model}/model.safetensors"), atol=0, rtol=0)

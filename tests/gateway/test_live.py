@@ -91,14 +91,14 @@ def test_two_hundred_clients_lose_nothing_across_twenty_updates_and_a_killed_rep
         if step == 8:
             os.kill(pids[1], signal.SIGKILL)
         if step == 21:
-            loop.evaluation.collector.background.wait(asked)
+            roles.background.wait(asked)
 
     steps = []
     after_steps(monkeypatch, disturb)
     options = ["steps=22", "rollout.devices=2", "gateway.port=0", "ray.device=cpu", *layout]
     with ThreadPoolExecutor() as threads, treadle.Run(config, options) as run:
-        loop = run._training._loop
-        pids = loop.transport._engines.run(lambda _: os.getpid())
+        roles = run._training.roles
+        pids = roles.groups["rollout"].run(lambda _: os.getpid())
         asked = threads.submit(asyncio.run, clients(run.base_url, lambda: 21 in steps))
         result = run.train()
     assert min(asked.result()) > 1 and [event["event"] for event in rows(result, "events")] == ["restart"]

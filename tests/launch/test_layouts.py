@@ -103,6 +103,6 @@ def test_on_two_gpus(config, model_of, layout):
     ],
 )
 def test_what_does_not_divide_is_refused_before_ray_starts(config, model_of, family, layout, message, monkeypatch):
-    monkeypatch.setattr("treadle.launch.on_ray.start_roles", None)
+    monkeypatch.setattr("treadle.launch.training.start_roles", None)
     with pytest.raises(treadle.InputError, match=message):
         again(config, "run", f"model={model_of(family)}", *overrides(layout))

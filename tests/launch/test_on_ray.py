@@ -14,7 +14,7 @@ from tests import tiny
 from tests.algorithms.test_registry import EXAMPLE
 from tests.launch.test_train import again, rows, weights
 from treadle.config import load_config
-from treadle.launch import on_ray
+from treadle.launch import roles
 from treadle.launch.export import export
 from treadle.launch.plan.sizes import this_machine
 
@@ -57,7 +57,7 @@ def test_the_layout_changes_neither_samples_nor_gradients(cluster, config, model
 def test_the_plan_asks_the_workers_of_a_gpu_pool_what_they_have(cluster, config):
     pool = cluster.reserve(2)
     pool.gpu = True  # Its workers still have only a CPU to tell of.
-    assert on_ray._machine(load_config(config), {"train": pool, "rollout": pool}) == this_machine("auto", 2)
+    assert roles._machine(load_config(config), {"train": pool, "rollout": pool}) == this_machine("auto", 2)
 
 
 @pytest.mark.slow

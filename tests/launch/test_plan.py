@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,7 +14,7 @@ from treadle.config import load_config
 from treadle.launch.plan import sizes
 from treadle.launch.plan.memory import Estimate, Work
 from treadle.launch.plan.planning import make_plan
-from treadle.launch.plan.settling import changed, could_fit, settle
+from treadle.launch.plan.settling import could_fit, settle
 from treadle.launch.plan.sizes import Machine, Sizes
 
 GIB = 1 << 30
@@ -123,10 +122,12 @@ def test_what_the_plan_chooses_fits_if_any_choice_does(large, gib, tokens, devic
     shape = AutoConfig.for_model(**QWEN3_8B | QWEN3_4B)
     sizes = Sizes(shape, 4 * 10**9, 10**7 * bool(config.train.lora), 0, 4 * 10**8, 73728, has_layers=True)
     asked = Estimate(
-        config, Work(sizes, None, 50, 50 + tokens, 50 + tokens), Machine(torch.device("cuda"), gib * GIB, 2, 8)
+        config, Work(sizes, {}, 50, 50 + tokens, 50 + tokens), Machine(torch.device("cuda"), gib * GIB, 2, 8)
     )
     frugal = {"activation_checkpointing": True, "offload": config.rollout.sleep_level > 0, "micro_batch_tokens": 512}
-    least = replace(asked, config=changed(config, train=frugal, rollout={"cache_tokens": 50 + tokens}))
+    least = asked.updated(
+        {f"train.{key}": value for key, value in frugal.items()} | {"rollout.cache_tokens": 50 + tokens}
+    )
     assert (settled := settle(asked)).fits == least.fits == could_fit(asked) and settled.cache_tokens >= 50 + tokens
     assert settle(settled).config == settled.config
 

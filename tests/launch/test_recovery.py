@@ -24,8 +24,7 @@ def config(resumable):
 
 
 def workers(run, role):
-    handover = run.loop().transport
-    return handover._trainer if role == "train" else handover._engines
+    return run.groups()[role]
 
 
 def in_generation(run, number):
@@ -71,7 +70,7 @@ def train_with(faults, config, layout, monkeypatch):
         options = ["ray.device=cpu", "checkpoint.every=2", "recovery.silence=6", *layout]
         with treadle.Run(config, options) as run:
             training = run._training
-            run.loop = lambda: training._loop
+            run.groups = lambda: training.roles.groups
             return run.train()
 
 
@@ -89,7 +88,6 @@ def check(faults, config, layout, monkeypatch):
     )
 
 
-@pytest.mark.slow
 def test_an_engine_a_writer_and_a_trainer_rank_are_lost_in_one_run(cluster, config, monkeypatch):
     check({1: ("engine", KILL), 3: ("writer", KILL), 5: ("trainer", KILL)}, config, TWO, monkeypatch)
 

@@ -16,7 +16,7 @@ from tests import tiny
 from tests.conftest import ROOT
 from tests.launch.test_train import rows, untimed, weights
 from treadle.checkpoint.store import CheckpointStore
-from treadle.launch import embedded
+from treadle.launch import training
 from treadle.launch.export import export
 from treadle.runs.logs import Logs
 from treadle.runs.recorder import Recorder
@@ -85,7 +85,7 @@ def test_a_finished_run_says_so_and_can_be_extended_and_exported(config, tmp_pat
     short = treadle.train(config, ["steps=2"])
     before, early = contents(short.output_dir), weights(short.model_dir)
     with monkeypatch.context() as patch:
-        patch.setattr(embedded, "start_roles", None)
+        patch.setattr(training, "start_roles", None)
         assert treadle.train(config, ["steps=2"]) == short and "has already finished its 2" in capsys.readouterr().err
         with pytest.raises(treadle.InputError, match=r"steps is 1, but .* has already trained for 2"):
             treadle.train(config, ["steps=1"])

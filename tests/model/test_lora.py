@@ -14,6 +14,7 @@ from treadle.checkpoint.tensors import Stored
 from treadle.config import load_config
 from treadle.launch.checks import check_model
 from treadle.launch.export import export
+from treadle.launch.workers import trainer_spec
 from treadle.model.source import find_model
 from treadle.records import Batch
 from treadle.system.files import write_files
@@ -29,7 +30,8 @@ def logprob(scores, _):
 
 def trained(config, folder, *overrides):
     config = load_config(config | {"model": folder}, [LORA, "optimizer.lr=0.05", *overrides])
-    rank = TrainerRank(config, source := find_model(folder), 9)
+    rank = TrainerRank(trainer_spec(config, 9))
+    source = find_model(folder)
     rank.update(BATCH, logprob, 1)
     return rank, check_model(config, source)
 

@@ -15,7 +15,7 @@ from tests.trainer.test_equivalence import TURNS, WEIGHTS, relative_error
 from treadle.compat.transformers import routers
 from treadle.config import load_config
 from treadle.engines.builtin.engine import BuiltinEngine
-from treadle.model.source import find_model
+from treadle.launch.workers import trainer_spec
 from treadle.records import Batch, HeadOutputs
 from treadle.trainer.torch.rank import TrainerRank
 
@@ -24,7 +24,7 @@ MIXTURES = ["qwen3_moe", "gpt_oss", "deepseek_v3", "granitemoe", "qwen2_moe"]
 
 def rank_of(config, folder, *overrides):
     config = load_config(config | {"model": folder}, ["algorithm.router_replay=R3", *overrides])
-    return TrainerRank(config, find_model(folder), 1)
+    return TrainerRank(trainer_spec(config, 1))
 
 
 def recorded(rank, turns):

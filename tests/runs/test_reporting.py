@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from tests import tiny
-from treadle import Config, RunError
+from treadle import RunError
 from treadle.config.rollout import EvalConfig
 from treadle.records import Episode, Group
 from treadle.runs.display import Display
@@ -13,7 +13,7 @@ from treadle.runs.health import Health
 from treadle.runs.logs import to_json
 from treadle.runs.metrics import describe_eval, pass_at
 
-CONFIG = Config(model="m", data={"train": "t"}, rewards=["f1"])
+SETTINGS = {"updates": 1, "max_tokens": 256, "rewarded": True, "needs_rewards": True, "has_teacher": False}
 FINE = {"step": 1, "reward": 0.5, "flat_groups": 0.5, "truncated": 0.5, "logprob_gap": 1e-5}
 FINE |= {"skipped_updates": 0, "unscored": 0.5, "failures/f1": 0.5}
 GROUPS = [Group(0, None, (Episode((), None, {"f1": None}, {"f1": "its traceback"}),))]
@@ -48,7 +48,7 @@ def test_a_sample_passes_by_the_first_reward():
     ],
 )
 def test_advice_is_given_once(change, precision, advice, caplog):
-    health = Health(CONFIG, 100, precision)
+    health = Health(100, precision, **SETTINGS)
     health.check(FINE | change, GROUPS)
     health.check(FINE | change, GROUPS)
     assert [advice in message for message in caplog.messages] == ([True] if advice else [])
@@ -57,7 +57,7 @@ def test_advice_is_given_once(change, precision, advice, caplog):
 @pytest.mark.parametrize("key", ["failures/f1", "unscored", "skipped_updates"])
 @pytest.mark.parametrize(("good_steps", "patience"), [(0, 3), (1, 10)])
 def test_trouble_that_lasts_stops_the_run(key, good_steps, patience):
-    health = Health(CONFIG, 100, "fp32")
+    health = Health(100, "fp32", **SETTINGS)
     for line in [FINE] * good_steps + [FINE | {key: 1}] * (patience - 1):
         health.check(line, GROUPS)
     with pytest.raises(RunError):

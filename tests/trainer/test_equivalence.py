@@ -12,8 +12,8 @@ from tests import tiny
 from treadle.accelerator import attention as kernels
 from treadle.accelerator import matmul
 from treadle.config import load_config
+from treadle.launch.workers import trainer_spec
 from treadle.model import attention, probe
-from treadle.model.source import find_model
 from treadle.records import Batch
 from treadle.trainer.torch.rank import TrainerRank
 
@@ -24,7 +24,7 @@ WEIGHTS = np.random.default_rng(0).normal(size=sum(len(turn.ids) for turn in TUR
 
 def rank_of(folder, *overrides, **keys):
     config = load_config({"model": folder, "data": {"train": "unread"}, "rewards": "f1", **keys}, overrides)
-    return TrainerRank(config, find_model(folder), steps=1)
+    return TrainerRank(trainer_spec(config, 1))
 
 
 def gradients(folder, precision="fp32", **train):

@@ -9,9 +9,9 @@ from tests.algorithms import naive
 from tests.launch.test_train import weights
 from tests.trainer.test_equivalence import TURNS
 from tests.trainer.test_sharded import BATCH, Holder, links_between, logprob, usage
-from treadle.model.source import find_model
+from treadle.launch.workers import trainer_spec
 from treadle.runtime.process_groups import World
-from treadle.trainer.client import RemoteLearner, RemoteScorer, RemoteState
+from treadle.trainer.client import RemoteScorer, RemoteTrainer
 from treadle.trainer.megatron import start
 from treadle.trainer.torch.rank import TrainerRank, start_rank
 
@@ -28,7 +28,7 @@ class Either(Holder):
             group.shutdown()
         del groups[self.megatrons]
         before = len(groups)
-        self.rank = (start.start_rank if megatron else start_rank)(config, 20)
+        self.rank = (start.start_rank if megatron else start_rank)(trainer_spec(config, 20))
         self.megatrons = slice(before, len(groups) if megatron else before)
 
 
@@ -40,7 +40,7 @@ def ranks(cluster):
 def build(ranks, config):
     ranks.call("build", config)
     ranks.span, ranks.stages = config.train.span, config.train.pipeline
-    return RemoteLearner(ranks)
+    return RemoteTrainer(ranks)
 
 
 def configure(model, teacher, recipe, layout, *overrides):
@@ -70,7 +70,7 @@ def alone(config):
     """The same step in this process: its metrics, and the weights afterwards."""
     single = {"devices": 1, "backend": "torch", "tensor": 1, "pipeline": 1, "context": 1, "expert": 1}
     config = config.model_copy(update={"train": config.train.model_copy(update=single)})
-    rank = TrainerRank(config, find_model(config.model), 20)
+    rank = TrainerRank(trainer_spec(config, 20))
     return naive.real_step(config, rank.learner, rank.frozen.get("reference"), rank.frozen.get("teacher")), dict(
         rank.stream()
     )
@@ -153,7 +153,7 @@ def test_router_replay(ranks, model_of, layout):
     ],
 )
 def test_a_checkpoint_of_one_layout_goes_on_in_another(ranks, model_of, before, after, tmp_path):
-    learner, state = build(ranks, configure(model_of("llama"), None, {}, before)), RemoteState(ranks)
+    learner, state = build(ranks, configure(model_of("llama"), None, {}, before)), RemoteTrainer(ranks)
     learner.update(BATCH, logprob, 1)
     state.stage()
     state.write(tmp_path, 100, 100)

@@ -15,9 +15,10 @@ from tests.algorithms.test_recipes import step
 from tests.trainer.test_equivalence import TEMPERATURE, TURNS, WEIGHTS, relative_error, stock_gradients
 from treadle.config import load_config
 from treadle.errors import InputError
+from treadle.launch.workers import trainer_spec
 from treadle.records import Batch
 from treadle.runtime.waiting import wait
-from treadle.trainer.client import RemoteLearner, RemoteScorer
+from treadle.trainer.client import RemoteScorer, RemoteTrainer
 from treadle.trainer.torch import sharding
 from treadle.trainer.torch.rank import start_rank
 
@@ -28,7 +29,7 @@ class Holder:
     """Lets one set of processes serve as many trainers."""
 
     def build(self, config):
-        self.rank = start_rank(config, 20)
+        self.rank = start_rank(trainer_spec(config, 20))
 
     def gradients(self, batch):
         self.rank.learner.backward(batch, logprob)
@@ -52,7 +53,7 @@ def build(ranks, config, model_of):
     def build(family, *overrides):
         overrides = [f"model={model_of(family)}", "train.devices=4", f"sampling.temperature={TEMPERATURE}", *overrides]
         ranks.call("build", load_config(config | {"rewards": ["f1"]}, overrides))
-        return RemoteLearner(ranks)
+        return RemoteTrainer(ranks)
 
     return build
 
@@ -62,7 +63,7 @@ def lopsided_gradients(ranks):
     starts = np.cumsum([0, *(len(turn.ids) for turn in TURNS)])
     ends = [(0, 9), (9, 14), (14, 15), (15, 15)]
     parts = [Batch(TURNS[a:b], {"weight": WEIGHTS[starts[a] : starts[b]]}) for a, b in ends]
-    return wait([ranks.send_to(rank, "gradients", part) for rank, part in enumerate(parts)], "gradients")[0]
+    return wait([ranks.send_to(rank, Holder.gradients, part) for rank, part in enumerate(parts)], "gradients")[0]
 
 
 @pytest.mark.parametrize(
@@ -151,7 +152,7 @@ def test_each_recipe_gives_its_naive_loss_and_gradients(ranks, model_of, recipe)
     ranks.call("build", config)
     ranks.run(lambda holder: naive.watch(holder.rank) and None)
     frozen = (RemoteScorer(ranks, name) for name in ("reference", "teacher"))
-    metrics = naive.real_step(config, RemoteLearner(ranks), *frozen)
+    metrics = naive.real_step(config, RemoteTrainer(ranks), *frozen)
     naive.assert_equals_naive(config, metrics, ranks.run(lambda holder: holder.seen)[0])
 
 
@@ -162,5 +163,5 @@ def test_adapters_and_their_base_as_teacher_give_what_one_rank_does(ranks, model
     config = naive.configure(folder, folder, "jsd", "train.lora={}", f"precision={precision}")
     ranks.call("build", config)
     ranks.run(lambda holder: naive.watch(holder.rank) and None)
-    naive.real_step(config, RemoteLearner(ranks), None, RemoteScorer(ranks, "teacher"))
+    naive.real_step(config, RemoteTrainer(ranks), None, RemoteScorer(ranks, "teacher"))
     assert relative_error(ranks.run(lambda holder: holder.seen)[0][-1], step(config)[1][-1]) < tolerance

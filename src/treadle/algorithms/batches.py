@@ -59,6 +59,6 @@ def sampled_logprobs(turns: Sequence[Turn]) -> NDArray[np.float32]:
 
 
 def as_in_a_loss(batch: Batch, scores: Scores[NDArray[Any]]) -> tuple[Scores[Tensor], dict[str, Tensor]]:
-    """So that a metric can use the very functions that the loss did."""
+    """So that a metric can use the same functions that the loss did."""
     tensors: dict[str, Any] = {name: torch.tensor(values) for name, values in scores.columns().items()}
     return Scores(**tensors), {"old": tensors["logprob"]} | {k: torch.tensor(v) for k, v in batch.columns.items()}

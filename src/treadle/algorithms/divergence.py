@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.algorithms.models import Teacher
+from treadle.algorithms.models import FrozenModel
 from treadle.records import Batch, HeadOutputs, Scores, Turn
 
 MIN_REST = 1e-7  # What is left of 1 after fp32 probabilities is noise below this.
@@ -30,11 +30,11 @@ class Divergence:
     beta: float
     renormalize: bool = False
 
-    def prepare(self, batch: Batch, teacher: Teacher, read: tuple[Turn, ...]) -> Batch:
+    def prepare(self, batch: Batch, teacher: FrozenModel, read: tuple[Turn, ...]) -> Batch:
         """Adds what a call will need. `read` is the batch's turns as the teacher reads them."""
         if teacher.inside and not teacher.top_k:
             terms = functools.partial(jsd_terms, beta=self.beta)
-            return replace(batch, ask=HeadOutputs(divergence=terms, teacher_turns=read))
+            return replace(batch, ask=HeadOutputs(divergence=terms, teacher=teacher.role.name, teacher_turns=read))
         ids, logprobs = teacher.top_logprobs(read)
         known = ids < teacher.student_width  # The teacher's head may be the wider one.
         columns = {**batch.columns, "teacher_at_ids": logprobs, "known": known}

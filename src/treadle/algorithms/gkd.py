@@ -1,34 +1,49 @@
 """Generalised knowledge distillation: move the student's whole distribution at each token towards the teacher's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from torch import Tensor
 
-from treadle.algorithms.batches import ScoredEpisode
+from treadle.algorithms.base import BaseAlgorithm
+from treadle.algorithms.batches import ScoredEpisode, batch_of, split
 from treadle.algorithms.divergence import Divergence
-from treadle.algorithms.grpo import Algorithm
-from treadle.algorithms.models import Models
-from treadle.records import Batch, Group, Scores
+from treadle.algorithms.models import FrozenModel, Models
+from treadle.algorithms.updates import run_updates
+from treadle.records import Batch, Group, Outcome, Scores
 
 
-class Gkd(Algorithm):
-    remembers_old = False
+class Gkd(BaseAlgorithm):
+    def roles(self) -> Collection[str]:
+        return [*super().roles(), "teacher"]
 
     @property
     def divergence(self) -> Divergence:
         return Divergence(self.config.algorithm.beta, self.config.algorithm.renormalize)
 
-    def advantages(self, groups: Sequence[Group]) -> Sequence[Sequence[float | None]]:
-        """Every episode trains. Rewards are only reported."""
-        return [[0.0] * len(group.episodes) for group in groups]
-
     def loss(self, scores: Scores[Tensor], columns: Mapping[str, Tensor]) -> Tensor:
         loss = self.divergence(scores, columns)
         return loss if "sampled" in columns else loss - self.config.algorithm.sft_weight * scores.logprob
 
-    def _taught(self, batch: Batch, episodes: Sequence[ScoredEpisode], models: Models) -> Batch:
-        assert models.teacher is not None
-        return self.divergence.prepare(batch, models.teacher, models.teacher.reading(j[:2] for j in episodes))
+    def step(self, groups: Sequence[Group], models: Models, step: int) -> Outcome:
+        """Every episode trains. Rewards are only reported."""
+        advantages = [[0.0] * len(group.episodes) for group in groups]
+        parts = split(groups, advantages, self.config.batch.updates)
+        metrics = run_updates(
+            [self._batch(part, models.frozen["teacher"]) for part in parts],
+            self.loss,
+            lambda scores, columns: {"divergence": self.divergence(scores, columns)},
+            groups,
+            models.learner,
+            step,
+            needs_old=False,
+            records_routing=self.config.algorithm.router_replay == "r2",
+        )
+        return Outcome(advantages, metrics)
 
-    def _measure(self, scores: Scores[Tensor], columns: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {"divergence": self.divergence(scores, columns)}
+    def _batch(self, episodes: Sequence[ScoredEpisode], teacher: FrozenModel) -> Batch:
+        options = self.config.algorithm
+        if options.overlong_filter:
+            episodes = [scored for scored in episodes if not scored.episode.truncated]
+        batch = batch_of(episodes, episodes, options.average, self.config.sampling.max_tokens)
+        read = teacher.reading((scored.prompt, scored.episode) for scored in episodes)
+        return self.divergence.prepare(batch, teacher, read)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from treadle.algorithms.batches import as_in_a_loss, sampled_logprobs
 from treadle.algorithms.divergence import Divergence
-from treadle.algorithms.models import Teacher
+from treadle.algorithms.models import FrozenModel
 from treadle.protocols import Scorer
 from treadle.records import Batch, Group, Scores, Turn, Update
 
@@ -64,13 +64,13 @@ def means(
 
 
 def held_out_divergence(
-    divergence: Divergence, sets: Mapping[str, Sequence[Group]], student: Scorer, teacher: Teacher
+    divergence: Divergence, sets: Mapping[str, Sequence[Group]], student: Scorer, teacher: FrozenModel
 ) -> dict[str, float]:
     """For each set, the mean over its tokens."""
     return {name: _divergence(divergence, groups, student, teacher) for name, groups in sets.items()}
 
 
-def _divergence(divergence: Divergence, groups: Sequence[Group], student: Scorer, teacher: Teacher) -> float:
+def _divergence(divergence: Divergence, groups: Sequence[Group], student: Scorer, teacher: FrozenModel) -> float:
     episodes = [(group.prompt, episode) for group in groups for episode in group.episodes]
     batch = Batch(tuple(turn for _, episode in episodes for turn in episode.turns if turn.ids))
     batch = divergence.prepare(batch, teacher, teacher.reading(episodes))

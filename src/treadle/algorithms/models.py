@@ -1,26 +1,40 @@
 """The models that an algorithm can call on, wherever they run."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.config.roles import Role
 from treadle.protocols import Learner, Scorer
-from treadle.records import Episode, HeadOutputs, Ids, Prompt, Turn
+from treadle.records import LOGPROBS_ONLY, Episode, HeadOutputs, Ids, Prompt, Scores, Turn
 
 
 @dataclass(frozen=True)
-class Teacher:
+class FrozenModel:
+    """A role that scores: a reference, a teacher or a user's own."""
+
+    role: Role
     scorer: Scorer
-    inside: bool  # The trainer, which can then compare the two over the whole vocabulary.
-    top_k: int | None
     width: int  # Of its head. Heads are padded past the tokenizer's ids, each in its own way.
     student_width: int
 
+    @property
+    def inside(self) -> bool:
+        """Whether it is in the trainer, which can then compare the two over the whole vocabulary."""
+        return not self.role.section.workers
+
+    @property
+    def top_k(self) -> int | None:
+        return self.role.top_k
+
+    def score(self, turns: Sequence[Turn], ask: HeadOutputs = LOGPROBS_ONLY) -> Scores[NDArray[Any]]:
+        return self.scorer.score(turns, ask)
+
     def reading(self, episodes: Iterable[tuple[Prompt, Episode]]) -> tuple[Turn, ...]:
-        """The episodes' turns with the teacher's own prompts, and no id that it lacks."""
+        """The episodes' turns with this model's own prompts and routing, and no id that it lacks."""
         return tuple(self._reading(prompt, turn) for prompt, episode in episodes for turn in episode.turns if turn.ids)
 
     def top_logprobs(self, turns: Sequence[Turn]) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
@@ -30,12 +44,14 @@ class Teacher:
             return np.array([i for turn in turns for i in turn.ids], np.int64)[:, None], scores.logprob[:, None]
         return scores.ids, scores.at_ids
 
+    likeliest = top_logprobs  # The name that it was released with.
+
     def logprobs(self, turns: Sequence[Turn]) -> NDArray[Any]:
         return self.scorer.score(turns).logprob
 
     def _reading(self, prompt: Prompt, turn: Turn) -> Turn:
         context = turn.context
-        if prompt.teacher_ids and context[: len(prompt.ids)] == prompt.ids:
+        if self.role.privileged and prompt.teacher_ids and context[: len(prompt.ids)] == prompt.ids:
             context = prompt.teacher_ids + context[len(prompt.ids) :]
         return replace(turn, context=self._known(context), ids=self._known(turn.ids), experts=None)
 
@@ -46,5 +62,12 @@ class Teacher:
 @dataclass(frozen=True)
 class Models:
     learner: Learner
-    reference: Scorer | None = None  # The starting model, when `algorithm.kl` is set.
-    teacher: Teacher | None = None
+    frozen: Mapping[str, FrozenModel] = field(default_factory=dict)  # By role.
+
+    @property
+    def reference(self) -> FrozenModel | None:
+        return self.frozen.get("reference")
+
+    @property
+    def teacher(self) -> FrozenModel | None:
+        return self.frozen.get("teacher")

@@ -2,16 +2,17 @@
 
 import inspect
 
+from treadle.algorithms.base import BaseAlgorithm
 from treadle.algorithms.gkd import Gkd
 from treadle.algorithms.grpo import Algorithm
-from treadle.config import Config
+from treadle.config import Config, load_config
 from treadle.errors import InputError, suggest, summary
 from treadle.system.imports import find, pickled, send_with_its_code
 
-_REGISTERED: dict[str, type[Algorithm]] = {}
+_REGISTERED: dict[str, type[BaseAlgorithm]] = {}
 
 
-def register_algorithm(name: str, algorithm: type[Algorithm]) -> None:
+def register_algorithm(name: str, algorithm: type[BaseAlgorithm]) -> None:
     """Let `algorithm.name` be `name`, in this process."""
     if not isinstance(name, str) or not name or ":" in name:
         raise InputError(f"An algorithm's name is text without a colon, not {name!r}.")
@@ -20,7 +21,7 @@ def register_algorithm(name: str, algorithm: type[Algorithm]) -> None:
     _REGISTERED[name] = _checked(name, algorithm)
 
 
-def make_algorithm(config: Config) -> Algorithm:
+def make_algorithm(config: Config) -> BaseAlgorithm:
     name, args = config.algorithm.name, config.algorithm.args
     if name not in _REGISTERED and ":" not in name:
         raise InputError(f"algorithm.name is `{name}`. {suggest(name, _REGISTERED)} Name your own as file.py:Class.")
@@ -37,9 +38,24 @@ def make_algorithm(config: Config) -> Algorithm:
     return algorithm
 
 
-def _checked(name: str, algorithm: object) -> type[Algorithm]:
-    if not (inspect.isclass(algorithm) and issubclass(algorithm, Algorithm)):
-        raise InputError(f"`{name}` is not a subclass of treadle.Algorithm.")
+def with_roles(config: Config, algorithm: BaseAlgorithm) -> Config:
+    """The config whose table of roles is just what the algorithm asks for."""
+    wanted, name = {"train", *algorithm.roles()}, config.algorithm.name
+    if "reference" in wanted and "reference" not in config.role_table:
+        config = load_config(config, ["scorers.reference={}"])
+    if "rollout" not in wanted and "rollout" in config.role_table:
+        config = load_config(config, ["algorithm.on_policy=0"])
+    for role in sorted(wanted - set(config.role_table)):
+        key = {"teacher": "teacher.model", "rollout": "algorithm.on_policy above 0"}.get(role, f"scorers.{role}.model")
+        raise InputError(f"algorithm.name is {name}, which needs the role `{role}`. Set {key}.")
+    for role in sorted(set(config.role_table) - wanted):
+        raise InputError(f"The config has the role `{role}`, but {name} does not list it in its `roles`.")
+    return config
+
+
+def _checked(name: str, algorithm: object) -> type[BaseAlgorithm]:
+    if not (inspect.isclass(algorithm) and issubclass(algorithm, BaseAlgorithm)):
+        raise InputError(f"`{name}` is not a subclass of treadle.Algorithm or treadle.BaseAlgorithm.")
     return algorithm
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,9 +11,9 @@ from typing import Any, Protocol
 from treadle.checkpoint.manifest import Checkpoint, Corrupt, seal
 from treadle.checkpoint.store import CheckpointStore
 from treadle.config.schema import CheckpointConfig
-from treadle.errors import RunError, WorkerLost
+from treadle.errors import RunError, WorkerFailed, WorkerLost
 from treadle.protocols import State
-from treadle.records import Position
+from treadle.records import Progress
 from treadle.system.files import write_files
 
 log = logging.getLogger(__name__)
@@ -22,9 +22,7 @@ ATTEMPTS = 2  # A writer that has died is only noticed by the first.
 NOTE_SECONDS = 30
 
 
-class Journal(Protocol):
-    """The run's logs."""
-
+class RunLogs(Protocol):
     def sync(self) -> None:
         """Put every line so far on the disk, or raise `OSError`."""
 
@@ -48,62 +46,56 @@ class CheckpointManager:
         store: CheckpointStore,
         state: State,
         contents: Contents,
-        journal: Journal,
+        logs: RunLogs,
     ) -> None:
         self._config = config
         self._silence = silence
         self._store = store
         self._state = state
         self._contents = contents
-        self._journal = journal
+        self._logs = logs
         self._thread = ThreadPoolExecutor(1, "treadle-checkpoint")
         self._saving: Future[None] | None = None
-        self._staged: tuple[int, Position] | None = None
+        self._staged: Progress | None = None
         self._closed = False
         self.saved = 0  # The step of the newest checkpoint.
 
-    def restore(self) -> tuple[int, Position]:
+    def restore(self) -> Progress:
         """Load the newest sound checkpoint into the trainer. Without any, the run is at its start."""
-        self.saved, position = self._store.newest(self._load) or (0, Position())
+        progress = self._store.newest(self._load) or Progress()
+        self.saved = progress.step
         self._store.tidy(self.saved)
-        return self.saved, position
+        return progress
 
-    def _load(self, checkpoint: Checkpoint) -> tuple[int, Position]:
+    def _load(self, checkpoint: Checkpoint) -> Progress:
         if problem := self._state.load(checkpoint.path):
             raise Corrupt(problem)
-        return checkpoint.step, checkpoint.position
+        return checkpoint.progress
 
     def due(self, step: int, evaluated: bool) -> bool:
         every = self._config.every
         return (every > 0 and step % every == 0) or (evaluated and self._config.best)
 
-    def stage(self, step: int, position: Position) -> None:
+    def stage(self, progress: Progress) -> None:
         """Copy the trainer's state, once the last save is done with the buffers. The trainer must be awake."""
-        self._await_save()
-        if self._config.keep and step > self.saved:
+        self.wait()
+        if self._config.keep and progress.step > self.saved:
             self._state.stage()
-            self._staged = (step, position)
+            self._staged = progress
 
     def write(self) -> None:
         """Start on what has been staged, if anything. The step's own lines must be in the logs by now."""
         if staged := self._staged:
-            self._saving, self._staged = self._thread.submit(self._save, *staged), None
+            self._saving, self._staged = self._thread.submit(self._save, staged), None
 
-    @contextlib.contextmanager
-    def awaited(self) -> Iterator[None]:
-        """The last save is finished before the block is left, unless the user will not wait."""
-        try:
-            yield
-        except Exception:
-            with contextlib.suppress(WorkerLost):  # It is most likely what ended the block.
-                self._await_save()
-            raise
-        self._await_save()
+    def finish(self) -> None:
+        """After the last evaluation, which can change the best checkpoint."""
+        self.wait()
         self._retain()
 
     def best(self) -> int | None:
         """With `checkpoint.best`, the step of the checkpoint that did best in evaluation."""
-        rewards = self._journal.held_out() if self._config.best else {}
+        rewards = self._logs.held_out() if self._config.best else {}
         return max((step for step in self._store.steps() if step in rewards), key=rewards.__getitem__, default=None)
 
     def close(self) -> None:
@@ -111,19 +103,20 @@ class CheckpointManager:
         self._closed = True
         self._thread.shutdown(wait=False)
 
-    def _await_save(self) -> None:
+    def wait(self) -> None:
+        """For the save that is under way."""
         if saving := self._saving:
             if wait([saving], NOTE_SECONDS).not_done:
                 log.warning("Waiting for a checkpoint to be written. If that is common, raise checkpoint.every.")
             self._saving = None
             saving.result()
 
-    def _save(self, step: int, position: Position) -> None:
+    def _save(self, progress: Progress) -> None:
         deadline = time.monotonic() + self._config.timeout
         for attempt in range(1, ATTEMPTS + 1):
             try:
-                self._attempt(step, position, deadline - time.monotonic())
-                self.saved = step
+                self._attempt(progress, deadline - time.monotonic())
+                self.saved = progress.step
                 return self._retain()
             except WorkerLost:
                 raise
@@ -131,17 +124,19 @@ class CheckpointManager:
                 if self._closed:
                     return None
                 again = attempt < ATTEMPTS and time.monotonic() < deadline
-                cause = " ".join(str(error).partition("\nStill at work")[0].split()).rstrip(".")
+                cause = error.cause if isinstance(error, WorkerFailed) else str(error)
+                cause = " ".join(cause.split()).rstrip(".")
                 outcome = "It is tried again." if again else "Training goes on, and earlier checkpoints are kept."
                 log.warning(
-                    f"The checkpoint of step {step} failed: {cause}. {outcome}", extra={"event": "failed_checkpoint"}
+                    f"The checkpoint of step {progress.step} failed: {cause}. {outcome}",
+                    extra={"event": "failed_checkpoint"},
                 )
                 if not again:
                     break
         return None
 
-    def _attempt(self, step: int, position: Position, seconds: float) -> None:
-        with self._store.adding(step) as draft:
+    def _attempt(self, progress: Progress, seconds: float) -> None:
+        with self._store.adding(progress.step) as draft:
             write_files(draft / "model", self._contents.description)
             try:
                 self._state.write(draft, seconds, self._silence)
@@ -150,8 +145,8 @@ class CheckpointManager:
             except RunError:
                 self._state.stop_writing()  # All of them: the others may be waiting for the one that failed.
                 raise
-            self._journal.sync()  # Or a crash could lose lines of steps that will not be run again.
-            seal(draft, step, position, self._contents.run)
+            self._logs.sync()  # Or a crash could lose lines of steps that will not be run again.
+            seal(draft, progress, self._contents.run)
 
     def _retain(self) -> None:
         if self._config.keep:

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.records import Position
+from treadle.records import Position, Progress
 from treadle.system.files import flush
 
 FORMAT = 1
@@ -23,10 +23,13 @@ class Corrupt(Exception):
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    step: int
-    position: Position
+    progress: Progress
     run: Mapping[str, Any]  # `config`, a fingerprint of the `data`, and the trainer's `backend`.
     files: tuple[str, ...]
+
+    @property
+    def step(self) -> int:
+        return self.progress.step
 
     def description(self) -> dict[str, bytes]:
         """The files of the Hugging Face folder, other than its weights."""
@@ -34,13 +37,14 @@ class Checkpoint:
         return {name.removeprefix("model/"): (self.path / name).read_bytes() for name in names}
 
 
-def seal(folder: Path, step: int, position: Position, run: Mapping[str, Any]) -> None:
+def seal(folder: Path, progress: Progress, run: Mapping[str, Any]) -> None:
     """Write the manifest of what the folder holds, and make all of it durable."""
     files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
     manifest = {
         "format": FORMAT,
-        "step": step,
-        "position": {"cursor": position.cursor, "pending": list(position.pending)},
+        "step": progress.step,
+        "position": {"cursor": progress.position.cursor, "pending": list(progress.position.pending)},
+        **({"state": progress.state} if progress.state else {}),
         "run": run,
         "files": {path.relative_to(folder).as_posix(): _measure(path) for path in files},
     }
@@ -62,7 +66,8 @@ def open_checkpoint(path: Path) -> Checkpoint:
         for name, expected in manifest["files"].items():
             _verify(path, name, expected)
         position = Position(manifest["position"]["cursor"], tuple(manifest["position"]["pending"]))
-        return Checkpoint(path, manifest["step"], position, manifest["run"], tuple(manifest["files"]))
+        progress = Progress(manifest["step"], position, manifest.get("state", {}))
+        return Checkpoint(path, progress, manifest["run"], tuple(manifest["files"]))
     except FileNotFoundError as error:
         raise Corrupt(f"{os.path.relpath(error.filename, path)} is missing") from None
     except InputError:
@@ -76,7 +81,8 @@ def open_checkpoint(path: Path) -> Checkpoint:
 def _verify(folder: Path, name: str, expected: Mapping[str, Any]) -> None:
     if name.startswith("/") or ".." in PurePosixPath(name).parts:
         raise Corrupt(f"{NAME} names {name}, which is outside the checkpoint")
-    if (size := (folder / name).stat().st_size) != expected["bytes"]:
+    size = (folder / name).stat().st_size
+    if size != expected["bytes"]:
         raise Corrupt(f"{name} has {size} bytes, not {expected['bytes']}")
     if _measure(folder / name) != expected:
         raise Corrupt(f"{name} does not match its checksum")

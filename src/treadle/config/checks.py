@@ -57,7 +57,7 @@ def _check_agents(config: Schema) -> None:
 def _check_recipe(config: Schema) -> None:
     """The algorithm's keys against the rest of the config."""
     algorithm = config.algorithm
-    if not config.rewarded and not config.teacher:
+    if not (config.rewarded or config.teacher or config.scorers):
         raise KeyProblem("rewards", "is missing or empty. Name at least one, such as `rewards: [math]`, or a teacher.")
     if config.sampling.temperature == 0:
         raise KeyProblem("sampling.temperature", "is 0, so a prompt's samples would all be the same.")

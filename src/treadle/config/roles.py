@@ -225,11 +225,26 @@ class Role:
     key: str  # Of that section.
     top_k: int | None = None  # How many top log-probabilities it is asked for.
     full_logits: bool = False  # Whether a loss reads its whole distribution, and so holds a copy of its head.
+    privileged: bool = False  # Whether it reads a row's `teacher_prompt`.
+
+    @property
+    def owns_devices(self) -> bool:
+        """False inside the trainer, and for servers that already run."""
+        return self.section.workers > 0 and not getattr(self.section, "urls", ())
 
     @property
     def model_key(self) -> str:
         """The key that names its model."""
         return f"{self.key}.model" if getattr(self.section, "model", None) else "model"
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """How a worker loads a role's model."""
+
+    name: str
+    trust_remote_code: bool
+    precision: str
 
 
 class RayConfig(Section):

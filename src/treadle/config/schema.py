@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -94,6 +95,9 @@ class LogConfig(Section):
     """Also send the metrics to `tensorboard`, `wandb` or both."""
 
 
+_STARTING_MODEL = ScorerConfig()
+
+
 class Schema(Section):
     """A `Config`, before its sections are checked against each other."""
 
@@ -146,16 +150,25 @@ class Schema(Section):
         roles = [Role("train", "trains", self.model, self.train, "train")]
         if self.algorithm.on_policy:
             roles.append(Role("rollout", "generates", self.model, self.rollout, "rollout"))
-        scorers = ({"reference": ScorerConfig()} if self.algorithm.kl else {}) | self.scorers
+        scorers = ({"reference": _STARTING_MODEL} if self.algorithm.kl else {}) | self.scorers
         for name, scorer in scorers.items():
             roles.append(Role(name, "scores", scorer.model or self.model, scorer, f"scorers.{name}"))
         if teacher := self.teacher:
             full_logits = self.algorithm.name == "gkd" and not teacher.top_k
-            roles.append(Role("teacher", "scores", teacher.model, teacher, "teacher", teacher.top_k, full_logits))
+            role = Role("teacher", "scores", teacher.model, teacher, "teacher", teacher.top_k, full_logits)
+            roles.append(replace(role, privileged=True))
         return {role.name: role for role in roles}
 
     def roles_that(self, kind: RoleKind) -> list[Role]:
         return [role for role in self.role_table.values() if role.kind == kind]
+
+    @property
+    def trainer(self) -> Role:
+        return self.roles_that("trains")[0]
+
+    @property
+    def generator(self) -> Role | None:
+        return next(iter(self.roles_that("generates")), None)
 
     @property
     def roles(self) -> dict[str, RoleConfig]:
@@ -203,7 +216,7 @@ class Schema(Section):
         """To run these roles."""
         devices = sum(self.roles[pool[0]].workers for pool in self.pools if set(pool) & set(names))
         megatron = "train" in names and self.train.backend == "megatron"
-        asked = self.runtime == "ray" or self.ray.address is not None
+        asked = bool(names) and (self.runtime == "ray" or self.ray.address is not None)
         return devices > 1 or megatron or asked or any(name in self.servers for name in names)
 
     @property

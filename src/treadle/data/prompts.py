@@ -4,7 +4,7 @@ import functools
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config.data import DataConfig
 from treadle.data import layouts
-from treadle.data.rows import Rows, permutation
+from treadle.data.columns import Row
+from treadle.data.rows import Rows, as_json, permutation
 from treadle.errors import InputError
 from treadle.records import Prompt
 
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 # A training set of more rows than this has only a sample of them tokenised at the start. Fingerprints depend on both.
 LARGE, SAMPLE = 20_000, 2_000
+GIVEN = "step.sample"  # In place of a file's name.
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,26 @@ class PromptReader:
     def one(self, index: int) -> Prompt:
         file, line = self.rows.place(index)
         try:
-            return self._prompt(index, file, line)
+            return self._prompt(self.rows.read(index), file, line)
         except InputError as error:
             raise InputError(f"{file}:{line}: {error}") from None
+
+    def given(self, row: object, number: int) -> Prompt:
+        """From a row that a user's loop supplies. Text stands for a row with just that prompt."""
+        try:
+            if isinstance(row, str):
+                row = {self.data.columns.prompt or "prompt": row}
+            if not isinstance(row, Mapping | Prompt):
+                raise InputError(f"a row is a dict, text or a group's prompt, not {type(row).__name__}.")
+            prompt = row if isinstance(row, Prompt) else self._prompt(as_json(dict(row)), GIVEN, number)
+            if not self.fits(prompt):
+                raise InputError(
+                    f"this prompt of {len(prompt.ids)} tokens is over data.max_prompt_tokens, "
+                    "or the context less sampling.max_tokens."
+                )
+        except InputError as error:
+            raise InputError(f"{GIVEN}:{number}: {error}") from None
+        return prompt
 
     def needed(self, prompt: Prompt) -> int:
         return max(len(prompt.ids), len(prompt.teacher_ids or ())) + max(len(prompt.response) - self.max_tokens, 0)
@@ -65,8 +84,8 @@ class PromptReader:
         limit = self.data.max_prompt_tokens
         return not (limit and len(prompt.ids) > limit) and not (self.room and self.needed(prompt) > self.room)
 
-    def _prompt(self, index: int, file: str, line: int) -> Prompt:
-        row, data, codec = self.rows.read(index), self.data, self.codec
+    def _prompt(self, row: Row, file: str, line: int) -> Prompt:
+        data, codec = self.data, self.codec
         if self.may_lack_prompt and not layouts.prompt_column(row, data.columns):
             system = [] if data.system is None else [{"role": "system", "content": data.system}]
             return Prompt((), system, layouts.answer_of(row, data.columns), row, file, line)
@@ -95,7 +114,7 @@ class TrainingSet:
     """A prompt that is also `held_out` is left out."""
 
     def __init__(self, reader: PromptReader, indices: NDArray[np.int64], held_out: Sequence[Prompt] = ()) -> None:
-        self._reader, self._indices = reader, indices
+        self.reader, self._indices = reader, indices
         self._held_out = set(map(_identity, held_out))
         self._large = len(indices) > LARGE
         self._skipped = 0
@@ -121,8 +140,8 @@ class TrainingSet:
         if not self._large:
             return self.checked[at]
         try:
-            prompt = self._reader.one(int(self._indices[at]))
-            if not self._reader.fits(prompt) or self._reader.needed(prompt) > self.longest:
+            prompt = self.reader.one(int(self._indices[at]))
+            if not self.reader.fits(prompt) or self.reader.needed(prompt) > self.longest:
                 raise InputError(f"{prompt.file}:{prompt.line}: this prompt of {len(prompt.ids)} tokens is too long.")
         except InputError as error:
             self._skipped += 1
@@ -134,9 +153,7 @@ class TrainingSet:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Of the rows and their tokens, in order. How the file was saved, and where, makes no difference."""
-        digest = hashlib.sha256(
-            self._reader.rows.digest + self._indices.astype("<i8").tobytes() if self._large else b""
-        )
+        digest = hashlib.sha256(self.reader.rows.digest + self._indices.astype("<i8").tobytes() if self._large else b"")
         for prompt in self.checked:
             digest.update(json.dumps([prompt.ids, prompt.row], sort_keys=True).encode())
         return digest.hexdigest()

@@ -49,11 +49,7 @@ class Rows:
     def read(self, index: int) -> Row:
         """`index` is one of `chosen`."""
         stored = os.pread(self._file.fileno(), self._ends[index + 1] - self._ends[index], self._ends[index])
-        if _is_too_deep(row := marshal.loads(stored)):
-            raise InputError(f"this row is nested too deeply. The limit is {MAX_DEPTH}.")
-        if not is_unicode(text := json.dumps(row, ensure_ascii=False, default=str)):
-            raise InputError("this row holds half of a Unicode surrogate pair.")
-        return json.loads(text)
+        return as_json(marshal.loads(stored))
 
     def _add(self, source: Source, data: DataConfig, splits: tuple[str, ...]) -> NDArray[np.int64]:
         first = len(self._lines)
@@ -83,6 +79,16 @@ class Rows:
                 self._digest.update(stored)
                 self._ends.append(end := end + self._file.write(stored))
                 self._lines.append(line)
+
+
+def as_json(row: Row) -> Row:
+    """A copy that holds only what JSON can."""
+    if _is_too_deep(row):
+        raise InputError(f"this row is nested too deeply. The limit is {MAX_DEPTH}.")
+    text = json.dumps(row, ensure_ascii=False, default=str)
+    if not is_unicode(text):
+        raise InputError("this row holds half of a Unicode surrogate pair.")
+    return json.loads(text)
 
 
 def permutation(size: int, *key: int) -> NDArray[np.int64]:

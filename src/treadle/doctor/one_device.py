@@ -22,6 +22,7 @@ from treadle.doctor.models import random_ids, stock_logprobs, stock_model, tiny_
 from treadle.doctor.runner import Failed, Skipped, within
 from treadle.engines.builtin.engine import BuiltinEngine
 from treadle.launch import train
+from treadle.launch.workers import trainer_spec
 from treadle.model.loading import load_policy
 from treadle.model.source import find_model
 from treadle.records import Batch, Request, Turn
@@ -103,7 +104,7 @@ def gradients(family: str, precision: str, folder: Path, settings: tuple[str, ..
     config = load_config(tiny_run(folder, "unused"), ["train.micro_batch_tokens=140", *overrides])
 
     def ours() -> dict[str, Tensor]:
-        rank = TrainerRank(config, find_model(model), steps=1)
+        rank = TrainerRank(trainer_spec(config, steps=1))
         rank.learner.backward(Batch(turns, {"weight": weights}), lambda scores, _: scores.logprob)
         return {name: it.grad.cpu() for name, it in rank.optimizer.masters.items() if it.grad is not None}
 

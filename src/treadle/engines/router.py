@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from treadle.engines.replica import POLL_SECONDS
+from treadle.engines.replica import POLL_SECONDS, Replica
 from treadle.errors import RunError, WorkerLost
 from treadle.records import Request, Service, Turn
 from treadle.runtime.waiting import result, stacks
@@ -14,11 +14,13 @@ from treadle.runtime.workers import WorkerGroup
 MAX_HOMES = 4096
 STATUS_SECONDS = 5
 # It blocks until lost replicas have been replaced and serve again, or raises. It is told how to see if they already do.
-Mend = Callable[[WorkerLost, Callable[[], bool]], None]
+Recover = Callable[[WorkerLost, Callable[[], bool]], None]
 
 
 @dataclass
-class _Replica:
+class _Link:
+    """The router's side of one replica."""
+
     rank: int
     life: int  # Which of the processes that have had this rank has been sent the open requests.
     open: dict[str, tuple[Request, asyncio.Future[Turn]]] = field(default_factory=dict)
@@ -30,13 +32,13 @@ class _Replica:
 
 
 class ReplicaRouter:
-    def __init__(self, workers: WorkerGroup, mend: Mend) -> None:
+    def __init__(self, workers: WorkerGroup[Replica], recover: Recover) -> None:
         self._workers = workers
-        self._mend = mend
-        self._mending = asyncio.Lock()
-        self._beyond_mending: Exception | None = None
-        self._replicas = [_Replica(rank, workers.lives[rank]) for rank in workers.leaders]
-        self._homes: dict[str, _Replica] = {}  # Of the latest groups, whose later turns find their prefixes there.
+        self._replace = recover
+        self._recovering = asyncio.Lock()
+        self._fatal: Exception | None = None
+        self._replicas = [_Link(rank, workers.lives[rank]) for rank in workers.leaders]
+        self._homes: dict[str, _Link] = {}  # Of the latest groups, whose later turns find their prefixes there.
 
     async def generate(self, request: Request) -> Turn:
         replica, future = self._home(request), asyncio.get_running_loop().create_future()
@@ -62,9 +64,10 @@ class ReplicaRouter:
     async def flush(self) -> None:
         self._homes.clear()
         for replica in self._replicas:
-            life, call = self._workers.send_if_up(replica.rank, "flush")
+            life = self._workers.lives[replica.rank]
             try:
-                await result(call, "flush") if call else None
+                if call := self._workers.send_if_up(replica.rank, life, Replica.flush):
+                    await result(call, "flush")
             except WorkerLost as lost:
                 await self._recover(replica, life, lost)
 
@@ -72,16 +75,19 @@ class ReplicaRouter:
         """As each replica itself says. One that does not say is down."""
         return await asyncio.gather(*(self._service(n, replica) for n, replica in enumerate(self._replicas)))
 
-    async def _service(self, number: int, replica: _Replica) -> Service:
-        service = Service(f"rollout-{number}", self._workers.address(replica.rank), "starting", None, len(replica.open))
+    async def _service(self, number: int, replica: _Link) -> Service:
+        workers, rank = self._workers, replica.rank
+        service = Service(
+            f"{workers.role}-{number}", f"ray://{workers.pool.host(rank)}", "starting", None, len(replica.open)
+        )
         try:
-            if call := self._workers.send_if_up(replica.rank, "status")[1]:
+            if call := workers.send_if_up(rank, workers.lives[rank], Replica.status):
                 return replace(service, **await result(replace(call, timeout=STATUS_SECONDS), "status"))
         except RunError:
             return replace(service, state="down")
         return service
 
-    def _home(self, request: Request) -> _Replica:
+    def _home(self, request: Request) -> _Link:
         group = request.group or request.id
         replica = self._homes.pop(group, None) or min(self._replicas, key=lambda it: (it.lost, it.load))
         self._homes[group] = replica
@@ -89,7 +95,7 @@ class ReplicaRouter:
             del self._homes[next(iter(self._homes))]
         return replica
 
-    async def _pump(self, replica: _Replica) -> None:
+    async def _pump(self, replica: _Link) -> None:
         try:
             while replica.open:
                 try:
@@ -100,13 +106,14 @@ class ReplicaRouter:
             replica.unsent = []
             _settle(replica, dict.fromkeys(replica.open, error))
 
-    async def _exchange(self, replica: _Replica) -> None:
+    async def _exchange(self, replica: _Link) -> None:
         """Carries messages both ways for as long as the replica has work."""
         workers, passes, moved = self._workers, -1, time.monotonic()
         while replica.open:
             if replica.life != workers.lives[replica.rank]:  # A new process: the same requests, with their seeds.
-                replica.life, replica.unsent = workers.lives[replica.rank], [r for r, _ in replica.open.values()]
-            _, call = workers.send_if_up(replica.rank, "exchange", replica.unsent, replica.aborted, life=replica.life)
+                replica.life = workers.lives[replica.rank]
+                replica.unsent = [request for request, _ in replica.open.values()]
+            call = workers.send_if_up(replica.rank, replica.life, Replica.exchange, replica.unsent, replica.aborted)
             if call is None:
                 await asyncio.sleep(POLL_SECONDS)
                 continue
@@ -121,26 +128,27 @@ class ReplicaRouter:
                 )
             _settle(replica, ended)
 
-    async def _recover(self, replica: _Replica, life: int, lost: WorkerLost) -> None:
+    async def _recover(self, replica: _Link, life: int, lost: WorkerLost) -> None:
         def still_lost() -> bool:
             return self._workers.lives[replica.rank] == life
 
         replica.lost = True
-        async with self._mending:
-            if self._beyond_mending is None and still_lost():
+        async with self._recovering:
+            if self._fatal is None and still_lost():
                 try:
-                    await asyncio.to_thread(self._mend, lost, still_lost)
+                    await asyncio.to_thread(self._replace, lost, still_lost)
                 except Exception as error:
-                    self._beyond_mending = error
-            if self._beyond_mending:
-                raise self._beyond_mending
+                    self._fatal = error
+            if self._fatal:
+                raise self._fatal
         replica.lost = False
 
 
-def _settle(replica: _Replica, ended: Mapping[str, Turn | BaseException]) -> None:
+def _settle(replica: _Link, ended: Mapping[str, Turn | BaseException]) -> None:
     for request_id, outcome in ended.items():
         replica.aborted.discard(request_id)
-        if not (future := replica.open.pop(request_id)[1]).done():
+        _, future = replica.open.pop(request_id)
+        if not future.done():
             if isinstance(outcome, BaseException):
                 future.set_exception(outcome)
             else:

@@ -1,4 +1,4 @@
-"""The engine in the trainer's process. There is nothing to sync: it reads the very tensors that the trainer updates."""
+"""The engine in the driver's process. There is nothing to sync: it reads the very tensors that the trainer updates."""
 
 import asyncio
 from typing import Any
@@ -51,13 +51,3 @@ class SharedEngine:
         await self._engine.serve(version)
         self._version = version
         self._serving.set()
-
-
-class NoEngine:
-    """For a run that never samples."""
-
-    def release(self) -> None:
-        pass
-
-    def publish(self, version: int) -> None:
-        pass

@@ -1,19 +1,21 @@
 """Checks the models against each other, the config and its degrees of parallelism, without their weights."""
 
 import math
+from collections.abc import Container, Mapping
 from importlib import metadata
+from typing import Any
 
 import torch
 from packaging.version import Version
 
-from treadle.algorithms.models import Teacher
 from treadle.compat.transformers import expert_plan, routers, tensor_plan
 from treadle.config import Config
+from treadle.config.roles import Role
+from treadle.engines.servers.installed import check_client, check_installed
 from treadle.errors import InputError
 from treadle.model import lora
 from treadle.model.loading import empty_model
 from treadle.model.source import ModelSource, find_model
-from treadle.protocols import Scorer
 from treadle.trainer.megatron.families import family_of
 
 
@@ -35,75 +37,81 @@ def check_model(config: Config, source: ModelSource) -> dict[str, bytes] | None:
     return lora.adapter_config(config.portable.model, adapters, tensors)
 
 
-def find_teacher(config: Config, student: ModelSource, needs_tokenizer: bool = True) -> ModelSource | None:
-    if config.teacher is None:
-        return None
-    try:
-        teacher = find_model(config.teacher.model, config.trust_remote_code, needs_tokenizer)
-    except InputError as error:
-        raise InputError(f"teacher.{error}") from None
-    if student.estimates_tokens or teacher.estimates_tokens:
-        return teacher
-    ours, theirs = ({index: token for token, index in it.tokenizer.get_vocab().items()} for it in (student, teacher))
+def find_scorers(config: Config, policy: ModelSource, needs_tokenizer: bool = True) -> dict[str, ModelSource]:
+    """The model of each role that scores."""
+    sources = {}
+    for role in config.roles_that("scores"):
+        try:
+            own = role.model != config.model
+            sources[role.name] = find_model(role.model, config.trust_remote_code, needs_tokenizer) if own else policy
+        except InputError as error:
+            raise InputError(f"{role.key}.{error}") from None
+        if own and not (policy.estimates_tokens or sources[role.name].estimates_tokens):
+            _check_tokens(role, sources[role.name].tokenizer, policy)
+    return sources
+
+
+def _check_tokens(role: Role, tokenizer: Any, policy: ModelSource) -> None:
+    ours = {index: token for token, index in policy.tokenizer.get_vocab().items()}
+    theirs = {index: token for token, index in tokenizer.get_vocab().items()}
     # Either may have added tokens of its own at the end, as a chat model does to its base.
     common = min(len(ours), len(theirs))
-    added = {*student.tokenizer.added_tokens_decoder, *teacher.tokenizer.added_tokens_decoder}
+    added = {*policy.tokenizer.added_tokens_decoder, *tokenizer.added_tokens_decoder}
     for index in sorted(ours.keys() | theirs.keys()):
         if ours.get(index) != theirs.get(index) and (index < common or index not in added):
             raise InputError(
-                f"teacher.model: {config.teacher.model} has another token map than {config.model}. Its id {index} is "
-                f"{theirs.get(index)!r}, and the student's is {ours.get(index)!r}. Use a teacher of the same family."
+                f"{role.model_key}: {role.model} has another token map than {policy.name}. Its id {index} is "
+                f"{theirs.get(index)!r}, and the policy's is {ours.get(index)!r}. Use a model of the same family."
             )
-    return teacher
 
 
-def as_teacher(
-    scorer: Scorer | None, config: Config, student: ModelSource, teacher: ModelSource | None
-) -> Teacher | None:
-    if not (scorer and config.teacher and teacher):
-        return None
-    inside, widths = not config.teacher.workers, (teacher.config.vocab_size, student.config.vocab_size)
-    return Teacher(scorer, inside, config.teacher.top_k, *widths)
+def check_servers(config: Config, names: Container[str]) -> None:
+    """Of those roles."""
+    for name, section in config.servers.items():
+        if name in names:
+            key = config.role_table[name].key
+            check_client(key)
+            from treadle.engines.servers.process import check_args
+            from treadle.engines.servers.server import SERVER_APIS
+
+            check_args(key, SERVER_APIS[section.engine], section.args)
+            if not (section.urls or config.joins_a_cluster):  # There, the engine may be on the other nodes alone.
+                check_installed(key, section)
 
 
 MEGATRON = (Version("0.16"), Version("0.22"))  # From, and up to.
 
 
-def check_degrees(config: Config, source: ModelSource, teacher: ModelSource | None) -> None:
-    models = {"model": source}
-    if teacher and "teacher" not in config.roles:
-        models["teacher.model"] = teacher
-    for key, model in models.items():
-        _check_trainer(config, key, model)
-    if "rollout" in config.roles:
-        check_engine(config, source)
-    if teacher and config.teacher and "teacher" in config.roles:
-        _divides(
-            "teacher.tensor",
-            config.teacher.tensor,
-            "teacher.model",
-            {"attention heads": teacher.config.num_attention_heads},
-        )
+def check_degrees(config: Config, source: ModelSource, scorers: Mapping[str, ModelSource]) -> None:
+    for role in config.role_table.values():
+        model = scorers.get(role.name, source)
+        if role.kind == "trains" or not role.section.workers:
+            _check_trainer(config, role.model_key, model)
+        else:
+            check_engine(config, role, model)
 
 
 def check_megatron(config: Config) -> None:
-    if config.train.backend == "megatron":
-        try:
-            found = f"version {(version := Version(metadata.version('megatron-core')))} is installed"
-        except metadata.PackageNotFoundError:
-            version, found = Version("0"), "it is not installed"
-        if not MEGATRON[0] <= version < MEGATRON[1]:
-            raise InputError(
-                f"train.backend needs megatron-core 0.16 to 0.21, but {found}. Install Treadle's `megatron` extra."
-            )
+    if config.train.backend != "megatron":
+        return
+    try:
+        version = Version(metadata.version("megatron-core"))
+        found = f"version {version} is installed"
+    except metadata.PackageNotFoundError:
+        version, found = Version("0"), "it is not installed"
+    if not MEGATRON[0] <= version < MEGATRON[1]:
+        raise InputError(
+            f"train.backend needs megatron-core 0.16 to 0.21, but {found}. Install Treadle's `megatron` extra."
+        )
 
 
-def check_engine(config: Config, source: ModelSource) -> None:
-    if (degree := config.rollout.tensor) > 1 and "rollout" in config.servers:
-        _divides("rollout.tensor", degree, "model", {"attention heads": source.config.num_attention_heads})
+def check_engine(config: Config, role: Role, model: ModelSource) -> None:
+    key, degree = f"{role.key}.tensor", role.section.tensor
+    if degree > 1 and role.name in config.servers:
+        _divides(key, degree, role.model_key, {"attention heads": model.config.num_attention_heads})
     elif degree > 1:
-        _check_plan("rollout.tensor", "model", source)
-        _divides("rollout.tensor", degree, "model", _by_tensor(source) | _experts(source))
+        _check_plan(key, role.model_key, model)
+        _divides(key, degree, role.model_key, _by_tensor(model) | _experts(model))
 
 
 def _check_trainer(config: Config, key: str, model: ModelSource) -> None:

@@ -2,11 +2,13 @@
 
 import logging
 import math
+import sys
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from treadle.algorithms.grpo import Algorithm
-from treadle.algorithms.registry import make_algorithm
+from treadle.algorithms.base import BaseAlgorithm
+from treadle.algorithms.models import FrozenModel
+from treadle.algorithms.registry import make_algorithm, with_roles
 from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config import Config
 from treadle.config.data import HOLDOUT
@@ -15,10 +17,10 @@ from treadle.data.prompts import PromptReader, TrainingSet, split
 from treadle.data.rows import Rows
 from treadle.data.sources import HELD_OUT, TRAINING
 from treadle.errors import InputError
-from treadle.launch.checks import check_degrees, check_megatron, check_model, find_teacher
+from treadle.launch.checks import check_degrees, check_megatron, check_model, check_servers, find_scorers
 from treadle.launch.gateway import GatewaySetup, check_gateway
-from treadle.launch.servers import check_servers
 from treadle.model.source import ModelSource, find_model
+from treadle.protocols import Scorer
 from treadle.records import Prompt
 from treadle.rewards.grader import RewardGrader
 from treadle.runs.trackers import check_trackers
@@ -43,38 +45,50 @@ class Data:
 
 
 @dataclass(frozen=True)
+class Lengths:
+    """In tokens, of a request's context and completion together."""
+
+    expected: int  # The most that the data or the gateway can bring. Engines are sized for it.
+    limit: int  # The most that the models can take.
+
+
+@dataclass(frozen=True)
 class Inputs:
+    config: Config  # With the roles that its algorithm needs.
     source: ModelSource
-    teacher: ModelSource | None
+    scorers: dict[str, ModelSource]  # By role.
     adapter: dict[str, bytes] | None  # The files of a LoRA run's `adapter/`, less the weights.
-    algorithm: Algorithm
+    algorithm: BaseAlgorithm
     codec: ChatTokenizer
     grader: RewardGrader
-    front: GatewaySetup | None
+    gateway: GatewaySetup | None
     data: Data
+    lengths: Lengths
 
     @property
     def first(self) -> Prompt:
         return self.data.sets[0][0]
 
-    @property
-    def longest(self) -> int:
-        """The most tokens in any request."""
-        return max(self.data.longest, self.front.longest if self.front else 0)
+    def frozen_model(self, name: str, scorer: Scorer) -> FrozenModel:
+        widths = (self.scorers[name].config.vocab_size, self.source.config.vocab_size)
+        return FrozenModel(self.config.role_table[name], scorer, *widths)
 
 
 def read_inputs(config: Config, stack: ExitStack, training: bool = True, here: bool = True) -> Inputs:
     """Unless the run is to start `here`, what is installed does not matter, and a model needs only its config.json."""
     algorithm = make_algorithm(config)
+    config = with_roles(config, algorithm)
     source = find_model(config.model, config.trust_remote_code, needs_tokenizer=here)
-    teacher, adapter = find_teacher(config, source, needs_tokenizer=here), check_model(config, source)
+    scorers = find_scorers(config, source, needs_tokenizer=here)
+    adapter = check_model(config, source)
     if training and here:
-        check_servers(config)
+        check_servers(config, config.roles)
         check_megatron(config)
-        check_trackers(config)
+        check_trackers(config.log.to)
     if training:
-        check_degrees(config, source, teacher)
-    codec, context = ChatTokenizer(source.tokenizer, config.data), usable_context(config, source, teacher)
+        check_degrees(config, source, scorers)
+    codec = ChatTokenizer(source.tokenizer, config.data)
+    context = usable_context(config, source, *scorers.values())
     data = read_data(config, source, codec, context, training)
     grader = RewardGrader(config.rewards, codec, config.sampling.max_tokens, data.steps)
     stack.enter_context(closing(grader)).start()
@@ -83,8 +97,13 @@ def read_inputs(config: Config, stack: ExitStack, training: bool = True, here: b
     if config.rewards and not config.algorithm.on_policy:
         log.warning("The rewards are never called: with algorithm.on_policy 0, nothing is sampled.")
     serves = config.entry_point or config.gateway.port is not None
-    front = check_gateway(config, source, codec, context, stack) if serves else None
-    return Inputs(source, teacher, adapter, algorithm, codec, grader, front, data)
+    gateway = check_gateway(config, source, codec, context, stack) if serves else None
+    limit = context or sys.maxsize
+    expected = max(data.longest, gateway.longest if gateway else 0)
+    if config.servers and config.data.max_prompt_tokens:  # A server cannot grow for a user's own prompts.
+        expected = max(expected, min(config.data.max_prompt_tokens + config.sampling.max_tokens, limit))
+    lengths = Lengths(expected, limit)
+    return Inputs(config, source, scorers, adapter, algorithm, codec, grader, gateway, data, lengths)
 
 
 def read_data(
@@ -105,13 +124,17 @@ def read_data(
 
     train, sets, lengths = None, {}, []
     if training or config.data.holdout:
-        kept, held = split(rows := Rows(config.data.train_sources, config.data, TRAINING), config.data)
+        rows = Rows(config.data.train_sources, config.data, TRAINING)
+        kept, held = split(rows, config.data)
         sets = {HOLDOUT: (rows, held)} if len(held) else {}
     for name, sources in config.data.eval_sources.items():
-        sets[name] = (others := Rows(sources, config.data, HELD_OUT), others.chosen)
+        others = Rows(sources, config.data, HELD_OUT)
+        sets[name] = (others, others.chosen)
     held_out = {}
     for name in config.data.eval_sets:
-        held_out[name] = (read := reader(sets[name][0], "eval", config.evaluation)).all(sets[name][1])
+        others, indices = sets[name]
+        read = reader(others, "eval", config.evaluation)
+        held_out[name] = read.all(indices)
         lengths.append(max(map(read.needed, held_out[name])) + read.max_tokens)
     steps = config.steps or DEFAULT_STEPS
     if training:
@@ -122,14 +145,15 @@ def read_data(
     return Data(train, held_out, max(lengths), steps)
 
 
-def usable_context(config: Config, *models: ModelSource | None) -> int | None:
-    contexts = [model.context for model in models if model and model.context]
+def usable_context(config: Config, *models: ModelSource) -> int | None:
+    contexts = [model.context for model in models if model.context]
     return min(contexts) - (SERVER_MARGIN if config.servers else 0) if contexts else None
 
 
 def _room(source: ModelSource, context: int | None, section: str, sampling: SamplingConfig) -> int | None:
     """What the context leaves for a prompt."""
-    if (highest := max(sampling.stop_ids, default=0)) >= (vocabulary := source.config.vocab_size):
+    highest, vocabulary = max(sampling.stop_ids, default=0), source.config.vocab_size
+    if highest >= vocabulary:
         raise InputError(f"{section}.stop_ids has {highest}, but the model's ids end at {vocabulary - 1}.")
     if context is None:
         return None

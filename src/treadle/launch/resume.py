@@ -30,7 +30,8 @@ def check_resume(config: Config, steps: int, fingerprint: str, folder: RunFolder
             + "".join(f"  {difference}\n" for difference in differences)
             + f"Choose another output_dir, or add --allow-changes to {carry_on} with these changes."
         )
-    if (done := max(finished, checkpoint.step if checkpoint else 0)) > steps:
+    done = max(finished, checkpoint.step if checkpoint else 0)
+    if done > steps:
         raise InputError(f"steps is {steps}, but the run in {where} has already trained for {done}.")
     if 0 < finished < steps and not checkpoint:
         raise InputError(f"The run in {where} has no checkpoint to go on from. Start another with model={where}/model.")

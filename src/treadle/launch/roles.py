@@ -1,17 +1,162 @@
-"""What a runtime gives the loop."""
+"""From rows of the table of roles to running parts. `train`, `eval` and `serve` all start theirs here."""
 
-from dataclasses import dataclass
+import functools
+import os
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-from treadle.protocols import Learner, Replicas, Scorer, State, WeightSync
+import torch
+
+from treadle.config import Config
+from treadle.config.roles import Role
+from treadle.engines.replica import builtin_engine
+from treadle.engines.router import ReplicaRouter
+from treadle.engines.shared import SharedEngine
+from treadle.launch.inputs import Inputs, Lengths
+from treadle.launch.plan.planning import fit, settings
+from treadle.launch.plan.sizes import Machine, this_machine
+from treadle.launch.workers import engine_spec, start_workers
+from treadle.model.loading import describe
+from treadle.protocols import Replicas, Scorer, WeightSync
+from treadle.runs.folder import SharedFolderCheck
+from treadle.runtime.in_process import InProcess
+from treadle.runtime.ray import Cluster
+from treadle.runtime.workers import Pool, Restarts, Runtime, WorkerGroup
+from treadle.system.threads import Background
+from treadle.trainer.client import RemoteScorer, RemoteTrainer
+from treadle.trainer.rank import Rank
+from treadle.weight_sync.channels import TransferSettings
+from treadle.weight_sync.remote import RemoteSync
+from treadle.weight_sync.transfer import BucketTransfer, FolderTransfer, StagedTransfer, Transfer, make_probe
 
 
-@dataclass(frozen=True)
+@dataclass
 class Roles:
-    engine: Replicas | None
-    learner: Learner
-    state: State
-    reference: Scorer | None
-    teacher: Scorer | None
-    transport: WeightSync
-    facts: dict[str, Any]  # What was chosen for the run, beyond its config.
+    """The running parts. Those that were not asked for are None."""
+
+    background: Background  # The event loop that the engine is called on.
+    trainer: RemoteTrainer | None = None
+    scorers: dict[str, Scorer] = field(default_factory=dict)
+    engine: Replicas | None = None
+    weight_sync: WeightSync | None = None  # Its first `publish` makes the engine serve.
+    groups: dict[str, WorkerGroup[Any]] = field(default_factory=dict)  # By role.
+    facts: dict[str, Any] = field(default_factory=dict)  # What was chosen for the run, beyond its config.
+
+
+def start_roles(
+    config: Config,
+    wanted: Sequence[Role],
+    lengths: Lengths,
+    restarts: Restarts,
+    stack: ExitStack,
+    training: Inputs | None = None,
+) -> Roles:
+    """A trainer needs the `training` inputs. Closing the stack stops everything."""
+    roles = Roles(stack.enter_context(closing(Background())))
+    placed = [role for role in wanted if role.section.workers]
+    on_ray = config.needs_ray([role.name for role in placed])
+    folder = Path(config.portable.output_dir)
+    stack.callback(shutil.rmtree, folder / "sync", ignore_errors=True)
+    check = stack.enter_context(closing(SharedFolderCheck(folder))) if training and on_ray else None
+    pools = _reserve(config, placed, stack.enter_context(closing(_launcher(config, on_ray))))
+    if training:
+        config = fit(config, training, _machine(config, pools) if on_ray else this_machine(config.precision, 1))
+    steps = training.data.steps if training else 0
+    for role in placed:
+        if on_ray or role.kind != "generates":  # In one process, the engine reads the trainer's own tensors.
+            roles.groups[role.name] = start_workers(config, role.name, pools[role.name], lengths, steps, check)
+    for role in wanted:  # Scorers load first and engines last, since each that sleeps leaves its devices to the next.
+        if role.kind == "scores":
+            own = roles.groups.get(role.name)
+            roles.scorers[role.name] = RemoteScorer(
+                own.ready() if own else roles.groups[config.trainer.name], role.name
+            )
+    if training:
+        ranks = roles.groups[config.trainer.name].ready()
+        roles.trainer = RemoteTrainer(ranks)
+        roles.facts = {"runtime": "ray" if on_ray else "embedded", **ranks.call(Rank.facts)[0], **settings(config)}
+        if on_ray and config.sleeps(config.trainer):
+            ranks.call(Rank.sleep)
+    for role in placed:
+        if role.kind == "generates" and on_ray:
+            _connect_replicas(config, roles.groups[role.name].ready(), roles, training, restarts, stack)
+        elif role.kind == "generates":
+            policy = roles.trainer.ranks.run(_policy_of)[0] if roles.trainer else None
+            engine = builtin_engine(engine_spec(config, role.name, lengths, bool(training)), roles.background, policy)
+            roles.engine = roles.weight_sync = SharedEngine(engine, roles.background)
+    stack.callback(roles.background.cancel_all)  # While what its tasks talk to is still there.
+    return roles
+
+
+def _launcher(config: Config, on_ray: bool) -> Runtime:
+    return Cluster(config.ray.address, device=config.ray.device, wait=config.ray.wait) if on_ray else InProcess()
+
+
+def _reserve(config: Config, placed: Sequence[Role], runtime: Runtime) -> dict[str, Pool]:
+    pools: dict[str, Pool] = {}
+    for names in dict.fromkeys(map(config.pool_of, placed)):
+        sharing = [config.roles[name] for name in names]
+        nodes = next((section.nodes for section in sharing if section.nodes != "auto"), None)
+        attached = bool(getattr(sharing[0], "urls", ()))  # Its workers only talk to servers.
+        pools |= dict.fromkeys(names, runtime.reserve(sharing[0].workers, nodes, " with ".join(names), cpu=attached))
+    return pools
+
+
+def _machine(config: Config, pools: dict[str, Pool]) -> Machine:
+    """Workers are asked, since the driver may have no GPU. If their devices differ, the smallest counts."""
+    if not pools[config.trainer.name].gpu:
+        here = this_machine(config.precision, config.devices, torch.device("cpu"))
+        return replace(here, memory=sys.maxsize) if config.joins_a_cluster else here  # It says nothing of the others.
+    asked = [pool for pool in dict.fromkeys([pools[config.trainer.name], *pools.values()]) if pool.gpu]
+    groups = [pool.start(this_machine, config.precision, 1, role="planner", backend=None, wait=False) for pool in asked]
+    machines = [group.ready().run(_with_node_devices) for group in groups]
+    for group in groups:
+        group.close()
+    least = min(machine.memory for some in machines for machine in some)
+    return replace(machines[0][0], memory=least, host_memory=min(it.host_memory for it in machines[0]))
+
+
+def _with_node_devices(machine: Machine) -> Machine:
+    return replace(machine, node_devices=int(os.environ["LOCAL_WORLD_SIZE"]))
+
+
+def _policy_of(rank: Any) -> Any:
+    return rank.policy
+
+
+def _connect_replicas(
+    config: Config,
+    engines: WorkerGroup[Any],
+    roles: Roles,
+    training: Inputs | None,
+    restarts: Restarts,
+    stack: ExitStack,
+) -> None:
+    connect, sleeping = None, None
+    if roles.trainer and training:
+        usual = "shared" if config.colocated else "broadcast"
+        usual = "disk" if config.rollout.urls else usual
+        channel = roles.facts["sync"] = usual if config.sync.transport == "auto" else config.sync.transport
+        folder = Path(config.portable.output_dir) / "sync"
+        route = TransferSettings(channel, config.sync.bucket_bytes(roles.facts["device"]), folder, config.ray.timeout)
+        connect = _transfer(config, training, roles.trainer, engines, route)
+        sleeping = roles.trainer.ranks if config.sleep_level else None
+    sync = stack.enter_context(closing(RemoteSync(engines, connect, sleeping, config.sleep_level, restarts)))
+    roles.engine, roles.weight_sync = ReplicaRouter(engines, sync.recover), sync
+
+
+def _transfer(
+    config: Config, inputs: Inputs, trainer: RemoteTrainer, engines: WorkerGroup[Any], route: TransferSettings
+) -> Callable[[], Transfer]:
+    if config.rollout.engine == "builtin":
+        return functools.partial(BucketTransfer, trainer.ranks, engines, route)
+    probe = make_probe(trainer, inputs.first.ids)
+    if config.rollout.urls:
+        files = describe(inputs.source)
+        return functools.partial(FolderTransfer, trainer, engines, route.folder / "model", files, probe)
+    return functools.partial(StagedTransfer, trainer.ranks, engines, route, probe)

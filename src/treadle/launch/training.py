@@ -1,145 +1,231 @@
-"""Assembles the loop from its parts, and does so again when a worker is lost that cannot be replaced alone."""
+"""Keeps the loop going through resumes, preemptions and lost workers.
 
-from contextlib import ExitStack, closing
-from importlib.metadata import version
+The body of a user's loop runs once a step, and must not see a recovery. So every call that it makes on the `Loop` goes
+into a journal, and after all the workers have started again from a checkpoint, the calls since then are replayed.
+"""
 
-from treadle.algorithms.models import Models
-from treadle.checkpoint.manager import CheckpointManager, Contents
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn, TypeVar
+
 from treadle.checkpoint.store import CheckpointStore
 from treadle.config import Config
-from treadle.config.serialize import resolved
-from treadle.errors import OutOfMemory, Preempted, WorkerLost
-from treadle.launch import embedded, on_ray
-from treadle.launch.checks import as_teacher
+from treadle.errors import InputError, OutOfMemory, Preempted, RunError, WorkerLost
+from treadle.launch.assembly import make_loop, start_collector
 from treadle.launch.inputs import Inputs
-from treadle.launch.plan.settling import changed
 from treadle.launch.resume import check_resume
-from treadle.launch.roles import Roles
-from treadle.launch.sampling import start_sampling
-from treadle.loop import Loop
-from treadle.model.loading import describe
-from treadle.rollout.collector import Evaluation
-from treadle.rollout.steps import Draws, Rollout
+from treadle.launch.roles import Roles, start_roles
+from treadle.loop import Loop, checked_state
+from treadle.records import Group, Outcome, Prompt
 from treadle.runs.display import Display
 from treadle.runs.folder import Result, RunFolder
-from treadle.runs.recorder import Recorder
 from treadle.runtime.workers import Restarts
 from treadle.system.preemption import Preemption
-from treadle.system.threads import Background
+
+T = TypeVar("T")
 
 
 class Training:
-    def __init__(self, config: Config, inputs: Inputs, folder: RunFolder, display: Display) -> None:
-        self._config = config
-        self._remedies: dict[str, int | bool] = {}  # Keys of `train`, since a rank ran out of memory.
-        assert inputs.data.train
-        self._inputs, self._train = inputs, inputs.data.train
+    def __init__(self, inputs: Inputs, folder: RunFolder, display: Display) -> None:
+        self._inputs = inputs
         self._folder = folder
         self._display = display
-        self._restarts = Restarts(config.recovery.restarts)
+        self._restarts = Restarts(inputs.config.recovery.restarts)
         self._preemption = Preemption()
-        self._stack = ExitStack()
-        self._loop: Loop | None = None
+        self._remedies: dict[str, int | bool] = {}  # Keys of `train`, since a rank ran out of memory.
+        self._first_state = checked_state(inputs.algorithm.state_dict(), "state_dict()")
+        self._stack = contextlib.ExitStack()
+        self._journal: list[tuple[int, Callable[[Loop], Any]]] = []  # Each call, with the number of its step.
+        self._journal_start = 0  # The step that it goes on from.
+        self._caught_up = False  # Whether the present workers have loaded the checkpoint and replayed the journal.
+        self._failed = False
+        self.roles: Roles | None = None
+        self.loop: Loop | None = None
+        self.step = 0  # The one that is under way, or 0 before the first and after the last.
+        self.state: dict[str, Any] = {}  # The user's.
+        self.result: Result | None = None
         self.gateway: str | None = None
 
     def start(self) -> None:
         """Load the model, unless the run has already finished."""
-        config, inputs = self._config, self._inputs
-        if check_resume(config, inputs.data.steps, self._train.fingerprint, self._folder):
-            self._display.say(
-                f"The run in {config.output_dir} has already finished its {inputs.data.steps} steps. "
-                "To extend it, ask for more.",
-                "bold",
-            )
-            return
-        self._display.prompt(inputs.first, inputs.codec.verbatim(inputs.first.ids))
-        self._start_roles()
+        inputs, steps = self._inputs, self._inputs.data.steps
+        assert inputs.data.train
+        if check_resume(inputs.config, steps, inputs.data.train.fingerprint, self._folder):
+            done = f"The run in {self._folder.name} has already finished its {steps} steps."
+            self._display.say(f"{done} To extend it, ask for more.", "bold")
+            self.result = self._folder.result()
+        else:
+            self._display.prompt(inputs.first, inputs.codec.verbatim(inputs.first.ids))
+            self._start_workers()
 
-    def run(self) -> Result:
-        while self._loop:
-            try:
-                with self._preemption.listening():
-                    return self._loop.run()
-            except WorkerLost as lost:
-                if not self._preemption.asked:
-                    self._restart(lost)
-                    continue
-            except Preempted:
-                pass
-            saved = self._loop.checkpoints.saved
-            message = f"Stopped. The same command {f'resumes after step {saved}' if saved else 'starts again'}."
-            self._display.say(message, "bold")
-            self._folder.events.add("preempted", message)
-            self._preemption.leave()
-        return self._folder.result()
+    def steps(self) -> Iterator[int]:
+        """Their numbers. If an earlier iteration was left in the middle of a step, this one carries on from there."""
+        if self.result:
+            return
+        with self._preemption.listening():
+            self._begin()
+            self._end_open_step(last=False)
+            while self.step <= self._inputs.data.steps:
+                self._call(lambda _: self._preemption.check())
+                yield self.step
+                if self.result:
+                    return
+                self._end_step(last=False)
+        self.finish()
+
+    def sample(self, rows: Sequence[object] | None) -> list[Group]:
+        prompts = None if rows is None else self._prompts(rows)
+        return self._record(lambda loop: loop.sample(prompts))
+
+    def learn(self, groups: Sequence[Group]) -> Outcome:
+        # A replay samples again, so the journal holds on only to groups that the user made or changed.
+        places = {id(group): place for place, group in enumerate(self.loop.groups if self.loop else ())}
+        picks = [places.get(id(group), group) for group in groups]
+
+        def learn(loop: Loop) -> Outcome:
+            sampled = loop.groups
+            return loop.learn([sampled[pick] if isinstance(pick, int) else pick for pick in picks])
+
+        return self._record(learn)
+
+    def finish(self) -> Result:
+        if self.result is None:
+            with self._preemption.listening():
+                self._begin()
+                self._end_open_step(last=True)
+                self.result = self._call(Loop.finish)
+            self.step = 0
+        return self.result
+
+    def leave(self, error: BaseException | None) -> None:
+        """A loop that was left with `break` ends in good order. After an error, only a save under way is awaited."""
+        if self.step and error is None and not self._failed:
+            self.finish()
+        elif self.loop and isinstance(error, Exception):
+            with contextlib.suppress(WorkerLost):
+                self.loop.checkpoints.wait()
 
     def stop(self) -> None:
-        self._loop = None
+        self.loop = self.roles = None
+        self._caught_up = False
         self._stack.close()
 
-    def _restart(self, lost: WorkerLost) -> None:
+    def _begin(self) -> None:
+        if not self.step:
+            progress = self._call(lambda loop: loop.progress)
+            self.step, self._journal_start = progress.step + 1, progress.step
+            self.state = copy.deepcopy(progress.state.get("loop", {}))
+
+    def _end_open_step(self, last: bool) -> None:
+        """A step that has not learned does not count."""
+        if self._call(lambda loop: bool(loop.learned)):
+            self._end_step(last)
+
+    def _end_step(self, last: bool) -> None:
+        step, state = self.step, checked_state(self.state, "step.state")
+        last = last or step == self._inputs.data.steps
+
+        def end(loop: Loop) -> int:
+            if loop.step == step:  # Otherwise a worker was lost after this step's own checkpoint.
+                loop.end_step(state, last)
+            return loop.checkpoints.saved
+
+        self._journal_start = self._record(end)
+        self._journal = [(number, call) for number, call in self._journal if number > self._journal_start]
+        self.step += 1
+
+    def _prompts(self, rows: Sequence[object]) -> list[Prompt]:
+        inputs = self._inputs
+        assert inputs.data.train
+        reader = inputs.data.train.reader
+        prompts = [reader.given(row, number) for number, row in enumerate(rows, 1)]
+        for prompt in prompts:
+            if inputs.config.servers and reader.needed(prompt) + reader.max_tokens > inputs.lengths.expected:
+                raise InputError(
+                    f"{prompt.file}:{prompt.line}: this prompt of {len(prompt.ids)} tokens is longer than any that "
+                    "the servers were started for. Set data.max_prompt_tokens to make room."
+                )
+        if prompts:
+            inputs.grader.check(prompts)
+        return prompts
+
+    def _record(self, call: Callable[[Loop], T]) -> T:
+        result = self._call(call)
+        self._journal.append((self.step, call))
+        return result
+
+    def _call(self, call: Callable[[Loop], T]) -> T:
+        if self._failed:
+            raise RunError("This run has failed. Make a new Run, which resumes from the last checkpoint.")
+        self._failed = True  # Until the call returns: an error can leave the step half done.
+        while True:
+            try:
+                result = call(self._ready_loop())
+            except WorkerLost as lost:
+                self._give_up_workers(lost)
+            except Preempted:
+                self._save_and_exit()
+            else:
+                self._failed = False
+                return result
+
+    def _ready_loop(self) -> Loop:
+        loop = self.loop or self._start_workers()
+        if not self._caught_up:
+            loop.restore(self._first_state)
+            restored = loop.progress.step
+            if self.step and restored < self._journal_start:
+                raise RunError(f"Only the checkpoint of step {restored} is sound. The same command resumes from it.")
+            loop.begin()
+            for number, call in self._journal:
+                if number > restored:
+                    call(loop)
+            self._caught_up = True
+        return loop
+
+    def _start_workers(self) -> Loop:
+        inputs, stack = self._inputs, self._stack
+        config = inputs.config.updated({f"train.{key}": value for key, value in self._remedies.items()})
+        self.roles = start_roles(config, [*config.role_table.values()], inputs.lengths, self._restarts, stack, inputs)
+        facts = self.roles.facts
+        self._display.say(
+            f"Training {config.model} on {_layout(config, facts['device'])} in {facts['precision']}: "
+            f"{inputs.data.steps} steps of {config.batch.prompts} prompts x {config.batch.samples} samples, "
+            f"from {len(inputs.data.train or ())} prompts."
+        )
+        collector, self.gateway = start_collector(inputs, self.roles, stack, self._folder.path, self._check_preemption)
+        if self.gateway:
+            self._display.say(f"The gateway is at {self.gateway}")
+        self.loop = make_loop(inputs, self.roles, collector, self._folder, self._display, stack)
+        return self.loop
+
+    def _check_preemption(self) -> None:
+        if not (self.loop and self.loop.learned):  # Then the weights are past the last step, so this one must end.
+            self._preemption.check()
+
+    def _give_up_workers(self, lost: WorkerLost) -> None:
+        self.leave(lost)
+        if self._preemption.asked:
+            self._exit()
         self._restarts.allow(lost, "all the workers start again, from the last checkpoint.")
         if isinstance(lost, OutOfMemory):
             self._remedies |= lost.remedy
         self.stop()
-        try:
-            self._start_roles()
-        except WorkerLost as again:
-            self._restart(again)
 
-    def _start_roles(self) -> None:
-        config, inputs, stack = changed(self._config, train=self._remedies), self._inputs, self._stack
-        background = stack.enter_context(closing(Background()))
-        if config.on_ray:
-            roles = on_ray.start_roles(config, inputs, self._folder, self._restarts, stack)
-        else:
-            roles = embedded.start_roles(config, inputs, background, stack)
-        stack.callback(background.cancel_all)  # While what its tasks talk to is still there.
-        self._display.say(
-            f"Training {config.model} on {_layout(config, roles.facts['device'])} in {roles.facts['precision']}: "
-            f"{inputs.data.steps} steps of {config.batch.prompts} prompts x {config.batch.samples} samples, "
-            f"from {len(self._train)} prompts."
-        )
-        self._loop = self._assemble(roles, background)
-        stack.callback(self._loop.checkpoints.close)
+    def _save_and_exit(self) -> NoReturn:
+        assert self.loop
+        with contextlib.suppress(WorkerLost):
+            self.loop.save()
+            self.loop.checkpoints.wait()
+        self._exit()
 
-    def _assemble(self, roles: Roles, background: Background) -> Loop:
-        config, inputs, folder = self._config, self._inputs, self._folder
-        versions = {name: version(name) for name in ("treadle", "torch", "transformers")}
-        facts = {"steps": inputs.data.steps, "data": self._train.fingerprint, **roles.facts, "versions": versions}
-        run = {"config": resolved(config), "backend": config.train.backend, "base": config.portable.model, **facts}
-        contents, store = Contents(run, describe(inputs.source)), CheckpointStore(folder.path)
-        sampler, registry = start_sampling(
-            config, inputs, roles.engine, background, self._stack, folder.path, self._preemption.check
-        )
-        self.gateway = registry.gateway
-        if self.gateway:
-            self._display.say(f"The gateway is at {self.gateway}")
-        draws, teacher = (
-            Draws(self._train.shuffled(config.seed)),
-            as_teacher(roles.teacher, config, inputs.source, inputs.teacher),
-        )
-        descriptions = ({"adapter": inputs.adapter} if inputs.adapter else {}) | {"model": contents.description}
-        return Loop(
-            steps=inputs.data.steps,
-            rollout=Rollout(
-                sampler,
-                draws,
-                config.batch,
-                config.sampling,
-                config.algorithm,
-                config.rollout.staleness,
-                inputs.data.steps,
-            ),
-            evaluation=Evaluation(sampler, inputs.data.held_out, config.evaluation),
-            algorithm=inputs.algorithm,
-            models=Models(roles.learner, roles.reference, teacher),
-            transport=roles.transport,
-            checkpoints=CheckpointManager(
-                config.checkpoint, config.recovery.silence, store, roles.state, contents, folder.logs
-            ),
-            record=Recorder(config, facts, descriptions, inputs.codec, folder, self._display),
-        )
+    def _exit(self) -> NoReturn:
+        saved = max(CheckpointStore(self._folder.path).steps(), default=0)
+        message = f"Stopped. The same command {f'resumes after step {saved}' if saved else 'starts again'}."
+        self._display.say(message, "bold")
+        self._folder.events.add("preempted", message)
+        self._preemption.leave()
 
 
 def _layout(config: Config, device: str) -> str:

@@ -3,7 +3,7 @@
 import math
 import statistics
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from treadle.config.algorithm import AlgorithmConfig
@@ -20,7 +20,9 @@ class Draws:
 
     def seek(self, position: Position) -> None:
         """Draws that were pending are made again, before any new ones."""
-        self._cursor, self._again, self._pending = position.cursor, list(position.pending), set(position.pending)
+        self._cursor = position.cursor
+        self._again = list(position.pending)
+        self._pending = set(position.pending)
 
     @property
     def position(self) -> Position:
@@ -32,8 +34,10 @@ class Draws:
             if not self._again:
                 self._again.append(self._cursor)
                 self._cursor += 1
-            self._pending.discard(draw := self._again.pop(0))
-            if (prompt := self._prompt(draw)) is not None:
+            draw = self._again.pop(0)
+            self._pending.discard(draw)
+            prompt = self._prompt(draw)
+            if prompt is not None:
                 self._pending.add(draw)
                 taken.append((draw, prompt))
         return taken
@@ -62,10 +66,16 @@ class Rollout:
         if not is_on_policy(step, self.options.on_policy):
             return Sampled(groups)
         sampled = self._without_flat(groups) if self.options.dynamic_sampling else Sampled(groups)
-        if not self.options.overlong_buffer:
-            return sampled
-        groups = [replace(group, episodes=tuple(map(self._penalised, group.episodes))) for group in sampled.groups]
-        return replace(sampled, groups=groups)
+        lag = {"staleness": _mean_lag(step, sampled.groups)} if self.staleness else {}
+        return Sampled(self._with_penalties(sampled.groups), {**sampled.metrics, **lag})
+
+    def collect_given(self, step: int, prompts: Sequence[Prompt], earlier: int) -> Sampled:
+        """For a user's own prompts, after `earlier` groups in this step. Their draws count down from -1."""
+        numbered = [(-number, prompt) for number, prompt in enumerate(prompts, earlier + 1)]
+        if not (self.collector and is_on_policy(step, self.options.on_policy)):
+            return Sampled(responses(numbered))
+        groups = self.collector.start(f"step-{step}", numbered, self.batch.samples, self.sampling)()
+        return Sampled(self._with_penalties(groups))
 
     def _start(self, count: int, samples: bool = True) -> Callable[[], list[Group]]:
         prompts = self.draws.take(count)
@@ -84,11 +94,24 @@ class Rollout:
         mean = statistics.fmean(rewards) if rewards else None
         return Sampled(ranked[:wanted], {"dropped_groups": len(groups) - wanted, "sampled_reward": mean})
 
+    def _with_penalties(self, groups: list[Group]) -> list[Group]:
+        if not self.options.overlong_buffer:
+            return groups
+        return [replace(group, episodes=tuple(map(self._penalised, group.episodes))) for group in groups]
+
     def _penalised(self, episode: Episode) -> Episode:
-        buffer, longest = self.options.overlong_buffer, max((len(turn.ids) for turn in episode.turns), default=0)
+        buffer = self.options.overlong_buffer
+        longest = max((len(turn.ids) for turn in episode.turns), default=0)
         penalty = max(min((self.sampling.max_tokens - buffer - longest) / buffer, 0.0), -1.0)
         reward = None if episode.reward is None else episode.reward + penalty
         return replace(episode, reward=reward, scores={**episode.scores, "overlong": penalty})
+
+
+def _mean_lag(step: int, groups: Sequence[Group]) -> float | None:
+    """How many versions the mean token is behind the weights that train on it."""
+    turns = [turn for group in groups for episode in group.episodes for turn in episode.turns]
+    lags = [step - 1 - version for turn in turns for version in turn.versions]
+    return statistics.fmean(lags) if lags else None
 
 
 def is_on_policy(step: int, share: float) -> bool:

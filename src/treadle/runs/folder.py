@@ -1,21 +1,24 @@
 """The run folder: who may write in it, and what it says of the run."""
 
 import json
+import os
+import secrets
+import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from treadle.config import Config
-from treadle.config.serialize import as_yaml
+import filelock
+
 from treadle.errors import InputError, RunError
-from treadle.runs import lock
 from treadle.runs.logs import Events, Logs
-from treadle.runs.trackers import Trackers
-from treadle.system.files import replace_text, replacing, write_files
+from treadle.system.files import flush, replace_text, replacing, write_files
 
 FORMAT = 1
-_HARMLESS = {".DS_Store", "lost+found", lock.NAME, ".run.json.draft", "logs", "services.json", ".services.json.draft"}
+LOCK = ".lock"
+TOKEN = ".token"
+_HARMLESS = {".DS_Store", "lost+found", LOCK, TOKEN, ".run.json.draft", "logs", "services.json", ".services.json.draft"}
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,9 @@ class Result:
 
 
 def read_facts(folder: Path) -> dict[str, Any]:
+    path = folder / "run.json"
     try:
-        facts = json.loads((path := folder / "run.json").read_bytes())
+        facts = json.loads(path.read_bytes())
         newer = facts["format"] > FORMAT
     except OSError:
         raise InputError(f"{folder} is not a run's folder: it has no run.json that can be read.") from None
@@ -44,43 +48,49 @@ def read_facts(folder: Path) -> dict[str, Any]:
 
 
 class RunFolder:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, output_dir: str) -> None:
         """Takes the folder, or refuses. It is ours until `close`, or until this process dies."""
-        self.path = Path(config.output_dir).expanduser().absolute()
-        self._config = config
-        if "://" in config.output_dir:
-            raise InputError(f"output_dir is the URL {config.output_dir}, but must be a folder that is mounted here.")
+        self.name = output_dir
+        self.path = Path(output_dir).expanduser().absolute()
+        if "://" in output_dir:
+            raise InputError(f"output_dir is the URL {output_dir}, but must be a folder that is mounted here.")
+        self._lock = filelock.FileLock(self.path / LOCK, timeout=0, thread_local=False, fallback_to_soft=False)
         try:
             self._created = not self.path.exists()
             self.path.mkdir(parents=True, exist_ok=True)
             names = {entry.name for entry in self.path.iterdir()} - _HARMLESS
             if names and "run.json" not in names:
                 raise self._refusal("already holds other files")
-            self.lock = lock.Lock(self.path)
-        except BlockingIOError:
-            raise self._refusal("is in use by a run that is still going") from None
+            (self.path / LOCK).touch()
         except OSError as error:
             raise self._refusal(f"cannot be used as a folder: {error.strerror}") from None
+        try:
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise self._refusal("is in use by a run that is still going") from None
+        except OSError:
+            pass  # Some file systems have no locks.
         self.logs = Logs(self.path)
         self.events = Events(self.logs)
-        self.trackers = Trackers()
 
     def _refusal(self, obstacle: str) -> InputError:
-        return InputError(f"output_dir: {self._config.output_dir} {obstacle}. Choose another with output_dir=...")
+        return InputError(f"output_dir: {self.name} {obstacle}. Choose another with output_dir=...")
 
     def facts(self) -> dict[str, Any]:
         """What run.json says, which is nothing in a new folder."""
         return read_facts(self.path) if (self.path / "run.json").exists() else {}
 
-    def begin(self, facts: Mapping[str, Any]) -> None:
+    def begin(self, facts: Mapping[str, Any], config_yaml: str) -> None:
         """`facts` are the choices that were made for the run, beyond its config."""
         try:
             self._set_facts({"format": FORMAT, **facts, "finished": False})
-            replace_text(self.path / "config.yaml", as_yaml(self._config))
+            replace_text(self.path / "config.yaml", config_yaml)
         except OSError as error:
             raise RunError(f"{self.path} cannot be written to: {error.strerror}.") from None
 
-    def finish(self, descriptions: Mapping[str, Mapping[str, bytes]], write: Callable[[Path, bool], None]) -> Result:
+    def finish(
+        self, steps: int, descriptions: Mapping[str, Mapping[str, bytes]], write: Callable[[Path, bool], None]
+    ) -> Result:
         """`model/` and `adapter/` each appear only once they are whole."""
         try:
             for name, files in descriptions.items():
@@ -88,7 +98,7 @@ class RunFolder:
                     write_files(draft, files)
                     write(draft, name == "adapter")
             self.logs.sync()
-            self._set_facts(self.facts() | {"finished": True})
+            self._set_facts(self.facts() | {"steps": steps, "finished": True})
         except OSError as error:
             raise RunError(
                 f"The model cannot be written to {self.path}: {error.strerror}. "
@@ -100,11 +110,34 @@ class RunFolder:
         return Result(self.path, self.path / "model", self.logs.read("metrics"), self.logs.read("eval"))
 
     def close(self) -> None:
-        self.trackers.close()
         self.events.close()
-        self.lock.close()
+        (self.path / LOCK).unlink(missing_ok=True)
+        self._lock.release()
         if self._created and not any(self.path.iterdir()):
             self.path.rmdir()
 
     def _set_facts(self, facts: Mapping[str, Any]) -> None:
         replace_text(self.path / "run.json", json.dumps(facts, indent=2) + "\n")
+
+
+class SharedFolderCheck:
+    """Until it is closed, a token in the folder lets a worker tell that its node sees the same one."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / TOKEN
+        self._token = secrets.token_hex(16).encode()
+        self._path.write_bytes(self._token)
+        flush(self._path)
+
+    def before(self, make: Callable[..., Any], *args: Any) -> Any:
+        """On a worker: look for the token, and only then call `make`."""
+        if not (os.access(self._path, os.R_OK) and self._path.read_bytes() == self._token):
+            node = os.environ.get("TREADLE_HOST") or socket.gethostname()
+            raise InputError(
+                f"The node {node} does not see the same output_dir, {self._path.parent}. "
+                "Use a folder that every node mounts at one path."
+            )
+        return make(*args)
+
+    def close(self) -> None:
+        self._path.unlink(missing_ok=True)

@@ -3,9 +3,9 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from treadle.config import Config
 from treadle.errors import RunError
 from treadle.records import Group
 
@@ -16,11 +16,17 @@ PATIENCE = 3  # Steps in a row, for something that has never worked.
 LATER_PATIENCE = 10  # For something that once did.
 
 
+@dataclass
 class Health:
-    def __init__(self, config: Config, steps: int, precision: str) -> None:
-        self._config = config
-        self._steps = steps
-        self._precision = precision
+    steps: int
+    precision: str
+    updates: int  # In a step.
+    max_tokens: int
+    rewarded: bool
+    needs_rewards: bool  # Whether an episode without one is left out of the loss.
+    has_teacher: bool
+
+    def __post_init__(self) -> None:
         self._said: set[str] = set()
         self._streaks: Counter[str] = Counter()
         self._worked: set[str] = set()
@@ -36,37 +42,38 @@ class Health:
         for label in groups[0].episodes[0].scores:
             if self._persists(f"failures/{label}", line.get(f"failures/{label}") == 1):
                 raise RunError(always_fails(label, groups))
-        needs_scores = groups[0].episodes[0].scores and self._config.algorithm.name != "gkd"
+        needs_scores = groups[0].episodes[0].scores and self.needs_rewards
         if needs_scores and self._persists("unscored", line["unscored"] == 1):
             raise RunError("No episode has been scored for some steps: every reward returned None or NaN, or failed.")
-        if self._persists("gradient", line.get("skipped_updates") == self._config.batch.updates):
+        if self._persists("gradient", line.get("skipped_updates") == self.updates):
             raise RunError("The gradient keeps being NaN or infinite. None of those updates reached the weights.")
 
     def _persists(self, trouble: str, present: bool) -> bool:
         if not present:
             self._worked.add(trouble)
         self._streaks[trouble] = self._streaks[trouble] + 1 if present else 0
-        return self._streaks[trouble] >= (LATER_PATIENCE if trouble in self._worked else min(PATIENCE, self._steps))
+        return self._streaks[trouble] >= (LATER_PATIENCE if trouble in self._worked else min(PATIENCE, self.steps))
 
     def _advice(self, line: Mapping[str, Any]) -> dict[str, str]:
         advice = {}
-        if line["flat_groups"] == 1 and line["reward"] is not None and not self._config.teacher:
+        if line["flat_groups"] == 1 and line["reward"] is not None and not self.has_teacher:
             advice["flat"] = (
                 f"all groups are flat: each prompt's samples got the same reward (mean {line['reward']:.3g}), so there "
                 "was nothing to learn. If it lasts, the task is solved, too hard or misgraded: read samples.jsonl, "
                 "then try other prompts, partial credit or more batch.samples."
             )
-        if line["truncated"] > 0.5 and self._config.rewarded:
+        if line["truncated"] > 0.5 and self.rewarded:
             advice["truncated"] = (
                 f"{line['truncated']:.0%} of completions were cut off at sampling.max_tokens "
-                f"({self._config.sampling.max_tokens}), so the reward saw unfinished text. "
+                f"({self.max_tokens}), so the reward saw unfinished text. "
                 "Raise it, unless the model is meant to learn to be brief."
             )
-        if (line.get("logprob_gap") or 0) > (limit := GAP_LIMITS[self._precision]):
+        limit = GAP_LIMITS[self.precision]
+        if (line.get("logprob_gap") or 0) > limit:
             advice["gap"] = (
-                f"logprob_gap is {line['logprob_gap']:.2g}, and rounding in {self._precision} explains at most "
+                f"logprob_gap is {line['logprob_gap']:.2g}, and rounding in {self.precision} explains at most "
                 f"{limit:g}. The engine and the trainer disagree about the policy, which biases the gradient."
-                + (" See whether precision: fp32 closes it." if self._precision != "fp32" else "")
+                + (" See whether precision: fp32 closes it." if self.precision != "fp32" else "")
             )
         if line.get("skipped_updates"):
             advice["gradient"] = "a gradient was not finite, so its update was skipped. See skipped_updates."

@@ -84,9 +84,3 @@ def _transcript(turn: Turn, codec: ChatTokenizer) -> dict[str, Any]:
         "logprobs": turn.logprobs,
         "versions": turn.versions,
     }
-
-
-def staleness(step: int, groups: Sequence[Group]) -> float | None:
-    """How many versions the mean token is behind the weights that train on it."""
-    turns = (turn for group in groups for episode in group.episodes for turn in episode.turns)
-    return _mean(step - 1 - version for turn in turns for version in turn.versions)

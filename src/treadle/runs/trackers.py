@@ -2,20 +2,18 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from treadle.config import Config
-from treadle.config.serialize import resolved
 from treadle.errors import InputError, summary
 
 log = logging.getLogger(__name__)
 
 
 class TensorBoard:
-    def __init__(self, folder: Path, config: Config, step: int) -> None:
+    def __init__(self, folder: Path, settings: Mapping[str, Any], step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         self._writer = SummaryWriter(folder / "tensorboard", purge_step=step + 1 if step else 0)  # Hides lost steps.
@@ -30,13 +28,13 @@ class TensorBoard:
 
 
 class Wandb:
-    def __init__(self, folder: Path, config: Config, step: int) -> None:
+    def __init__(self, folder: Path, settings: Mapping[str, Any], step: int) -> None:
         import wandb
 
         known = folder / "wandb-id"
         earlier = known.read_text() if known.exists() else None
         self._run = wandb.init(
-            id=earlier, resume="allow", name=folder.name, dir=folder, config=resolved(config), reinit="create_new"
+            id=earlier, resume="allow", name=folder.name, dir=folder, config=dict(settings), reinit="create_new"
         )
         known.write_text(self._run.id)
         self._run.define_metric("*", step_metric="step")  # Its own count of steps cannot go back after a crash.
@@ -51,21 +49,24 @@ class Wandb:
 _KINDS: dict[str, type[TensorBoard | Wandb]] = {"tensorboard": TensorBoard, "wandb": Wandb}
 
 
-def check_trackers(config: Config) -> None:
-    for name in config.log.to:
+def check_trackers(names: Iterable[str]) -> None:
+    for name in names:
         if not getattr(find_spec(name), "origin", None):  # A folder of that name would import, too.
             raise InputError(f"log.to names {name}, which is not installed. Install Treadle's `{name}` extra.")
 
 
 class Trackers:
-    def __init__(self) -> None:
+    def __init__(self, names: Iterable[str], folder: Path, settings: Mapping[str, Any]) -> None:
+        """`settings` are shown beside the curves."""
+        self._names = dict.fromkeys(names)
+        self._folder = folder
+        self._settings = settings
         self._open: dict[str, TensorBoard | Wandb] = {}
 
-    def begin(self, folder: Path, config: Config, step: int) -> None:
-        self.close()
-        for name in dict.fromkeys(config.log.to):
+    def begin(self, step: int) -> None:
+        for name in self._names:
             with self._forgiving(name):
-                self._open[name] = _KINDS[name](folder, config, step)
+                self._open[name] = _KINDS[name](self._folder, self._settings, step)
 
     def add(self, line: Mapping[str, Any], prefix: str = "") -> None:
         values = {f"{prefix}{key}": it for key, it in line.items() if key != "step" and isinstance(it, int | float)}

@@ -1,4 +1,4 @@
-"""Workers on Ray: `connection` reaches a cluster, a `pool` holds devices, and `workers` run on them, each in a `host`.
+"""Where workers run. `workers` has the `Runtime` protocol, pools and groups, and `waiting` their deadlines and errors.
 
-No other package imports Ray, and this one only does so once a cluster is asked for.
+A launcher is one file that implements `Runtime`: `in_process` and `ray`. No other package imports Ray.
 """

@@ -1,4 +1,4 @@
-"""What runs in each worker's process: it takes its place, joins the group, and then makes calls on the worker.
+"""What runs in each worker's process: it sets the process up, joins the group, and then makes calls on the worker.
 
 Plain methods run one at a time, all on one thread. Coroutines run on the event loop, which therefore always answers.
 """
@@ -13,7 +13,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
@@ -29,19 +29,22 @@ from treadle.system import imports
 compute_thread = ThreadPoolExecutor(1, "treadle-compute")
 
 
+async def compute(function: Callable[..., Any], *args: Any) -> Any:
+    """For a coroutine that has tensor work to do."""
+    return await asyncio.wrap_future(compute_thread.submit(function, *args))
+
+
 @dataclass(frozen=True)
 class RankInfo:
-    bundle: int  # Of the placement group.
-    node: str  # Ray's id.
     rank: int
     size: int
     local_rank: int
     local_size: int
     node_rank: int
     host: str
-    scratch: str  # Ray's own folder for this cluster on the node.
+    scratch: str  # A folder on the node, which the launcher removes.
     visible: str  # All the group's GPUs on this node. The worker's own is the one at its local rank.
-    cores: float | None  # What Ray was told that the node has.
+    cores: float | None  # What the launcher was told that the node has.
     sharing: int  # How many devices divide the node's cores.
 
 
@@ -57,17 +60,18 @@ class Failure:
 @dataclass(frozen=True)
 class CallResult:
     value: Any
-    failure: Failure | None
-    notes: list[str]  # What Treadle logged meanwhile.
+    failure: Failure | None = None
+    notes: Sequence[str] = ()  # What Treadle logged meanwhile.
 
 
 class Host(logging.Handler):
-    def __init__(self) -> None:
+    def __init__(self, make_worker: Any = None) -> None:
         super().__init__(logging.WARNING)
+        self._make_worker = make_worker
+        self.worker: Any = None
         self.world: Any = None
         self._notes: list[str] = []
         self._mode: Callable[[], Any] = contextlib.nullcontext
-        logging.getLogger("treadle").addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
         self._notes.append(record.getMessage())
@@ -80,7 +84,7 @@ class Host(logging.Handler):
             if function is Host.call and inspect.iscoroutinefunction(getattr(self.worker, args[0])):
                 value = await function(self, *args, **kwargs)
             else:
-                value = await asyncio.wrap_future(compute_thread.submit(self._compute, function, args, kwargs))
+                value = await compute(self._compute, function, args, kwargs)
         except Exception as error:
             explained = isinstance(error, InputError | RunError)
             text = str(error) if explained else traceback.format_exc().rstrip()
@@ -103,10 +107,11 @@ class Host(logging.Handler):
         ]
         return "".join(line for frame in frames if frame for line in traceback.format_stack(frame)[4:]).rstrip()
 
-    def settle(
+    def set_up(
         self, place: RankInfo, environment: Mapping[str, str], files: Mapping[str, bytes], seconds: float, worker: bytes
     ) -> int:
         """Comes before anything touches CUDA. Rank 0 starts the group's store, and returns its port."""
+        logging.getLogger("treadle").addHandler(self)
         os.environ.update(environment, CUDA_VISIBLE_DEVICES=place.visible, TREADLE_HOST=place.host)
         os.environ.update(RANK=str(place.rank), WORLD_SIZE=str(place.size), GROUP_RANK=str(place.node_rank))
         os.environ.update(LOCAL_RANK=str(place.local_rank), LOCAL_WORLD_SIZE=str(place.local_size))

@@ -31,7 +31,7 @@ class ModelBackend(Protocol):
     def run(self, micro_batches: Sequence[PackedBatch], finish: Finish) -> list[Tensor | None]:
         """`finish` is called for each in turn, on the ranks that hold the head. The ranks' gradients add up.
 
-        Under router replay, it returns the experts that each packed's routers would themselves have chosen.
+        Under router replay, it returns the experts that each micro-batch's routers would themselves have chosen.
         """
 
     def reduce_memory(self, remedy: Remedy) -> bool:

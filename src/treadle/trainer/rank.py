@@ -1,6 +1,8 @@
 """One rank of the trainer, on any back end: its models, and their side of sleep, sync and checkpoints."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +16,44 @@ from treadle.accelerator.device import release_device_memory
 from treadle.accelerator.offload import Offload
 from treadle.checkpoint.saver import CheckpointSaver
 from treadle.checkpoint.tensors import Shard
+from treadle.config.roles import ModelSpec, TrainConfig
+from treadle.config.schema import OptimizerConfig
 from treadle.protocols import Loss
 from treadle.records import Batch, HeadOutputs, Scores, Turn, Update
 from treadle.runtime.process_groups import World
+from treadle.trainer.backend import ModelBackend
 from treadle.trainer.learner import LocalLearner
-from treadle.trainer.scorer import LocalScorer
+from treadle.trainer.scorer import LocalScorer, offloaded
 from treadle.weight_sync.buckets import Spec
 from treadle.weight_sync.endpoints import WeightSender
+
+
+@dataclass(frozen=True)
+class TrainerSpec:
+    """All that a trainer's worker is told of the run."""
+
+    model: ModelSpec
+    train: TrainConfig
+    optimizer: OptimizerConfig
+    steps: int
+    seed: int
+    temperature: float
+    replays_routing: bool
+    frozen: Mapping[str, str]  # The model of each scoring role that is inside the trainer.
+
+
+def frozen_models(
+    spec: TrainerSpec, policy: ModelBackend, load: Callable[[ModelSpec], ModelBackend]
+) -> dict[str, LocalScorer]:
+    """By role. A model that has several roles is loaded once, and the base of adapters not at all."""
+
+    @functools.cache
+    def scorer(name: str) -> LocalScorer:
+        if name == spec.model.name and spec.train.lora:
+            return LocalScorer(policy, spec.temperature, policy.without_adapters)
+        return offloaded(load(replace(spec.model, name=name)), spec.temperature)
+
+    return {role: scorer(name) for role, name in spec.frozen.items()}
 
 
 class Rank(WeightSender, CheckpointSaver):
@@ -31,7 +64,7 @@ class Rank(WeightSender, CheckpointSaver):
         self._backend = learner.scorer.backend
         self.device = self._backend.device
         self.place = (world.rank, world.size) if world else (0, 1)
-        learner.scorer.teacher = frozen.get("teacher")
+        learner.scorer.frozen = frozen
         self._model, self._gradients = Offload(keep=True), Offload(keep=False)
 
     def facts(self) -> dict[str, Any]:
@@ -49,8 +82,8 @@ class Rank(WeightSender, CheckpointSaver):
     def update(self, batch: Batch, loss: Loss, step: int) -> Update:
         return self.learner.update(batch, loss, step)
 
-    def score(self, turns: Sequence[Turn], ask: HeadOutputs, model: str) -> Scores[NDArray[Any]]:
-        return (self.learner.scorer if model == "policy" else self.frozen[model]).score(turns, ask)
+    def score(self, turns: Sequence[Turn], ask: HeadOutputs, role: str | None) -> Scores[NDArray[Any]]:
+        return (self.frozen[role] if role else self.learner.scorer).score(turns, ask)
 
     def export(self, folder: Path, adapter: bool) -> OSError | None:
         """A full disk is the driver's to explain."""

@@ -1,9 +1,8 @@
 """What a model on this rank says of a batch's tokens, in micro-batches. It is the same for every back end."""
 
 import contextlib
-import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -17,7 +16,6 @@ from treadle.accelerator.device import memory_report, release_memory
 from treadle.accelerator.offload import Offload
 from treadle.accelerator.transfers import Download, upload
 from treadle.algorithms.packing import PADDING, in_order, pack
-from treadle.config import Config
 from treadle.errors import OutOfMemory, RunError
 from treadle.model.head import Head, TeacherDistribution
 from treadle.records import LOGPROBS_ONLY, HeadOutputs, PackedBatch, Scores, Turn
@@ -40,7 +38,7 @@ class LocalScorer:
     ) -> None:
         """`in_use` surrounds each call, to bring the model in or to switch its adapters off."""
         self.backend = backend
-        self.teacher: LocalScorer | None = None
+        self.frozen: Mapping[str, LocalScorer] = {}  # On this rank, by role: those that it can be compared with.
         self._temperature = temperature
         self._in_use = in_use
 
@@ -66,7 +64,8 @@ class LocalScorer:
 
     def _remedy(self, turns: Sequence[Turn], report: str) -> Remedy:
         lengths = [len(turn.context) + len(turn.ids) - 1 for turn in turns]
-        largest, longest = min(self.backend.budget.tokens, sum(lengths)), max(lengths, default=0)
+        largest = min(self.backend.budget.tokens, sum(lengths))
+        longest = max(lengths, default=0)
         if largest > longest:
             return {"micro_batch_tokens": max(largest // 2, longest)}
         if torch.is_grad_enabled() and self.backend.can_recompute:
@@ -80,14 +79,14 @@ class LocalScorer:
         self, turns: Sequence[Turn], ask: HeadOutputs, loss: Callable[[PackedBatch, Scores[Tensor]], Tensor | None]
     ) -> Callable[[], Scores[NDArray[Any]]]:
         """The backward pass runs from whatever `loss` makes of each micro-batch's scores. Only the result waits."""
-        teacher_outputs = self.teacher.teacher_outputs(ask.teacher_turns) if ask.divergence and self.teacher else None
+        teacher_outputs = self.frozen[ask.teacher].teacher_outputs(ask.teacher_turns) if ask.divergence else None
         micro_batches, kept = self._micro_batches(turns), []
 
         def finish(packed: PackedBatch, hidden: Tensor, head: Head) -> Tensor | None:
-            scores = self._answer(
-                packed, hidden, replace(head, temperature=ask.temperature or self._temperature), ask, teacher_outputs
-            )
-            kept.append((list(columns := scores.columns()), Download(*columns.values())))
+            head = replace(head, temperature=ask.temperature or self._temperature)
+            scores = self._answer(packed, hidden, head, ask, teacher_outputs)
+            columns = scores.columns()
+            kept.append((list(columns), Download(*columns.values())))
             return loss(packed, scores)
 
         routes = [None if own is None else Download(own) for own in self.backend.run(micro_batches, finish)]
@@ -117,9 +116,8 @@ class LocalScorer:
         if not heads:
             return None
         in_packed_order = torch.cat([hidden.tensors()[0] for hidden in hiddens])
-        return heads[0], in_packed_order[
-            torch.from_numpy(np.concatenate([it.places for it in micro_batches]).argsort())
-        ]
+        order = np.concatenate([packed.places for packed in micro_batches]).argsort()
+        return heads[0], in_packed_order[torch.from_numpy(order)]
 
     def _answer(
         self, packed: PackedBatch, hidden: Tensor, head: Head, ask: HeadOutputs, teacher_outputs: TeacherOutputs | None
@@ -151,21 +149,6 @@ def _routing(packed: PackedBatch, own: NDArray[np.int16], ask: HeadOutputs) -> d
     differs = np.sort(own) != np.sort(own if packed.experts is None else packed.experts)
     experts = tuple(own[path] for path in packed.paths) if ask.experts else ()
     return {"rerouted": differs.any(-1).mean(1, dtype=np.float32)[packed.sources], "experts": experts}
-
-
-def frozen_models(config: Config, policy: ModelBackend, load: Callable[[str], ModelBackend]) -> dict[str, LocalScorer]:
-    """One model that has both jobs is loaded once, and the base of adapters not at all."""
-    wanted = {"reference": config.model} if config.algorithm.kl else {}
-    if config.teacher and not (config.teacher.workers and config.on_ray):
-        wanted["teacher"] = config.teacher.model
-
-    @functools.cache
-    def scorer(name: str) -> LocalScorer:
-        if name == config.model and config.train.lora:
-            return LocalScorer(policy, config.sampling.temperature, policy.without_adapters)
-        return offloaded(load(name), config.sampling.temperature)
-
-    return {job: scorer(name) for job, name in wanted.items()}
 
 
 def offloaded(backend: ModelBackend, temperature: float) -> LocalScorer:

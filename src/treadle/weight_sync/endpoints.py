@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from treadle.accelerator.device import half_the_cores, synchronize
 from treadle.errors import RunError
+from treadle.records import Turn
 from treadle.weight_sync.buckets import Piece, Spec, checksum
 from treadle.weight_sync.channels import CHANNELS, TransferSettings
 
@@ -26,10 +28,10 @@ class WeightSender(ABC):
     def stream(self) -> Iterator[tuple[str, Tensor]]:
         """The tensors of `specs` in order, made one at a time, in any float type."""
 
-    def offer(self, specs: Sequence[Spec], route: TransferSettings, sends: bool) -> Any:
+    def offer(self, specs: Sequence[Spec], settings: TransferSettings, sends: bool) -> Any:
         """A rank that does not send still helps to gather each tensor."""
-        self._buckets = route.cut(specs)
-        self._channel = CHANNELS[route.channel](route, self.device) if sends else None
+        self._buckets = settings.cut(specs)
+        self._channel = CHANNELS[settings.channel](settings, self.device) if sends else None
         self._places: dict[int, list[Tensor]] = {}  # Of each bucket's pieces, in its buffer.
         return self._channel.offer() if self._channel else None
 
@@ -97,14 +99,14 @@ class WeightReceiver(ABC):
     def targets(self) -> Mapping[str, WeightSlice]:
         """Views of the model's own tensors. The sender must offer exactly these."""
 
-    def accept(self, specs: Sequence[Spec], route: TransferSettings, ticket: Any, rank: int, ends: int) -> Any:
+    def accept(self, specs: Sequence[Spec], settings: TransferSettings, ticket: Any, rank: int, ends: int) -> Any:
         targets = self.targets()
         check_names(specs, {name: target.shape for name, target in targets.items()})
-        self._channel = CHANNELS[route.channel](route, self.device)
+        self._channel = CHANNELS[settings.channel](settings, self.device)
         self._channel.join(ticket, rank, ends)
         self._copies = [
             [self._copy(it, it.inside(self._channel.buffer(n)), targets[it.spec.name]) for it in pieces]
-            for n, pieces in enumerate(route.cut(specs))
+            for n, pieces in enumerate(settings.cut(specs))
         ]
 
     @staticmethod
@@ -138,6 +140,24 @@ class WeightReceiver(ABC):
             if ours != theirs:
                 raise RunError(f"After the sync, the engine's {piece.spec.name} does not match the trainer's checksum.")
         self.verified = version
+
+
+class StagingReceiver(WeightReceiver):
+    """A receiver that only stages each bucket, for a server in another process to load."""
+
+    reuses_targets = True
+
+    @abstractmethod
+    async def load(self, number: int, tickets: Sequence[dict[str, Any]]) -> None:
+        """Once every device of the server has received the bucket. `tickets` are what their `accept` returned."""
+
+    @abstractmethod
+    async def reload(self, folder: Path, version: int) -> None:
+        """Have the server load a whole Hugging Face folder instead."""
+
+    @abstractmethod
+    def expect(self, probe: Turn) -> None:
+        """Tokens with the trainer's log-probabilities at a temperature of 1, which the server must reproduce."""
 
 
 def check_names(specs: Sequence[Spec], wanted: Mapping[str, tuple[int, ...]]) -> None:

@@ -2,10 +2,29 @@
 
 import threading
 from collections.abc import Callable
+from typing import Protocol
 
 from treadle.errors import WorkerLost
 from treadle.runtime.workers import Restarts, WorkerGroup
 from treadle.weight_sync.transfer import Transfer
+
+
+class TrainerWorker(Protocol):
+    def release_gradients(self) -> None: ...
+
+    def sleep(self) -> None: ...
+
+    def wake(self) -> None: ...
+
+
+class EngineWorker(Protocol):
+    async def pause(self) -> None: ...
+
+    async def release(self, level: int) -> None: ...
+
+    async def wake_weights(self) -> None: ...
+
+    async def resume(self, version: int) -> None: ...
 
 
 class RemoteSync:
@@ -13,41 +32,41 @@ class RemoteSync:
 
     def __init__(
         self,
-        trainer: WorkerGroup,
-        engines: WorkerGroup,
-        connect: Callable[[], Transfer],
+        engines: WorkerGroup[EngineWorker],
+        connect: Callable[[], Transfer] | None,
+        sleeping_trainer: WorkerGroup[TrainerWorker] | None,
         sleep_level: int,
         restarts: Restarts,
     ) -> None:
-        """`sleep_level` is 0 for roles apart too. Above that, the trainer starts out asleep."""
-        self._trainer = trainer
+        """Without `connect`, the engines keep the weights that they loaded. A `sleeping_trainer` starts out asleep."""
         self._engines = engines
         self._connect = connect
+        self._trainer = sleeping_trainer
         self._sleep_level = sleep_level
         self._restarts = restarts
-        self._sync: Transfer | None = None
+        self._transfer: Transfer | None = None
         self._version = 0
-        self._training = False
-        self._lent = True  # From a release to the next publish, the trainer is the loop's.
+        self._trainer_awake = False
+        self._released = True  # From a release to the next publish, only the loop may call the trainer.
         self._closed = False
-        self._turn = threading.Condition()  # The fleet mends from another thread.
+        self._turn = threading.Condition()  # The router calls `recover` from another thread.
 
     def release(self) -> None:
         with self._turn:
-            self._lent = True
+            self._released = True
             self._despite_losses(self._release)
 
     def publish(self, version: int) -> None:
         with self._turn:
             self._version = version
             self._despite_losses(self._publish)
-            self._lent = False
+            self._released = False
             self._turn.notify_all()
 
-    def mend(self, lost: WorkerLost, still_lost: Callable[[], bool]) -> None:
+    def recover(self, lost: WorkerLost, still_lost: Callable[[], bool]) -> None:
         """Replace engines that were lost while serving. If the trainer is at work, its next publish does that."""
         with self._turn:
-            while self._lent and not self._closed:
+            while self._released and not self._closed:
                 self._turn.wait(1)
             if self._closed:
                 raise lost
@@ -58,28 +77,29 @@ class RemoteSync:
         self._closed = True
 
     def _release(self) -> None:
-        if self._sleep_level and not self._training:
-            self._engines.call("pause")
-            self._engines.call("release", self._sleep_level)
-            self._trainer.call("wake")
-            self._training = True
+        if self._trainer and not self._trainer_awake:
+            self._engines.call(EngineWorker.pause)
+            self._engines.call(EngineWorker.release, self._sleep_level)
+            self._trainer.call(TrainerWorker.wake)
+            self._trainer_awake = True
 
     def _publish(self) -> None:
-        if self._sleep_level:
+        if self._trainer:
             self._release()
-            self._trainer.call("release_gradients")
-            self._engines.call("wake_weights")
-        else:
-            self._engines.call("pause")
-        self._sync = self._sync or self._connect()
-        self._sync.run(self._version)
+            self._trainer.call(TrainerWorker.release_gradients)
+            self._engines.call(EngineWorker.wake_weights)
+        elif self._connect:
+            self._engines.call(EngineWorker.pause)
+        if self._connect:
+            self._transfer = self._transfer or self._connect()
+            self._transfer.run(self._version)
         self._put_trainer_to_sleep()
-        self._engines.call("resume", self._version)
+        self._engines.call(EngineWorker.resume, self._version)
 
     def _put_trainer_to_sleep(self) -> None:
-        if self._training:
-            self._trainer.call("sleep")
-            self._training = False
+        if self._trainer and self._trainer_awake:
+            self._trainer.call(TrainerWorker.sleep)
+            self._trainer_awake = False
 
     def _despite_losses(self, action: Callable[[], None], lost: WorkerLost | None = None) -> None:
         while True:
@@ -99,4 +119,4 @@ class RemoteSync:
         self._engines.replace(ranks)
         self._put_trainer_to_sleep()  # The new engine needs the device to load.
         self._engines.ready()
-        self._sync = None
+        self._transfer = None

@@ -1,6 +1,6 @@
 """One weight sync between two groups of workers, as their driver sees it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,6 +11,7 @@ from treadle.runtime.waiting import RemoteCall, wait
 from treadle.runtime.workers import WorkerGroup
 from treadle.system.files import replacing, write_files
 from treadle.weight_sync.channels import CHANNELS, TransferSettings
+from treadle.weight_sync.endpoints import StagingReceiver, WeightReceiver, WeightSender
 
 
 class Transfer(Protocol):
@@ -20,45 +21,51 @@ class Transfer(Protocol):
 class BucketTransfer:
     """Moves the weights bucket by bucket. No buffer is filled again before every engine is done with it."""
 
-    def __init__(self, trainer: WorkerGroup, engines: WorkerGroup, route: TransferSettings) -> None:
+    def __init__(
+        self, trainer: WorkerGroup[WeightSender], engines: WorkerGroup[WeightReceiver], settings: TransferSettings
+    ) -> None:
         self._trainer = trainer
         self._engines = engines
-        self._channel = CHANNELS[route.channel]
-        specs = trainer.call("specs")[0]
-        route = route.fitted(specs)
-        self._buckets = len(route.cut(specs))
-        sends = [self._channel.every_rank_sends or rank == 0 for rank in range(trainer.size)]
-        tickets = self._wait([trainer.send_to(rank, "offer", specs, route, it) for rank, it in enumerate(sends)])
+        self._channel = CHANNELS[settings.channel]
+        specs = trainer.call(WeightSender.specs)[0]
+        settings = settings.fitted(specs)
+        self._buckets = len(settings.cut(specs))
+        tickets = _wait(
+            trainer.send_to(rank, WeightSender.offer, specs, settings, self._sender_for(rank) == rank)
+            for rank in range(trainer.size)
+        )
         ends = engines.size + 1
-        joining = [
-            engines.send_to(n, "accept", specs, route, tickets[self._source(n)], n + 1, ends)
+        accepting = [
+            engines.send_to(n, WeightReceiver.accept, specs, settings, tickets[self._sender_for(n)], n + 1, ends)
             for n in range(engines.size)
         ]
-        self._accepted = self._wait(
-            [*joining, *(trainer.send_to(rank, "join", tickets[rank], ends) for rank in range(trainer.size))]
-        )
+        joining = [trainer.send_to(rank, WeightSender.join, tickets[rank], ends) for rank in range(trainer.size)]
+        self._accepted = _wait(accepting + joining)
 
     def run(self, version: int) -> None:
-        lag = self._channel.lag
+        engines, lag = self._engines, self._channel.lag
         for number in range(self._buckets + lag):
-            sending = self._trainer.send("send", number) if number < self._buckets else []
-            replies = self._wait([*sending, *(self._engines.send("receive", number - lag) if number >= lag else [])])
+            sending = self._trainer.send(WeightSender.send, number) if number < self._buckets else []
+            receiving = engines.send(WeightReceiver.receive, number - lag) if number >= lag else []
+            replies = _wait(sending + receiving)
             if sending:
-                sums = replies
-            if number >= lag:
+                checksums = replies
+            if receiving:
                 self._received(number - lag)
-        self._wait(
-            [self._engines.send_to(n, "verify", sums[self._source(n)], version) for n in range(self._engines.size)]
+        _wait(
+            engines.send_to(n, WeightReceiver.verify, checksums[self._sender_for(n)], version)
+            for n in range(engines.size)
         )
 
     def _received(self, number: int) -> None:
         """Every engine has this bucket."""
 
-    def _source(self, engine: int) -> int:
+    def _sender_for(self, engine: int) -> int:
         return engine if self._channel.every_rank_sends else 0
 
-    def _wait(self, calls: list[RemoteCall]) -> list[Any]:
-        return wait(calls, "the weight sync")
+
+def _wait(calls: Iterable[RemoteCall]) -> list[Any]:
+    return wait(list(calls), "the weight sync")
 
 
 PROBE_TOKENS = 128
@@ -75,18 +82,26 @@ class StagedTransfer(BucketTransfer):
     """To servers that we started. Each bucket is loaded as soon as all their devices have it."""
 
     def __init__(
-        self, trainer: WorkerGroup, engines: WorkerGroup, route: TransferSettings, probe: Callable[[], Turn]
+        self,
+        trainer: WorkerGroup[WeightSender],
+        servers: WorkerGroup[StagingReceiver],
+        settings: TransferSettings,
+        probe: Callable[[], Turn],
     ) -> None:
-        super().__init__(trainer, engines, replace(route, whole=True))
+        super().__init__(trainer, servers, replace(settings, whole=True))
+        self._servers = servers
         self._probe = probe
 
     def run(self, version: int) -> None:
         super().run(version)
-        self._engines.call("expect", self._probe())
+        self._servers.call(StagingReceiver.expect, self._probe())
 
     def _received(self, number: int) -> None:
-        span, leaders = self._engines.span, self._engines.leaders
-        self._wait([self._engines.send_to(n, "load", number, self._accepted[n : n + span]) for n in leaders])
+        servers = self._servers
+        _wait(
+            servers.send_to(n, StagingReceiver.load, number, self._accepted[n : n + servers.span])
+            for n in servers.leaders
+        )
 
 
 @dataclass(frozen=True)
@@ -94,7 +109,7 @@ class FolderTransfer:
     """To servers that were already running, which load a Hugging Face folder."""
 
     learner: Learner
-    engines: WorkerGroup
+    servers: WorkerGroup[StagingReceiver]
     folder: Path
     description: Mapping[str, bytes]
     probe: Callable[[], Turn]
@@ -103,5 +118,5 @@ class FolderTransfer:
         with replacing(self.folder) as draft:
             write_files(draft, self.description)
             self.learner.export(draft)
-        self.engines.call("reload", self.folder, version)
-        self.engines.call("expect", self.probe())
+        self.servers.call(StagingReceiver.reload, self.folder, version)
+        self.servers.call(StagingReceiver.expect, self.probe())

@@ -33,16 +33,28 @@ class BuiltinEngine:
         executor: Executor,
         version: int | None = 0,
         experts: bool = False,
+        limit: int | None = None,
     ) -> None:
-        """`longest` is the most tokens in a request, context included. With `experts`, turns hold their routing."""
-        self._longest = longest
+        """It is sized for requests of `longest` tokens, context included, and grows for longer ones up to `limit`.
+
+        With `experts`, turns hold their routing.
+        """
+        self.policy = policy
+        allowed = _allowed_cache_tokens(config, policy, longest)
+        self._limit = min(limit or longest, allowed)
         self._vocabulary = policy.model.get_input_embeddings().weight.shape[0]
         self._executor = executor
         if experts:
             policy.routing = policy.routing or Routing.of(policy)
-        limits = Limits(_capacity(config, policy, longest), config.max_running, longest, config.sleep_level == 0)
-        self.runner = _runner_for(policy)(policy, limits, policy.routing if experts else None)
-        self._scheduler: Scheduler | lockstep.Leading = Scheduler(self.runner, detokenize, config.max_running)
+        runner_class = _runner_for(policy)
+
+        def make_runner(tokens: int) -> ModelRunner:
+            capacity = min(allowed, config.max_running * tokens)
+            limits = Limits(capacity, config.max_running, tokens, config.sleep_level == 0)
+            return runner_class(policy, limits, policy.routing if experts else None)
+
+        self._own_scheduler = Scheduler(make_runner, longest, detokenize, config.max_running)
+        self._scheduler: Scheduler | lockstep.Leading = self._own_scheduler
         self.passes = 0
         self._follows = False
         self._version = version or 0
@@ -53,17 +65,20 @@ class BuiltinEngine:
         self._between_passes = asyncio.Lock()
         self._pump: asyncio.Task[None] | None = None
 
+    @property
+    def runner(self) -> ModelRunner:
+        return self._own_scheduler.runner
+
     def in_lockstep(self, group: Any) -> None:
         """With the other ranks of a tensor-parallel group. Only the first then takes requests."""
-        assert isinstance(self._scheduler, Scheduler)
         if dist.get_rank(group):
-            lockstep.follow(self._scheduler, lockstep.connect(group)[0], self._executor)
+            lockstep.follow(self._own_scheduler, lockstep.connect(group)[0], self._executor)
             self._follows = True
         else:
-            self._scheduler = lockstep.Leading(self._scheduler, lockstep.connect(group))
+            self._scheduler = lockstep.Leading(self._own_scheduler, lockstep.connect(group))
 
     async def generate(self, request: Request) -> Turn:
-        check_request(request, self._serving, self._open, self._vocabulary, self._longest)
+        check_request(request, self._serving, self._open, self._vocabulary, self._limit)
         sample, future = Sample(request), asyncio.get_running_loop().create_future()
         self._open[request.id] = (sample, future)
         self._joining.append(sample)
@@ -148,12 +163,12 @@ def _runner_for(policy: Policy) -> Callable[[Policy, Limits, Routing | None], Mo
     return PackedRunner
 
 
-def _capacity(config: RolloutConfig, policy: Policy, longest: int) -> int:
-    """The cache's size in tokens: what the config allows, and no more than a full batch can use."""
+def _allowed_cache_tokens(config: RolloutConfig, policy: Policy, longest: int) -> int:
     shape = policy.model.config.get_text_config(decoder=True)
     values = sum(math.prod(seen.key) + math.prod(seen.value) for seen in policy.capabilities.attention)
     values = values or 2 * shape.hidden_size * getattr(shape, "num_hidden_layers", 1)  # The plain path's estimate.
-    room = config.share() * (total := total_memory(policy.device))
+    total = total_memory(policy.device)
+    room = config.share() * total
     if config.memory == "auto" and policy.device.type == "cuda":  # Beside a trainer, the plan has set `cache_tokens`.
         room = max(WHOLE_ENGINE_SHARE * total - sum(local(it).nbytes for it in policy.parameters()), 0)
     allowed = config.cache_tokens or int(room) // (values * policy.dtype.itemsize)
@@ -162,4 +177,4 @@ def _capacity(config: RolloutConfig, policy: Policy, longest: int) -> int:
             f"rollout.{'cache_tokens' if config.cache_tokens else 'memory'} allows a KV cache of {allowed} tokens, but "
             f"the longest prompt and its completion take {longest}. Raise it, or lower sampling.max_tokens."
         )
-    return min(allowed, config.max_running * longest)
+    return allowed

@@ -1,7 +1,7 @@
 """Continuous batching: who runs in each pass. Samples join when there is room, and leave as soon as they end."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -37,8 +37,13 @@ class ModelRunner(Protocol):
 
 
 class Scheduler:
-    def __init__(self, runner: ModelRunner, detokenize: Detokenize, max_running: int) -> None:
-        self._runner = runner
+    def __init__(
+        self, make_runner: Callable[[int], ModelRunner], longest: int, detokenize: Detokenize, max_running: int
+    ) -> None:
+        """`make_runner` is given the most tokens in a request."""
+        self._make_runner = make_runner
+        self._sized_for = self._longest = longest
+        self.runner = make_runner(longest)
         self._detokenize = detokenize
         self._max_running = max_running
         self._waiting: deque[Sample] = deque()
@@ -46,11 +51,12 @@ class Scheduler:
 
     def add(self, sample: Sample) -> None:
         self._waiting.append(sample)
+        self._longest = max(self._longest, len(sample.request.context) + sample.request.max_tokens)
 
     def remove(self, sample: Sample) -> None:
         if sample in self._running:
             self._running.remove(sample)
-            self._runner.release(sample)
+            self.runner.release(sample)
         else:
             self._waiting.remove(sample)
 
@@ -58,7 +64,7 @@ class Scheduler:
         """Empty the cache. Running samples keep their tokens, and are computed again."""
         self._waiting.extendleft(reversed(self._running))
         self._running = []
-        self._runner.clear()
+        self.runner.clear()
 
     def reset(self) -> None:
         """Forget every sample too."""
@@ -70,7 +76,7 @@ class Scheduler:
         """One more pass. Returns the samples that have ended."""
         self._schedule()
         ended = []
-        for sample, token, logprob in zip(*self._runner.advance(self._running), strict=True):
+        for sample, token, logprob in zip(*self.runner.advance(self._running), strict=True):
             if reason := sample.add(token, logprob, version, self._detokenize):
                 ended.append((sample, reason))
         for sample, _ in ended:
@@ -78,9 +84,13 @@ class Scheduler:
         return ended
 
     def _schedule(self) -> None:
+        if self._longest > self._sized_for:
+            self.flush()
+            self._sized_for = self._longest
+            self.runner = self._make_runner(self._longest)
         # The newest gives way, so the oldest always finishes: any one request fits in the cache.
-        while self._runner.overfull():
+        while self.runner.overfull():
             self._waiting.appendleft(self._running.pop())
-            self._runner.release(self._waiting[0])
-        while self._waiting and len(self._running) < self._max_running and self._runner.admit(self._waiting[0]):
+            self.runner.release(self._waiting[0])
+        while self._waiting and len(self._running) < self._max_running and self.runner.admit(self._waiting[0]):
             self._running.append(self._waiting.popleft())

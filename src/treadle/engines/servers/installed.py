@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from treadle.config.roles import EngineConfig
-from treadle.errors import InputError
+from treadle.errors import Unavailable
 
 SUPPORTED = {"sglang": "1.0", "vllm": "0.35"}
 _ASK = "import importlib.metadata as m, sys; print(m.version(sys.argv[1]))"
@@ -21,7 +21,7 @@ def python_of(role: EngineConfig) -> str:
 
 def check_client(name: str) -> None:
     if importlib.util.find_spec("aiohttp") is None:
-        raise InputError(
+        raise Unavailable(
             f"{name}.engine needs aiohttp, which is not installed. Install Treadle with its `servers` extra."
         )
 
@@ -34,11 +34,11 @@ def check_installed(name: str, role: EngineConfig) -> None:
             [python, "-P", "-c", _ASK, engine], capture_output=True, text=True, timeout=120, env=own_environment()
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise InputError(f"{name}.python: {python} cannot be run: {getattr(error, 'strerror', error)}.") from None
+        raise Unavailable(f"{name}.python: {python} cannot be run: {getattr(error, 'strerror', error)}.") from None
     if asked.returncode:
-        raise InputError(f"{name}.engine is {engine}, which {python} does not have. {remedy}")
+        raise Unavailable(f"{name}.engine is {engine}, which {python} does not have. {remedy}")
     if not (found := asked.stdout.strip().rpartition("\n")[2]).startswith(f"{wanted}."):
-        raise InputError(
+        raise Unavailable(
             f"{name}.engine is {engine}, and {python} has version {found}, which is not supported. {remedy}"
         )
 

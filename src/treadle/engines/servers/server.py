@@ -4,14 +4,12 @@ import asyncio
 import os
 import secrets
 import statistics
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from treadle.accelerator.device import pick_dtype
-from treadle.config import Config
-from treadle.config.roles import EngineConfig
+from treadle.engines.replica import EngineSpec
 from treadle.engines.servers.api import HttpClient, Launch, ServerApi
 from treadle.engines.servers.installed import check_installed
 from treadle.engines.servers.process import ServerProcess, wait_until_ready
@@ -89,36 +87,37 @@ class Server:
         return self.process.close() if self.process else ""
 
 
-def start_server(
-    config: Config, name: str, source: ModelSource, longest: int, device: torch.device, synced: bool
-) -> Server | None:
-    """In a worker of the role `name`. It is None unless the worker is on the first of a server's devices."""
-    role, rollout, rank = config.roles[name], name == "rollout", int(os.environ.get("RANK", 0))
-    assert isinstance(role, EngineConfig)
+def start_server(spec: EngineSpec, source: ModelSource, device: torch.device) -> Server | None:
+    """None, unless this worker is on the first of a server's devices."""
+    role = spec.section
+    rank = int(os.environ.get("RANK", 0))
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     launch = Launch(
         source,
         role,
-        str(pick_dtype(config.precision, device)).removeprefix("torch."),
+        str(pick_dtype(spec.model.precision, device)).removeprefix("torch."),
         cuda=device.type == "cuda",
-        longest=longest,
-        sleeps=config.sleep_level > 0 if rollout else (name,) not in config.pools,
-        synced=synced,
-        temperature=config.sampling.temperature if rollout else 1,
-        top_k=getattr(role, "top_k", None) or 0,
-        experts=rollout and config.algorithm.router_replay == "r3",
+        longest=spec.longest,
+        sleeps=spec.sleeps,
+        synced=spec.synced,
+        temperature=spec.temperature,
+        top_k=spec.top_k,
+        experts=spec.experts,
     )
     if role.urls:
-        return _attach(name, role.urls[rank], launch, config.ray.timeout)
-    if (here := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) % role.span:
+        return _attach(spec.key, role.urls[rank], launch, spec.timeout)
+    if local_size % role.span:
         raise InputError(
-            f"A server of {name} needs {role.span} devices on one node, and a node has {here}. Set {name}.nodes."
+            f"A server of {spec.name} needs {role.span} devices on one node, and a node has {local_size}. "
+            f"Set {spec.key}.nodes."
         )
-    if (place := int(os.environ.get("LOCAL_RANK", 0))) % role.span:
+    if local_rank % role.span:
         return None
-    check_installed(name, role)
-    gpus = ",".join(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[place : place + role.span])
-    log = Path(config.output_dir) / "logs" / f"{name}-{rank // role.span}.log"
-    process = ServerProcess(SERVER_APIS[role.engine], launch, gpus, log, config.ray.timeout)
+    check_installed(spec.key, role)
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[local_rank : local_rank + role.span]
+    log = spec.logs / f"{spec.name}-{rank // role.span}.log"
+    process = ServerProcess(SERVER_APIS[role.engine], launch, ",".join(gpus), log, spec.timeout)
     return Server(process.api, process)
 
 

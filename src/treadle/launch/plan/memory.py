@@ -2,12 +2,13 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from treadle.accelerator.device import CPU_WORKSPACE, activation_memory, tile_elements
 from treadle.config import Config
-from treadle.config.roles import EngineConfig
+from treadle.config.roles import EngineConfig, Role
 from treadle.engines.builtin.block_table import PREFILL_TOKENS
 from treadle.launch.plan.sizes import Machine, Sizes
 from treadle.trainer.budget import Budget, fitting, layer_bytes, token_bytes
@@ -22,7 +23,7 @@ Parts = dict[str, float]  # Bytes, by what they hold.
 @dataclass(frozen=True)
 class Work:
     model: Sizes
-    teacher: Sizes | None
+    scorers: Mapping[str, Sizes]  # By role.
     prompt: int  # Tokens, in a typical one.
     longest: int  # Tokens, in the longest prompt and its completion.
     context: int  # Tokens, in the longest request. With a gateway, that can be more.
@@ -34,13 +35,26 @@ class Estimate:
     work: Work
     machine: Machine
 
+    def updated(self, changes: Mapping[str, Any]) -> "Estimate":
+        return replace(self, config=self.config.updated(changes))
+
     @functools.cached_property
     def roles(self) -> dict[str, dict[str, Parts]]:
-        roles = {"train": self._trainer()}
-        for name, role in self.config.roles.items():
-            if isinstance(role, EngineConfig) and not role.urls:
-                roles[name] = self._engine(name)
-        return roles
+        """By role and phase, for those that have devices of this run's. A scorer inside the trainer counts there."""
+        return {role.name: self._trainer() if role.kind == "trains" else self._engine(role) for role in self._placed}
+
+    @functools.cached_property
+    def _placed(self) -> list[Role]:
+        return [role for role in self.config.role_table.values() if role.owns_devices]
+
+    @functools.cached_property
+    def engine(self) -> Role | None:
+        """The role that generates, unless its servers already run."""
+        return next((role for role in self._placed if role.kind == "generates"), None)
+
+    @functools.cached_property
+    def _trainer_pool(self) -> tuple[str, ...]:
+        return self.config.pool_of(self.config.trainer)
 
     @property
     def pools(self) -> dict[tuple[str, ...], int]:
@@ -66,8 +80,8 @@ class Estimate:
         train, state = self.config.train, self.state
         offloaded = (state["optimizer"] + state["weights"] * self._sleeps) * self._offloads
         each = {"offloaded": offloaded, "frozen models": sum(self._frozen()), "checkpoint": self._staged}
-        each["processes"] = HOST_PROCESS * (len(self._pool_of("train")) if self.config.on_ray else 1)
-        return {name: size * train.devices / self.nodes("train") for name, size in each.items()}
+        each["processes"] = HOST_PROCESS * (len(self._trainer_pool) if self.config.on_ray else 1)
+        return {name: size * train.devices / self.nodes(self._trainer_pool) for name, size in each.items()}
 
     @property
     def host_fits(self) -> bool:
@@ -81,7 +95,7 @@ class Estimate:
     @property
     def cache_tokens(self) -> int:
         """In one replica of the engine."""
-        return round(self.roles["rollout"]["sampling"]["cache"] / self.cached_bytes) if "rollout" in self.roles else 0
+        return round(self.roles[self.engine.name]["sampling"]["cache"] / self.cached_bytes) if self.engine else 0
 
     @property
     def wanted_cache_tokens(self) -> float:
@@ -94,16 +108,18 @@ class Estimate:
     @property
     def peak_beside_cache(self) -> int:
         """On the engine's devices, while it has its cache."""
-        phases = [phase for phase, parts in self.roles["rollout"].items() if "cache" in parts]
-        return self._peak_of(self._pool_of("rollout"), phases)
+        assert self.engine
+        phases = [phase for phase, parts in self.roles[self.engine.name].items() if "cache" in parts]
+        return self._peak_of(self.config.pool_of(self.engine), phases)
 
     @property
     def checkpoint(self) -> int:
         """fp32 weights and two moments, of what trains."""
         return 12 * self.work.model.trained
 
-    def nodes(self, role: str) -> int:
-        pool = [self.config.roles[name] for name in self._pool_of(role)]
+    def nodes(self, names: Sequence[str]) -> int:
+        """Of a pool."""
+        pool = [self.config.roles[name] for name in names]
         packed = math.ceil(pool[0].workers / self.machine.node_devices)
         return next((it.nodes for it in pool if it.nodes != "auto"), packed)
 
@@ -130,9 +146,6 @@ class Estimate:
         """One device's part of a checkpoint, on its way to the disk."""
         return self.checkpoint / self.config.train.devices * bool(self.config.checkpoint.keep)
 
-    def _pool_of(self, role: str) -> tuple[str, ...]:
-        return next(pool for pool in self.config.pools if role in pool)
-
     def _peak_of(self, pool: Sequence[str], phases: Sequence[str]) -> int:
         return round(max(sum(sum(self.roles[role][phase].values()) for role in pool) for phase in phases))
 
@@ -143,7 +156,7 @@ class Estimate:
             dense = (model.parameters - model.experts - model.ends) / train.tensor
             ends = (model.ends if train.pipeline == 1 else model.head) / train.tensor
             return ((dense + model.experts / train.expert) / train.pipeline + ends) / model.parameters
-        here = train.devices // self.nodes("train")
+        here = train.devices // self.nodes(self._trainer_pool)
         fits = here > 1 and here % train.tensor == here % train.expert == 0
         return 1 / (train.shards if train.shards != "auto" else here if fits else train.devices)
 
@@ -161,17 +174,18 @@ class Estimate:
         }
 
     def _frozen(self) -> list[float]:
-        config, work = self.config, self.work
-        wanted = {config.model: work.model} if config.algorithm.kl else {}
-        if config.teacher and work.teacher and "teacher" not in config.roles:
-            wanted[config.teacher.model] = work.teacher
-        loaded = [model for name, model in wanted.items() if not (config.train.lora and name == config.model)]
+        """The scorers inside the trainer. A model is loaded once, and the base of adapters not at all."""
+        config = self.config
+        inside = [role for role in config.roles_that("scores") if not role.section.workers]
+        models = {role.model: self.work.scorers[role.name] for role in inside}
+        loaded = [model for name, model in models.items() if not (config.train.lora and name == config.model)]
         return [model.parameters * self.machine.itemsize * self._spread(model) for model in loaded]
 
     def budget(self, share: float = 1) -> Budget:
         """Of a micro-batch, from that share of the memory that an update leaves to its activations."""
-        config, machine, pool = self.config, self.machine, self._pool_of("train")
-        engines = sum(sum(self._engine(name)["training"].values()) for name in pool if name != "train")
+        config, machine = self.config, self.machine
+        beside = [role for role in self._placed if role.kind != "trains" and role.name in self._trainer_pool]
+        engines = sum(sum(self._engine(role)["training"].values()) for role in beside)
         occupied = PROCESS["cuda"] + sum((self._in_passes() | self._beside_activations()).values()) + engines
         memory = int(share * activation_memory(machine.device, int(occupied), machine.memory))
         return fitting(
@@ -193,8 +207,9 @@ class Estimate:
         parts = {
             "head": 16 * tile_elements(self.machine.device) + (0 if train.lora else model.head * size / train.tensor)
         }
-        if config.algorithm.name == "gkd" and self.work.teacher and config.teacher and not config.teacher.top_k:
-            parts["head"] += self.work.teacher.head * size
+        for role in config.roles_that("scores"):
+            if role.full_logits:
+                parts["head"] += self.work.scorers[role.name].head * size
         if train.backend == "torch" and train.devices > 1:
             layer = (model.parameters - model.experts - model.ends) / train.tensor + model.experts / train.expert
             parts["gathered"] = (model.ends + 2 * layer / model.layers) * (size if train.lora else size + 4)
@@ -222,38 +237,38 @@ class Estimate:
         }
 
     def _buckets(self) -> Parts:
-        syncs = self.config.on_ray and "rollout" in self.config.roles
+        syncs = self.config.on_ray and self.config.generator
         return {"buckets": 2 * self.config.sync.bucket_bytes(self.machine.device.type)} if syncs else {}
 
-    def _engine(self, name: str) -> dict[str, Parts]:
-        config, machine, role = self.config, self.machine, self.config.roles[name]
-        assert isinstance(role, EngineConfig)
-        model = self.work.teacher if name == "teacher" and self.work.teacher else self.work.model
-        beside = "train" in self._pool_of(name)
-        sleeps, size = beside and (name == "teacher" or config.sleep_level > 0), machine.itemsize / role.tensor
+    def _engine(self, role: Role) -> dict[str, Parts]:
+        config, machine, section = self.config, self.machine, role.section
+        assert isinstance(section, EngineConfig)
+        model = self.work.scorers.get(role.name, self.work.model)
+        size, sleeps = machine.itemsize / section.tensor, config.sleeps(role)
         own: Parts = {"process": PROCESS[machine.device.type]} if config.on_ray else {}
-        weights: Parts = {"weights": model.parameters * size} if config.on_ray else {}
-        cache = self._cache(name, role, model.cached * size, role.share(sleeps), sum(weights.values()))
+        shares_weights = role.kind == "generates" and not config.on_ray
+        weights: Parts = {} if shares_weights else {"weights": model.parameters * size}
+        if role.kind == "scores" and section.engine == "builtin":
+            return dict.fromkeys(PHASES, own | weights)
+        cache = self._cache(section, model.cached * size, section.share(sleeps), sum(weights.values()))
         awake = own | weights | {"cache": cache}
-        if name == "rollout" and role.engine == "builtin" and self.on_gpu:
-            logits = (
-                2 * role.max_running * model.shape.vocab_size * (machine.itemsize + 4)
-            )  # A graph's, and a rehearsal's.
-            awake["passes"] = PREFILL_TOKENS * layer_bytes(model.shape, machine.itemsize) + logits
-        elif name == "rollout" and role.engine == "builtin":
-            awake["packed weights"] = min(model.parameters * size, CPU_WORKSPACE)
-        if name == "teacher":
+        if role.kind == "scores":
             return dict.fromkeys(PHASES, awake)
+        if section.engine == "builtin" and self.on_gpu:
+            logits = section.max_running * model.shape.vocab_size * (machine.itemsize + 4)
+            # Twice: those of a graph, and those of the eager pass that it is checked against.
+            awake["passes"] = PREFILL_TOKENS * layer_bytes(model.shape, machine.itemsize) + 2 * logits
+        elif section.engine == "builtin":
+            awake["packed weights"] = min(model.parameters * size, CPU_WORKSPACE)
+        asleep = own | (weights if config.sleep_level == 1 else {})
         return {
             "sampling": awake,
-            "training": own | (weights if config.sleep_level == 1 else {}) if sleeps else awake,
-            "sync": (own | weights if sleeps else awake) | ({} if beside else self._buckets()),
+            "training": asleep if sleeps else awake,
+            "sync": (own | weights if sleeps else awake) | ({} if config.colocated else self._buckets()),
         }
 
-    def _cache(self, name: str, role: EngineConfig, each: float, share: float, weights: float) -> float:
+    def _cache(self, role: EngineConfig, each: float, share: float, weights: float) -> float:
         """`each` is the bytes of a token. A cache that has no room for the longest request makes nothing fit."""
-        if role.engine == "builtin" and name == "teacher":
-            return 0
         allowed = share * self.machine.memory - (0 if role.engine == "builtin" else weights)
         allowed = role.cache_tokens * each if role.cache_tokens else allowed
         if allowed < each * self.work.longest:

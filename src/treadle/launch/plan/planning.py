@@ -11,13 +11,12 @@ import torch
 
 from treadle.config import Config
 from treadle.errors import InputError
-from treadle.launch.checks import check_degrees, check_megatron
+from treadle.launch.checks import check_degrees, check_megatron, check_servers
 from treadle.launch.inputs import Inputs, read_inputs
 from treadle.launch.plan.layouts import nearest
 from treadle.launch.plan.memory import Estimate, Work
 from treadle.launch.plan.settling import settle
 from treadle.launch.plan.sizes import Machine, measure, this_machine
-from treadle.launch.servers import check_servers
 from treadle.runs.trackers import check_trackers
 
 log = logging.getLogger(__name__)
@@ -31,9 +30,14 @@ def make_plan(
     """With `device_memory` it is for GPUs of that size, and otherwise for this machine."""
     with ExitStack() as stack:
         inputs = read_inputs(config, stack, here=False)
-    for check in (check_servers, check_megatron, check_trackers):
+    config = inputs.config
+    for check in (
+        lambda: check_servers(config, config.roles),
+        lambda: check_megatron(config),
+        lambda: check_trackers(config.log.to),
+    ):
         try:
-            check(config)
+            check()
         except InputError as error:
             log.warning(f"It could not start on this machine: {error}")
     if getattr(inputs.source.config, "quantization_config", None):
@@ -45,8 +49,9 @@ def make_plan(
     else:
         machine = this_machine(config.precision, node_devices)
     asked = _estimate(config, inputs, replace(machine, host_memory=host_memory or machine.host_memory))
-    fits, on_gpu, host = (estimate := settle(asked)).fits, asked.on_gpu, asked.machine.host_memory
-    others = [] if fits or not on_gpu else nearest(asked, lambda it: check_degrees(it, inputs.source, inputs.teacher))
+    estimate = settle(asked)
+    fits, on_gpu, host = estimate.fits, asked.on_gpu, asked.machine.host_memory
+    others = [] if fits or not on_gpu else nearest(asked, lambda it: check_degrees(it, inputs.source, inputs.scorers))
     return {
         "model": config.model,
         "parameters": estimate.work.model.parameters,
@@ -58,7 +63,7 @@ def make_plan(
             {
                 "roles": pool,
                 "devices": config.roles[pool[0]].workers,
-                "nodes": estimate.nodes(pool[0]),
+                "nodes": estimate.nodes(pool),
                 "peak_bytes": peak,
             }
             for pool, peak in estimate.pools.items()
@@ -86,7 +91,8 @@ def fit(config: Config, inputs: Inputs, machine: Machine) -> Config:
     """The config with each `auto` of memory decided. It refuses what cannot fit whatever the batch, and else warns."""
     estimate = settle(_estimate(config, inputs, machine))
     advice = "`treadle plan` shows what takes them, and layouts that fit."
-    if (state := sum(estimate.state.values())) > machine.memory:
+    state = sum(estimate.state.values())
+    if state > machine.memory:
         raise InputError(
             f"The weights, gradients and optimizer alone take {state / 2**30:.1f} GiB a device, "
             f"and there are {machine.memory / 2**30:.1f}. {advice}"
@@ -104,12 +110,13 @@ def settings(settled: Config) -> dict[str, Any]:
 
 def _estimate(config: Config, inputs: Inputs, machine: Machine) -> Estimate:
     prompt = round(statistics.fmean(len(prompt.ids) for prompt in inputs.data.sets[0]))
-    model, teacher = measure(inputs.source, config.train.lora), measure(inputs.teacher) if inputs.teacher else None
-    return Estimate(config, Work(model, teacher, prompt, inputs.data.longest, inputs.longest), machine)
+    model = measure(inputs.source, config.train.lora)
+    scorers = {name: model if source is inputs.source else measure(source) for name, source in inputs.scorers.items()}
+    return Estimate(config, Work(model, scorers, prompt, inputs.data.longest, inputs.lengths.expected), machine)
 
 
 def _cache(estimate: Estimate) -> dict[str, int] | None:
-    if "rollout" not in estimate.roles:
+    if not estimate.engine:
         return None
     tokens, longest = estimate.cache_tokens, estimate.work.longest
     return {"tokens": tokens, "sequences": tokens // longest, "sequence_tokens": longest}

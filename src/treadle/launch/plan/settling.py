@@ -1,6 +1,5 @@
 """Decides what a config leaves `auto`, so that a run fits by itself. It reads a machine's size, never what is free."""
 
-from dataclasses import replace
 from typing import Any
 
 from treadle.accelerator.device import usable_memory
@@ -16,9 +15,11 @@ ROOMY = 0.8  # A cache of this share of the largest that can be had is not worth
 
 def settle(asked: Estimate) -> Estimate:
     """The fastest settings that fit and leave the engine its room, or else those that come nearest to fitting."""
-    options = [_filled(_with(asked, train=saving | {"compile": _compiles(asked)})) for saving in _savings(asked)]
+    compiling = {"train.compile": _compiles(asked)}
+    options = [_filled(asked.updated(saving | compiling)) for saving in _savings(asked)]
     room = usable_memory(asked.machine.memory) if asked.on_gpu else asked.machine.memory
-    if not (fitting := [option for option in options if option.peak <= room and option.host_fits]):
+    fitting = [option for option in options if option.peak <= room and option.host_fits]
+    if not fitting:
         return min(options, key=lambda option: (not option.fits, option.peak))
     enough = min(asked.wanted_cache_tokens, ROOMY * max(option.cache_tokens for option in fitting))
     return next(option for option in fitting if option.cache_tokens >= enough)
@@ -26,18 +27,9 @@ def settle(asked: Estimate) -> Estimate:
 
 def could_fit(asked: Estimate) -> bool:
     """Whether the devices hold the most frugal choice of all. That is much quicker than settling."""
-    rollout = _caching(asked, asked.work.context) if _cache_is_open(asked) else {}
-    smallest = {"micro_batch_tokens": MIN_TOKENS} if asked.config.train.micro_batch_tokens == "auto" else {}
-    return _with(asked, train={**_savings(asked)[-1], **smallest}, rollout=rollout).peak <= asked.machine.memory
-
-
-def changed(config: Config, **roles: dict[str, Any]) -> Config:
-    """Unchecked, which is quick."""
-    return config.model_copy(update={role: getattr(config, role).model_copy(update=it) for role, it in roles.items()})
-
-
-def _with(estimate: Estimate, **roles: dict[str, Any]) -> Estimate:
-    return replace(estimate, config=changed(estimate.config, **roles))
+    cache = _caching(asked, asked.work.context) if _cache_is_open(asked) else {}
+    smallest = {"train.micro_batch_tokens": MIN_TOKENS} if asked.config.train.micro_batch_tokens == "auto" else {}
+    return asked.updated({**_savings(asked)[-1], **smallest, **cache}).peak <= asked.machine.memory
 
 
 def _savings(asked: Estimate) -> list[dict[str, bool]]:
@@ -45,9 +37,11 @@ def _savings(asked: Estimate) -> list[dict[str, bool]]:
     config, train = asked.config, asked.config.train
     recompute = [False, True] if asked.work.model.has_layers or train.backend == "megatron" else [False]
     # A CPU has nowhere to offload to, but may rehearse it.
-    offload = [False] if _never_sleep(config) else [False, True] if asked.on_gpu else [rehearsing()]
+    offload = [False, True] if asked.on_gpu else [rehearsing()]
+    if _never_sleep(config):
+        offload = [False]
     return [
-        {"activation_checkpointing": recomputes, "offload": offloads}
+        {"train.activation_checkpointing": recomputes, "train.offload": offloads}
         for recomputes in (recompute if train.activation_checkpointing == "auto" else [train.activation_checkpointing])
         for offloads in (offload if train.offload == "auto" else [train.offload])
     ]
@@ -68,12 +62,13 @@ def _filled(estimate: Estimate) -> Estimate:
     if not estimate.on_gpu:
         return estimate
     if not _cache_is_open(estimate):
-        return _with(estimate, train={"micro_batch_tokens": estimate.budget().tokens})
-    least = _with(estimate, rollout=_caching(estimate, context := estimate.work.context))
-    # Two that never sleep each get half of what is to spare.
-    least = _with(least, train={"micro_batch_tokens": least.budget(0.5 if _never_sleep(estimate.config) else 1).tokens})
+        return estimate.updated({"train.micro_batch_tokens": estimate.budget().tokens})
+    context = estimate.work.context
+    least = estimate.updated(_caching(estimate, context))
+    share = 0.5 if _never_sleep(estimate.config) else 1  # Two that never sleep each get half of what is to spare.
+    least = least.updated({"train.micro_batch_tokens": least.budget(share).tokens})
     spare = max((usable_memory(estimate.machine.memory) - least.peak_beside_cache) // estimate.cached_bytes - 1, 0)
-    return _with(least, rollout=_caching(estimate, min(context + spare, estimate.config.rollout.max_running * context)))
+    return least.updated(_caching(estimate, min(context + spare, estimate.config.rollout.max_running * context)))
 
 
 def _never_sleep(config: Config) -> bool:
@@ -83,14 +78,14 @@ def _never_sleep(config: Config) -> bool:
 def _cache_is_open(estimate: Estimate) -> bool:
     """A server that sleeps, or has devices of its own, keeps its usual share."""
     config, rollout = estimate.config, estimate.config.rollout
-    unset = "rollout" in config.roles and rollout.memory == "auto" and not (rollout.cache_tokens or rollout.urls)
+    unset = estimate.engine is not None and rollout.memory == "auto" and not rollout.cache_tokens
     return unset and (rollout.engine == "builtin" or _never_sleep(config))
 
 
 def _caching(estimate: Estimate, tokens: float) -> dict[str, Any]:
-    """The keys of `rollout` that give it a cache of that size."""
+    """The keys that give the engine a cache of that size."""
     rollout, machine = estimate.config.rollout, estimate.machine
     if rollout.engine == "builtin":
-        return {"cache_tokens": int(tokens)}
+        return {"rollout.cache_tokens": int(tokens)}
     weights = estimate.work.model.parameters * machine.itemsize / rollout.tensor
-    return {"memory": min((weights + (tokens + 1) * estimate.cached_bytes) / machine.memory, 1.0)}
+    return {"rollout.memory": min((weights + (tokens + 1) * estimate.cached_bytes) / machine.memory, 1.0)}

@@ -5,7 +5,7 @@ from megatron.core import parallel_state, tensor_parallel
 
 from treadle.accelerator.device import pick_dtype, prepare_device
 from treadle.checkpoint.export import WEIGHTS
-from treadle.config import Config
+from treadle.config.roles import ModelSpec, TrainConfig
 from treadle.model import lora
 from treadle.model.loading import empty_model
 from treadle.model.source import find_model
@@ -16,47 +16,46 @@ from treadle.trainer.megatron.adapters import adapt
 from treadle.trainer.megatron.backend import MegatronBackend
 from treadle.trainer.megatron.optimizer import MegatronOptimizer
 from treadle.trainer.megatron.state import MegatronState, fill, parameter_shards, reading
-from treadle.trainer.rank import Rank
-from treadle.trainer.scorer import LocalScorer, frozen_models
+from treadle.trainer.rank import Rank, TrainerSpec, frozen_models
+from treadle.trainer.scorer import LocalScorer
 
 
 class MegatronRank(Rank):
-    def __init__(self, config: Config, steps: int, world: World) -> None:
-        train, dtype = config.train, pick_dtype(config.precision, device := prepare_device())
-        _make_groups(config)
+    def __init__(self, spec: TrainerSpec, world: World) -> None:
+        train = spec.train
+        device = prepare_device()
+        dtype = pick_dtype(spec.model.precision, device)
+        _make_groups(train)
 
-        def load(name: str, frozen: bool = True) -> MegatronBackend:
-            backend = MegatronBackend(find_model(name), train, dtype, device, world)
+        def load(model: ModelSpec, frozen: bool = True) -> MegatronBackend:
+            backend = MegatronBackend(find_model(model.name), train, dtype, device, world)
             if frozen:
-                with reading(name) as whole:
+                with reading(model.name) as whole:
                     fill(parameter_shards(backend.held), whole)
             return backend
 
-        backend, skeleton = (
-            load(config.model, frozen=bool(train.lora)),
-            empty_model(find_model(config.model), torch.float32),
-        )
-        initial = lora.initial_factors(skeleton, train.lora, config.seed) if train.lora else {}
+        backend = load(spec.model, frozen=bool(train.lora))
+        skeleton = empty_model(find_model(spec.model.name), torch.float32)
+        initial = lora.initial_factors(skeleton, train.lora, spec.seed) if train.lora else {}
         adapters = adapt(backend.model, backend.held, initial, train.lora) if train.lora else []
-        if config.algorithm.router_replay != "none":
+        if spec.replays_routing:
             backend.replay_routers()
         if train.activation_checkpointing is True:
             recompute(backend.model.decoder.layers)
-        optimizer = MegatronOptimizer(backend.model, adapters or backend.held, config.optimizer, world)
+        optimizer = MegatronOptimizer(backend.model, adapters or backend.held, spec.optimizer, world)
         backend.wrapped = optimizer.ddp
-        with reading(config.model) as whole:  # Into the masters, so that none of the checkpoint's digits are lost.
+        with reading(spec.model.name) as whole:  # Into the masters, so that none of the checkpoint's digits are lost.
             masters = [shard for shard in optimizer.shards() if shard.name.startswith(WEIGHTS)]
             fill(masters, (lambda shard: initial[shard.name.removeprefix(WEIGHTS)]) if initial else whole)
         optimizer.loaded()
         factors = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in initial.items()}
         state = MegatronState(skeleton, backend.held, adapters, optimizer, train.lora, factors)
-        scorer = LocalScorer(backend, config.sampling.temperature)
-        learner = LocalLearner(scorer, optimizer, state, config.optimizer, steps, train.offload is True)
-        super().__init__(learner, frozen_models(config.portable, backend, load), dtype, world)
+        scorer = LocalScorer(backend, spec.temperature)
+        learner = LocalLearner(scorer, optimizer, state, spec.optimizer, spec.steps, train.offload is True)
+        super().__init__(learner, frozen_models(spec, backend, load), dtype, world)
 
 
-def _make_groups(config: Config) -> None:
-    train = config.train
+def _make_groups(train: TrainConfig) -> None:
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=train.tensor,

@@ -4,10 +4,9 @@ import warnings
 
 from treadle.accelerator.rehearsal import rehearse_megatron
 from treadle.compat import megatron
-from treadle.config import Config
 from treadle.config.roles import TrainConfig
 from treadle.runtime.process_groups import World
-from treadle.trainer.rank import Rank
+from treadle.trainer.rank import Rank, TrainerSpec
 
 
 def environment(config: TrainConfig) -> dict[str, str]:
@@ -15,7 +14,7 @@ def environment(config: TrainConfig) -> dict[str, str]:
     return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if config.backend == "megatron" and config.tensor > 1 else {}
 
 
-def start_rank(config: Config, steps: int) -> Rank:
+def start_rank(spec: TrainerSpec) -> Rank:
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # Megatron still uses them.
     with warnings.catch_warnings(action="ignore"):  # It names each optional library that it lacks.
         rehearse_megatron()
@@ -23,4 +22,4 @@ def start_rank(config: Config, steps: int) -> Rank:
         from treadle.trainer.megatron.rank import MegatronRank
 
         assert World.current is not None
-        return MegatronRank(config, steps, World.current)
+        return MegatronRank(spec, World.current)

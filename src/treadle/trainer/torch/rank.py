@@ -11,7 +11,7 @@ from torch import Tensor
 from treadle.accelerator.compiling import CompiledLayers
 from treadle.accelerator.device import pick_dtype, prepare_device
 from treadle.compat.transformers import checkpointable_layers
-from treadle.config import Config
+from treadle.config.roles import ModelSpec, TrainConfig
 from treadle.errors import InputError
 from treadle.model import lora
 from treadle.model.loading import load_model
@@ -20,8 +20,8 @@ from treadle.model.source import ModelSource, find_model
 from treadle.records import HeadOutputs, Scores, Turn
 from treadle.runtime.process_groups import World
 from treadle.trainer.learner import LocalLearner
-from treadle.trainer.rank import Rank
-from treadle.trainer.scorer import LocalScorer, frozen_models, offloaded
+from treadle.trainer.rank import Rank, TrainerSpec, frozen_models
+from treadle.trainer.scorer import LocalScorer, offloaded
 from treadle.trainer.torch.backend import TorchBackend
 from treadle.trainer.torch.optimizer import TorchOptimizer
 from treadle.trainer.torch.sharding import SINGLE_RANK, Ranks, ShardedRanks
@@ -29,12 +29,15 @@ from treadle.trainer.torch.state import TorchState
 
 
 class TrainerRank(Rank):
-    def __init__(self, config: Config, source: ModelSource, steps: int, world: World | None = None) -> None:
-        dtype, train = pick_dtype(config.precision, device := prepare_device()), config.train
+    def __init__(self, spec: TrainerSpec, world: World | None = None) -> None:
+        train = spec.train
+        device = prepare_device()
+        dtype = pick_dtype(spec.model.precision, device)
+        source = find_model(spec.model.name, spec.model.trust_remote_code)
         ranks = self._ranks = ShardedRanks(world, train, device) if world and world.size > 1 else SINGLE_RANK
-        adapt = functools.partial(lora.adapt, config=train.lora, seed=config.seed) if train.lora else None
+        adapt = functools.partial(lora.adapt, config=train.lora, seed=spec.seed) if train.lora else None
         policy = self.policy = ranks.load(source, dtype, device, trains=not train.lora, adapt=adapt)
-        if config.algorithm.router_replay != "none":
+        if spec.replays_routing:
             policy.routing = Routing.of(policy)
         for key in ("activation_checkpointing", "compile"):
             if getattr(train, key) is True and not checkpointable_layers(policy):
@@ -44,29 +47,29 @@ class TrainerRank(Rank):
         backend = TorchBackend(policy, train, ranks)
         if train.activation_checkpointing is True:
             backend.recompute()
-        frozen = frozen_models(config.portable, backend, lambda name: load_frozen(config, name, ranks))
+        frozen = frozen_models(spec, backend, lambda model: load_frozen(model, train, ranks))
         trained = {lora.stored_name(name): it for name, it in policy.model.named_parameters() if it.requires_grad}
-        optimizer = self.optimizer = TorchOptimizer(trained, _masters(source, trained), config.optimizer, ranks)
+        optimizer = self.optimizer = TorchOptimizer(trained, _masters(source, trained), spec.optimizer, ranks)
         state = TorchState(policy, optimizer, ranks, train.lora)
-        scorer = LocalScorer(backend, config.sampling.temperature)
-        learner = LocalLearner(scorer, optimizer, state, config.optimizer, steps, train.offload is True)
+        scorer = LocalScorer(backend, spec.temperature)
+        learner = LocalLearner(scorer, optimizer, state, spec.optimizer, spec.steps, train.offload is True)
         super().__init__(learner, frozen, dtype, world)
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"shards": self._ranks.shards}
 
 
-def start_rank(config: Config, steps: int) -> TrainerRank:
-    """In a worker's process."""
-    return TrainerRank(config, find_model(config.model, config.trust_remote_code), steps, World.current)
+def start_rank(spec: TrainerSpec) -> TrainerRank:
+    """In a worker's own process."""
+    return TrainerRank(spec, World.current)
 
 
-def load_frozen(config: Config, name: str, ranks: Ranks = SINGLE_RANK) -> TorchBackend:
-    """In the compute precision."""
-    dtype = pick_dtype(config.precision, device := prepare_device())
-    return TorchBackend(
-        ranks.load(find_model(name, config.trust_remote_code), dtype, device, trains=False), config.train, ranks
-    )
+def load_frozen(model: ModelSpec, train: TrainConfig, ranks: Ranks = SINGLE_RANK) -> TorchBackend:
+    """In the compute precision, and with the trainer's micro-batches."""
+    device = prepare_device()
+    source = find_model(model.name, model.trust_remote_code)
+    policy = ranks.load(source, pick_dtype(model.precision, device), device, trains=False)
+    return TorchBackend(policy, train, ranks)
 
 
 def _masters(source: ModelSource, trained: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -76,11 +79,12 @@ def _masters(source: ModelSource, trained: Mapping[str, Tensor]) -> dict[str, Te
     return {name: exact[name].detach().to(trained[name].device) for name in names}
 
 
-class TeacherReplica:
-    def __init__(self, config: Config, longest: int) -> None:
-        assert config.teacher is not None
-        backend, shares_its_device = load_frozen(config, config.teacher.model), ("teacher",) not in config.pools
-        self._scorer = (offloaded if shares_its_device else LocalScorer)(backend, config.sampling.temperature)
+class ScorerReplica:
+    """A frozen model, whole, on a device of its own. If it `sleeps`, it waits in host memory between calls."""
 
-    def score(self, turns: Sequence[Turn], ask: HeadOutputs, model: str) -> Scores[NDArray[Any]]:
-        return self._scorer.score(turns, ask)
+    def __init__(self, model: ModelSpec, train: TrainConfig, temperature: float, sleeps: bool) -> None:
+        backend = load_frozen(model, train)
+        self.scorer = offloaded(backend, temperature) if sleeps else LocalScorer(backend, temperature)
+
+    def score(self, turns: Sequence[Turn], ask: HeadOutputs, role: str | None) -> Scores[NDArray[Any]]:
+        return self.scorer.score(turns, ask)

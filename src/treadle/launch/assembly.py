@@ -1,0 +1,92 @@
+"""The parts that stay in the driver, put together around the running roles: the collector, and the whole `Loop`."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from importlib.metadata import version
+from pathlib import Path
+
+from treadle.algorithms.models import Models
+from treadle.checkpoint.manager import CheckpointManager, Contents
+from treadle.checkpoint.store import CheckpointStore
+from treadle.config.serialize import as_yaml, resolved
+from treadle.launch.inputs import Inputs
+from treadle.launch.roles import Roles
+from treadle.loop import Loop
+from treadle.model.loading import describe
+from treadle.protocols import Environment
+from treadle.rollout.collector import Collector, Evaluation, SingleTurn
+from treadle.rollout.steps import Draws, Rollout
+from treadle.runs.display import Display
+from treadle.runs.folder import RunFolder
+from treadle.runs.health import Health
+from treadle.runs.recorder import Recorder
+from treadle.runs.services import ServiceRegistry
+from treadle.runs.trackers import Trackers
+
+
+def start_collector(
+    inputs: Inputs, roles: Roles, stack: ExitStack, folder: Path | None = None, check: Callable[[], None] = lambda: None
+) -> tuple[Collector | None, str | None]:
+    """With the registry of services, and any gateway and agents. Also returns the gateway's URL."""
+    config, engine, background = inputs.config, roles.engine, roles.background
+    registry = ServiceRegistry(engine, config.model, folder)
+    background.start(registry.watch())
+    if engine is None:
+        return None, None
+    environment: Environment = SingleTurn(engine, inputs.grader)
+    if inputs.gateway:
+        gateway = inputs.gateway.start(engine, lambda: registry.services, background, stack)
+        registry.gateway = gateway.url
+        if config.entry_point:
+            environment = inputs.gateway.agents(gateway, inputs.grader, stack)
+    collector = Collector(engine, environment, inputs.grader, background, config.seed, inputs.source.stop_ids, check)
+    return collector, registry.gateway
+
+
+def make_loop(
+    inputs: Inputs, roles: Roles, collector: Collector | None, folder: RunFolder, display: Display, stack: ExitStack
+) -> Loop:
+    config, steps, train = inputs.config, inputs.data.steps, inputs.data.train
+    assert train and roles.trainer
+    versions = {name: version(name) for name in ("treadle", "torch", "transformers")}
+    facts = {"steps": steps, "data": train.fingerprint, **roles.facts, "versions": versions}
+    run = {"config": resolved(config), "backend": config.train.backend, "base": config.portable.model, **facts}
+    contents = Contents(run, describe(inputs.source))
+    checkpoints = CheckpointManager(
+        config.checkpoint, config.recovery.silence, CheckpointStore(folder.path), roles.trainer, contents, folder.logs
+    )
+    stack.callback(checkpoints.close)
+    health = Health(
+        steps=steps,
+        precision=roles.facts["precision"],
+        updates=config.batch.updates,
+        max_tokens=config.sampling.max_tokens,
+        rewarded=config.rewarded,
+        needs_rewards=config.algorithm.name != "gkd",
+        has_teacher=config.teacher is not None,
+    )
+    trackers = stack.enter_context(closing(Trackers(config.log.to, folder.path, resolved(config))))
+    descriptions = ({"adapter": inputs.adapter} if inputs.adapter else {}) | {"model": contents.description}
+    draws = Draws(train.shuffled(config.seed))
+    frozen = {name: inputs.frozen_model(name, scorer) for name, scorer in roles.scorers.items()}
+    return Loop(
+        steps,
+        Rollout(collector, draws, config.batch, config.sampling, config.algorithm, config.rollout.staleness, steps),
+        Evaluation(collector, inputs.data.held_out, config.evaluation),
+        inputs.algorithm,
+        Models(roles.trainer, frozen),
+        roles.weight_sync,
+        checkpoints,
+        Recorder(
+            folder,
+            display,
+            trackers,
+            health,
+            inputs.codec,
+            config.log,
+            config.eval,
+            as_yaml(config),
+            facts,
+            descriptions,
+        ),
+    )

@@ -1,0 +1,99 @@
+"""`treadle eval`: the held-out sets on the config's own engine, with no trainer."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from typing import Any
+
+from treadle.accelerator.device import gpu_count, release_memory
+from treadle.algorithms.metrics import held_out_divergence
+from treadle.config import Config, ConfigSource, load_config
+from treadle.errors import InputError, RunError, Unavailable
+from treadle.launch.assembly import start_collector
+from treadle.launch.checks import check_engine, check_servers
+from treadle.launch.inputs import Inputs, read_inputs
+from treadle.launch.roles import Roles, start_roles
+from treadle.launch.workers import model_spec
+from treadle.records import Group
+from treadle.rollout.collector import Evaluation
+from treadle.runs.display import Display
+from treadle.runs.health import always_fails
+from treadle.runs.metrics import describe_eval
+from treadle.runtime.workers import Restarts
+from treadle.trainer.torch.rank import ScorerReplica
+
+log = logging.getLogger(__name__)
+
+_IN_ONE_PROCESS = {
+    "runtime": "embedded",
+    "ray.address": None,
+    "rollout.engine": "builtin",
+    "rollout.urls": (),
+    "rollout.devices": 1,
+    "rollout.tensor": 1,
+}
+
+
+def evaluate(config: ConfigSource, overrides: Sequence[str] = ()) -> list[dict[str, Any]]:
+    """Score the config's model on `data.eval`. Returns a line for each set, as in eval.jsonl, and writes nothing."""
+    config = load_config(config, overrides)
+    if not config.data.eval_sets:
+        raise InputError("data.eval is not set, so there is nothing to evaluate on.")
+    with ExitStack() as stack:
+        stack.callback(release_memory)
+        display = stack.enter_context(closing(Display()))
+        inputs = read_inputs(config, stack, training=False)
+        display.prompt(inputs.first, inputs.codec.verbatim(inputs.first.ids))
+        display.phase("eval")
+        sets = _sample(inputs)
+        divergences = _divergences(inputs, sets) if config.teacher else {}
+    groups = [group for held_out in sets.values() for group in held_out]
+    for label in groups[0].episodes[0].failures:
+        if all(label in episode.failures for group in groups for episode in group.episodes):
+            raise RunError(always_fails(label, groups))
+    return [describe_eval(0, name, held_out, config.eval, divergences.get(name)) for name, held_out in sets.items()]
+
+
+def _sample(inputs: Inputs) -> dict[str, list[Group]]:
+    with ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="treadle-"))
+        config = inputs.config.updated({"output_dir": scratch, "colocate": ()})
+        try:
+            roles = _start_engine(config, inputs, stack)
+        except Unavailable as reason:
+            log.warning(f"This evaluation runs on the built-in engine, in one process. {reason}")
+            roles = _start_engine(config.updated(_IN_ONE_PROCESS), inputs, stack)
+        if roles.weight_sync:
+            roles.weight_sync.publish(0)
+        collector, _ = start_collector(inputs, roles, stack)
+        return dict(Evaluation(collector, inputs.data.held_out, config.evaluation).collect())
+
+
+def _start_engine(config: Config, inputs: Inputs, stack: ExitStack) -> Roles:
+    wanted = config.roles_that("generates")
+    for role in wanted:
+        if config.rollout.urls:
+            raise Unavailable(f"The servers at rollout.urls may hold other weights than those of {config.model}.")
+        cores = os.cpu_count() or 1
+        if role.section.devices > cores and not (config.joins_a_cluster or gpu_count()):
+            raise Unavailable(f"rollout.devices is {role.section.devices}, and there are {cores} cores and no GPU.")
+        check_servers(config, [role.name])
+        check_engine(config, role, inputs.source)
+    with ExitStack() as attempt:
+        roles = start_roles(config, wanted, inputs.lengths, Restarts(config.recovery.restarts), attempt)
+        stack.push(attempt.pop_all())
+    return roles
+
+
+def _divergences(inputs: Inputs, sets: Mapping[str, Sequence[Group]]) -> dict[str, float]:
+    """In this process, once the engine has gone."""
+    config = inputs.config
+    release_memory()
+    teacher, student = (
+        ScorerReplica(model_spec(config, name), config.train, config.sampling.temperature, sleeps).scorer
+        for name, sleeps in (("teacher", True), ("train", False))
+    )
+    student.frozen = {"teacher": teacher}
+    return held_out_divergence(inputs.algorithm.divergence, sets, student, inputs.frozen_model("teacher", teacher))
