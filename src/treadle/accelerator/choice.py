@@ -42,16 +42,16 @@ def trusted(name: str, dtype: torch.dtype, trial: Callable[[], tuple[Results, Re
     """`trial` gives a fast path's results and its plain twin's. If they differ, or it raises, a note says why."""
     try:
         pairs = [(fast.float(), plain.float()) for fast, plain in zip(*trial(), strict=True)]
-        error = (
-            torch.stack([(fast - plain).norm() / plain.norm().clamp(min=1e-20) for fast, plain in pairs]).max().item()
-        )
+        errors = [(fast - plain).norm() / plain.norm().clamp(min=1e-20) for fast, plain in pairs]
+        error = torch.stack(errors).max().item()
     except torch.OutOfMemoryError:
         raise
     except Exception as problem:  # Compilers and drivers each have their own kinds.
         log.debug(f"The trial of {name} raised.", exc_info=True)
         cause = f"it failed with {summary(_first_cause(problem))}"
     else:
-        if error <= (limit := 1e-4 if dtype == torch.float32 else 0.03):
+        limit = 1e-4 if dtype == torch.float32 else 0.03
+        if error <= limit:
             return True
         cause = f"it is {error:.2g} from its plain twin, and rounding explains {limit:g}"
     log.warning(f"Going on without {name}, which is correct but slower, because {cause}.")

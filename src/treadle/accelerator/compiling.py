@@ -31,7 +31,8 @@ class CompiledLayers:
         def both_ways(forward: Forward) -> tuple[Tensor, Tensor]:
             # What the trial saves must not pass for the layer's own under activation checkpointing.
             with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-                output = forward(given := hidden.detach().requires_grad_(), *args, **kwargs)
+                given = hidden.detach().requires_grad_()
+                output = forward(given, *args, **kwargs)
             output = output[0] if isinstance(output, tuple) else output
             upstream = noise(output.shape[-1], like=output).expand_as(output).contiguous()
             return output.detach(), torch.autograd.grad(output, given, upstream)[0]

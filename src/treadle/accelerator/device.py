@@ -41,7 +41,8 @@ def allocated_memory() -> int:
 
 def prepare_device() -> torch.device:
     """`pick_device`, for a process that is about to load a model."""
-    if (device := pick_device()).type == "cpu":
+    device = pick_device()
+    if device.type == "cpu":
         keep_freed_memory()
         limit_caches()
     else:  # cuDNN's attention builds a plan for each new shape, and nearly every pass has one.
@@ -97,7 +98,8 @@ def release_device_memory(device: torch.device) -> None:
 @contextlib.contextmanager
 def half_the_cores() -> Iterator[None]:
     """For two processes that work at once on one device. With more threads than cores, each waits for the other's."""
-    torch.set_num_threads(max((threads := torch.get_num_threads()) // 2, 1))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(threads // 2, 1))
     try:
         yield
     finally:

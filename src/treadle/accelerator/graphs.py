@@ -40,7 +40,8 @@ class Graphs:
 
     def call(self, function: Function, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         shapes = tuple(it.shape for it in inputs)
-        if (new := shapes not in self._recorded) and self.working:
+        new = shapes not in self._recorded
+        if new and self.working:
             self._record(function, inputs, shapes)
         if not self.working:
             return function(*inputs)
@@ -51,7 +52,8 @@ class Graphs:
         self.replays += 1
         if self._checked or new:
             return outputs
-        self._checked, eager = True, function(*inputs)
+        self._checked = True
+        eager = function(*inputs)
         # A model whose numbers are not finite is no fault of the graph's.
         replayed, expected = (it[0].float().nan_to_num(0, 0, 0) for it in (outputs, eager))
         if torch.dist(replayed, expected) > 0.01 * expected.norm():
@@ -85,7 +87,8 @@ class GraphRecorder:
         self._pool: Any = None
 
     def record(self, function: Function, inputs: Sequence[Tensor]) -> Replay:
-        graph, stream, mode = torch.cuda.CUDAGraph(), _side_stream(), torch.cuda.get_sync_debug_mode()
+        graph, stream = torch.cuda.CUDAGraph(), _side_stream()
+        mode = torch.cuda.get_sync_debug_mode()
         self._pool = self._pool or torch.cuda.graph_pool_handle()
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):

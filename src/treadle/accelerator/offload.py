@@ -33,11 +33,12 @@ class Offload:
             return
         # A CPU has nowhere else to keep the contents.
         movable = (it for it in tensors if not (self._keep and it.is_cpu and not rehearsing()))
-        storages = {(storage := local(it).untyped_storage()).data_ptr(): storage for it in movable}
+        storages = {it.data_ptr(): it for it in (local(tensor).untyped_storage() for tensor in movable)}
         if not (leaving := [(it, it.nbytes()) for it in storages.values() if it.nbytes()]):
             return
         sizes, device = [size for _, size in leaving], leaving[0][0].device
-        if fresh := self._keep and sizes != [len(copy) for copy in self._copies]:
+        fresh = self._keep and sizes != [len(copy) for copy in self._copies]
+        if fresh:
             self._copies = self._host_memory(sizes, device)
         for place, (storage, _) in enumerate(leaving):
             if fresh or (self._keep and not self._constant):

@@ -63,7 +63,8 @@ class SharedBuffer:
 
 def _in_memory(size: int) -> int:
     """Unlike a file in /dev/shm, which containers keep tiny."""
-    os.ftruncate(descriptor := os.memfd_create("treadle"), size)
+    descriptor = os.memfd_create("treadle")
+    os.ftruncate(descriptor, size)
     return descriptor
 
 

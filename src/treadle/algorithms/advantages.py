@@ -19,8 +19,9 @@ def estimate(name: str, groups: Sequence[Rewards]) -> list[list[float | None]]:
 
 
 def _centred(rewards: Rewards) -> list[float | None]:
+    scored = _present(rewards)
     # Seven rewards of 0.7 need not average to 0.7. A flat group is exactly 0, which is what lets the trainer skip it.
-    if len(set(scored := _present(rewards))) < 2:
+    if len(set(scored)) < 2:
         return [None if reward is None else 0.0 for reward in rewards]
     mean = statistics.fmean(scored)
     return [None if reward is None else reward - mean for reward in rewards]
@@ -31,7 +32,8 @@ def _present(values: Rewards) -> list[float]:
 
 
 def _spread(values: Rewards) -> float:
-    return statistics.stdev(present) if len(present := _present(values)) > 1 else 0.0
+    present = _present(values)
+    return statistics.stdev(present) if len(present) > 1 else 0.0
 
 
 _DIVISORS = {

@@ -11,7 +11,8 @@ MAX_LOG_RATIO = 20
 def over_turn(values: Tensor, turn: Tensor, mean: bool) -> Tensor:
     """For each token, the sum or the mean of the values of its turn."""
     # Each turn gets the place of its first token in sorted order. To count the turns, the host would have to wait.
-    index = torch.searchsorted(ordered := turn.sort().values, turn)
+    ordered = turn.sort().values
+    index = torch.searchsorted(ordered, turn)
     sums = torch.zeros_like(values).index_add(0, index, values)[index]
     return sums / (torch.searchsorted(ordered, turn, right=True) - index) if mean else sums
 
@@ -32,7 +33,8 @@ def surrogate(ratio: Tensor, logprob: Tensor, advantage: Tensor, options: Algori
 
 def clipped(ratio: Tensor, advantage: Tensor, options: AlgorithmConfig) -> Tensor:
     """PPO's minimum, by cases: a ratio is held only on the side that the advantage pushes it towards."""
-    gaining, losing = ratio.clamp(max=1 + options.clip_high), ratio.clamp(1 - options.clip_low, options.dual_clip)
+    gaining = ratio.clamp(max=1 + options.clip_high)
+    losing = ratio.clamp(1 - options.clip_low, options.dual_clip)
     return torch.where(advantage > 0, gaining, losing)
 
 

@@ -121,7 +121,8 @@ def _packed_batch(rows: Sequence[tuple[_Row, int]]) -> PackedBatch:
     path, size = _NONE, 0
     for row, shared in rows:
         added = len(row.inputs) - shared
-        paths.append(path := np.concatenate([path[:shared], np.arange(size, size + added)]))
+        path = np.concatenate([path[:shared], np.arange(size, size + added)])
+        paths.append(path)
         size += added
         positions.append(np.arange(shared, len(row.inputs)))
         if added:

@@ -8,12 +8,14 @@ _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 
 def untagged(text: str) -> str:
     """The content of the last `<answer>` tags, or the whole text if it has none."""
-    return tagged[-1].strip() if (tagged := ANSWER_TAGS.findall(text)) else text
+    tagged = ANSWER_TAGS.findall(text)
+    return tagged[-1].strip() if tagged else text
 
 
 def last_box(text: str) -> str | None:
     if not (boxes := list(_BOX.finditer(text))):
-        return bare[-1] if (bare := re.findall(r"\\boxed +([^\s$]+)\$", text)) else None
+        bare = re.findall(r"\\boxed +([^\s$]+)\$", text)
+        return bare[-1] if bare else None
     start, depth = boxes[-1].end(), 1
     for brace in re.finditer(r"\\.|[{}]", text[start:]):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)

@@ -66,9 +66,8 @@ class Conversation:
         self._calls.append(TokenizedText(context.text + self._codec.verbatim(turn.ids), context.ids + turn.ids))
         if turn.ids and (turn.ids[-1] in stop_ids or turn.finish_reason == "length"):  # No stop string was cut off it.
             text = opening + self._codec.verbatim(turn.ids[:-1] if turn.ids[-1] in stop_ids else turn.ids)
-            thinking = (
-                context.text[at:] if context.text[(at := context.text.rfind("<think>")) :].strip() == "<think>" else ""
-            )
+            tail = context.text[context.text.rfind("<think>") :]
+            thinking = tail if tail.strip() == "<think>" else ""
             self._written[_key(reply.content, [(call.name, call.arguments) for call in reply.calls])] = thinking + text
 
     def _restored(self, message: Message) -> Message:
@@ -99,10 +98,12 @@ class Session:
         if len(self.turns) + len(self._reserved) >= self.limits.turns:
             raise LimitReached(f"This episode has used all {self.limits.turns} of its episode.turns.")
         used = sum(len(turn.ids) for turn in self.turns.values()) + sum(self._reserved.values())
-        if (left := self.limits.tokens - used if self.limits.tokens else asked.max_tokens) < 1:
+        left = self.limits.tokens - used if self.limits.tokens else asked.max_tokens
+        if left < 1:
             raise LimitReached(f"This episode has used all {self.limits.tokens} of its episode.tokens.")
+        number = next(self._numbers)
         request = replace(
-            self.template.for_turn(number := next(self._numbers), asked.context),
+            self.template.for_turn(number, asked.context),
             id=asked.id,
             max_tokens=min(asked.max_tokens, self.template.max_tokens, left),
             stop=(*self.template.stop, *asked.stop),

@@ -62,7 +62,8 @@ def export(run: Path, step: int | None, to: Path, write: Write) -> int:
     """From a run's folder or one checkpoint's. Returns the step."""
     if to.exists() and (not to.is_dir() or any(to.iterdir())):
         raise InputError(f"{to} already exists, and is never overwritten. Choose another with --to.")
-    store, one = CheckpointStore(run), run if (run / NAME).exists() else None
+    store = CheckpointStore(run)
+    one = run if (run / NAME).exists() else None
     if not one and not store.steps():
         raise InputError(f"{run} holds no checkpoints." if run.is_dir() else f"There is no folder {run}.")
     if not one and step is None:
@@ -71,7 +72,8 @@ def export(run: Path, step: int | None, to: Path, write: Write) -> int:
         raise InputError(f"{run} has no checkpoint of step {step}. It has: {', '.join(map(str, store.steps()))}.")
     path = one or store.path(step or 0)
     try:
-        if (checkpoint := open_checkpoint(path)).step != step and step is not None:
+        checkpoint = open_checkpoint(path)
+        if step is not None and checkpoint.step != step:
             raise InputError(f"{path} is the checkpoint of step {checkpoint.step}, not {step}.")
         return _export(checkpoint, to, write)
     except Corrupt as problem:

@@ -75,7 +75,8 @@ class Stored:
 
     def whole(self, name: str) -> Tensor:
         shape, dtype = self.specs[name]
-        self.fill(shard := Shard(name, shape, (0,) * len(shape), torch.empty(shape, dtype=dtype)))
+        shard = Shard(name, shape, (0,) * len(shape), torch.empty(shape, dtype=dtype))
+        self.fill(shard)
         return shard.tensor
 
     @torch.no_grad()
@@ -94,7 +95,8 @@ class Stored:
             _box(shard.tensor, item.dest_offsets, item.lengths).copy_(_box(values, item.storage_offsets, item.lengths))
 
     def _read(self, name: str, chunk: dict[str, Any], dtype: torch.dtype) -> Tensor:
-        data = as_bytes(values := torch.empty(chunk["sizes"], dtype=dtype))
+        values = torch.empty(chunk["sizes"], dtype=dtype)
+        data = as_bytes(values)
         with (self._folder / Path(chunk["file"]).name).open("rb") as file:
             file.seek(chunk["start"])
             if file.readinto(data) != len(data) or zlib.crc32(data) != chunk["crc32"]:

@@ -16,7 +16,8 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="It is made 
     """Write a starter project: a config, a reward and data that train in a minute or two on a CPU."""
     from treadle.config.serialize import json_schema
 
-    starter, folder = files("treadle.cli") / "starter", folder.expanduser()
+    starter = files("treadle.cli") / "starter"
+    folder = folder.expanduser()
     texts = {name: (starter / name).read_text() for name in ("config.yaml", "rewards.py")}
     texts |= questions.data_files() | {"treadle.schema.json": json.dumps(json_schema(), indent=1) + "\n"}
     try:

@@ -54,7 +54,8 @@ def _count(number: int, noun: str) -> str:
 
 
 def _lines(made: dict[str, Any]) -> Iterator[str]:
-    batch, device = made["batch"], "GPU" if made["device"] == "gpu" else "CPU worker"
+    batch = made["batch"]
+    device = "GPU" if made["device"] == "gpu" else "CPU worker"
     yield "{model}: {parameters:,} parameters, {trained_parameters:,} trained, in {precision}.".format(**made)
     yield f"\nLayout ({'on Ray' if made['runtime'] == 'ray' else 'in one process'})"
     for pool in made["pools"]:
@@ -93,7 +94,8 @@ def _memory(made: dict[str, Any], device: str) -> Iterator[str]:
     where = "a GPU's" if made["device"] == "gpu" else "this machine's"
     verdict = "fits" if made["peak_bytes"] <= made["device_memory_bytes"] else "does not fit"
     yield f"The peak is {_gib(made['peak_bytes'])}, which {verdict} in {where} {_gib(made['device_memory_bytes'])}."
-    if (have := made["host_memory_bytes"]) and sum(host.values()) > have:
+    have = made["host_memory_bytes"]
+    if have and sum(host.values()) > have:
         yield f"A node needs {_gib(sum(host.values()))} of host memory, which does not fit in its {_gib(have)}."
     if made["alternatives"]:
         yield "These overrides compute the same, and fit:"

@@ -22,7 +22,9 @@ def score(file: DataFile, rewards: Rewards, overrides: DataOverrides = None, as_
     from treadle.data.survey import with_completions
     from treadle.rewards.trial import grade
 
-    config, chosen, scored, failed = load_data_config(file, overrides or ()), load_rewards(rewards), [], 0
+    config = load_data_config(file, overrides or ())
+    chosen = load_rewards(rewards)
+    scored, failed = [], 0
     with notes_on_stderr():
         written = list(with_completions(Rows([file], config), config))
         for (prompt, completion), episode in zip(written, grade(chosen, written), strict=True):
@@ -34,7 +36,8 @@ def score(file: DataFile, rewards: Rewards, overrides: DataOverrides = None, as_
                 )
                 print(json.dumps({"reward": episode.reward, **parts}))
             else:
-                shown = "failed" if episode.failures else "none" if episode.reward is None else f"{episode.reward:.4g}"
+                reward = "none" if episode.reward is None else f"{episode.reward:.4g}"
+                shown = "failed" if episode.failures else reward
                 print(printable(f"line {prompt.line:<6} {shown:>7}  {completion[-60:]!r}  gold: {prompt.answer!s:.40}"))
     if not as_json:
         mean = f"{statistics.fmean(scored):.4g}" if scored else "none"

@@ -18,9 +18,12 @@ def status(
     from treadle.runs.logs import Logs
     from treadle.runs.services import read_services
 
-    facts = read_facts(run := run.expanduser())
-    live, last = read_services(run), (Logs(run).read("metrics") or [{}])[-1]
-    state = "running" if live.pop("running") else "finished" if facts.get("finished") else "stopped"
+    run = run.expanduser()
+    facts = read_facts(run)
+    live = read_services(run)
+    last = (Logs(run).read("metrics") or [{}])[-1]
+    ended = "finished" if facts.get("finished") else "stopped"
+    state = "running" if live.pop("running") else ended
     report = {
         "state": state,
         "step": last.get("step", 0),

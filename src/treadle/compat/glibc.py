@@ -21,12 +21,15 @@ class _Resolver(ctypes.Structure):
 @contextlib.contextmanager
 def without_name_servers(host: str) -> Iterator[None]:
     """For this thread. It does nothing for an address beyond this machine, or with another C library."""
-    if (libc := glibc()) is None or not (host.startswith("127.") or host == "::1"):
+    libc = glibc()
+    if libc is None or not (host.startswith("127.") or host == "::1"):
         yield
         return
     libc["__res_init"]()
-    (state := libc["__res_state"]).restype = ctypes.POINTER(_Resolver)
-    resolver, stderr = state().contents, os.dup(2)
+    state = libc["__res_state"]
+    state.restype = ctypes.POINTER(_Resolver)
+    resolver = state().contents
+    stderr = os.dup(2)
     attempts, resolver.retry = resolver.retry, 0
     try:
         with open(os.devnull, "w") as nowhere:  # noqa: PTH123

@@ -34,7 +34,8 @@ def tensor_plan(model: Any) -> dict[str, str]:
 
 
 def expert_plan(model: Any) -> dict[str, str]:
-    return dict(plan) if "ep_dispatch_experts" in (plan := model._ep_plan or {}).values() else {}
+    plan = model._ep_plan or {}
+    return dict(plan) if "ep_dispatch_experts" in plan.values() else {}
 
 
 def parallelize(model: Any, tensor: DeviceMesh, expert: DeviceMesh | None) -> list[nn.Module]:

@@ -63,8 +63,9 @@ class DataConfig(Section):
 
     @property
     def eval_sources(self) -> dict[str, tuple[str, ...]]:
-        sets = self.eval if isinstance(self.eval, dict) else {"eval": self.eval} if self.eval else {}
-        return {name: _many(sources) for name, sources in sets.items()}
+        if isinstance(self.eval, dict):
+            return {name: _many(sources) for name, sources in self.eval.items()}
+        return {"eval": _many(self.eval)} if self.eval else {}
 
     @property
     def eval_sets(self) -> list[str]:

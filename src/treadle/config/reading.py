@@ -77,7 +77,8 @@ def _overridden(values: Any, origins: Origins, overrides: Sequence[str]) -> tupl
     changed = set()
     for override in overrides:
         key, value = _parse_override(override)
-        if value and (rival := {"steps": "epochs", "epochs": "steps"}.get(".".join(key))) and (rival,) not in changed:
+        rival = {"steps": "epochs", "epochs": "steps"}.get(".".join(key))
+        if value and rival and (rival,) not in changed:
             values = {name: it for name, it in values.items() if name != rival}  # It replaces the file's length.
         changed.add(key)
         values = _with(values, key, value)

@@ -32,7 +32,8 @@ def read_file(path: Path, data: DataConfig, sheet: str | None = None) -> Iterato
         yield from _read_arrow(path, start)
     else:
         with open_text(path, data.encoding, ", or set data.encoding") as file:
-            kinds, opening = {suffix.lower() for suffix in path.suffixes}, file.read(4096).lstrip()[:1]
+            kinds = {suffix.lower() for suffix in path.suffixes}
+            opening = file.read(4096).lstrip()[:1]
             file.seek(0)
             if kinds & {".json", ".jsonl", ".ndjson"} or opening == "{" or (opening == "[" and ".csv" not in kinds):
                 yield from read_objects(file, str(path))

@@ -47,10 +47,12 @@ def response_of(row: Row, columns: Columns) -> str:
     if _named(row, columns.response, "response"):
         response = _value(row, columns.response)
     else:
-        worked = (text for name in ANSWER if "####" in (text := str(column(row, name))) or "\\boxed" in text)
+        answers = (str(column(row, name)) for name in ANSWER)
+        worked = (text for text in answers if "####" in text or "\\boxed" in text)
         found = (_conversation(row, columns)[1], _value(row, _first(row, RESPONSE)), *worked)
         response = next((text for text in found if text is not None), None)
-    if response is None or not (text := as_messages(response)[-1]["content"]).strip():
+    text = "" if response is None else as_messages(response)[-1]["content"]
+    if not text.strip():
         raise InputError(
             "algorithm.on_policy is below 1, so some steps train on the data's own responses, but this row has none. "
             f"End its messages with one, call a column {', '.join(RESPONSE[:3])}, or set data.columns.response."
@@ -82,7 +84,8 @@ def template_arguments(row: Row) -> tuple[list[Any], dict[str, Any]]:
 
 def _conversation(row: Row, columns: Columns) -> tuple[list[Message], str | None]:
     """The messages before the reply, and the reply, which is the worked answer and must not leak into the prompt."""
-    if (prompt := _value(row, name := prompt_column(row, columns))) is None:
+    name = prompt_column(row, columns)
+    if (prompt := _value(row, name)) is None:
         if empty := columns.prompt or _first(dict.fromkeys(row, "?"), PROMPT):
             raise InputError(f"this row's prompt is empty: it has nothing in `{empty}`.")
         raise InputError(
@@ -132,7 +135,8 @@ def _gold(answer: Any) -> Any:
         return json.dumps(answer)
     if not isinstance(answer, str):
         return answer
-    if final := re.search(r"(?:(?<!#)####(?!#)|\nA:(?= *-?\d))([^\n#]+)$", answer := untagged(answer).strip()):
+    answer = untagged(answer).strip()
+    if final := re.search(r"(?:(?<!#)####(?!#)|\nA:(?= *-?\d))([^\n#]+)$", answer):
         answer = final[1].strip()
         answer = answer.replace(",", "") if re.fullmatch(r"-?\d{1,3}(,\d{3})+(\.\d+)?", answer) else answer
     return (last_box(answer) or answer).strip() or None

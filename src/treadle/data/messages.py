@@ -28,9 +28,11 @@ def as_text(content: Any) -> str:
         content = "".join(column(part, "text") for part in content)
     if not isinstance(content, str | int | float):
         kinds = " ".join(str(column(part, "type")) for part in content) if isinstance(content, list) else ""
-        what = f"`{found[0]}` content" if (found := _MEDIA_PART.search(kinds)) else json.dumps(content)[:60]
+        found = _MEDIA_PART.search(kinds)
+        what = f"`{found[0]}` content" if found else json.dumps(content)[:60]
         raise InputError(f"this row's prompt holds {what}, but Treadle trains on text alone.")
-    if found := _MEDIA_TAG.search(text := str(content)):
+    text = str(content)
+    if found := _MEDIA_TAG.search(text):
         kind = found[1].replace("img", "image")
         raise InputError(
             f"this row's prompt holds `{kind}` content, in <{found[1]}>, but Treadle trains on text alone."
@@ -46,7 +48,8 @@ def _messages(given: Any, number: int) -> list[Message]:
     if role is None and (asked := column(given, "human") or column(given, "user")) is not None:
         said = {"user": asked, "assistant": column(given, "assistant")}
         return [{"role": role, "content": as_text(text)} for role, text in said.items() if text is not None]
-    role = _ALIASES.get(role := str(role).strip().lower(), role)
+    role = str(role).strip().lower()
+    role = _ALIASES.get(role, role)
     content = column(given, "content")
     content = column(given, "value") if content is None else content
     if role == "tool_call":

@@ -26,7 +26,8 @@ def read_objects(file: IO[str], name: str) -> Iterator[tuple[int, Row]]:
 
 
 def _objects(file: IO[str], name: str) -> Iterator[tuple[int, Row]]:
-    text, at, line, in_array, rows, ended = "", 0, 1, False, 0, False
+    text, at, line, rows = "", 0, 1, 0
+    in_array = ended = False
     while True:
         start = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
         line, at = line + text.count("\n", at, start), start

@@ -42,7 +42,8 @@ class Source:
         place, _, inner = self.place.rpartition(":")
         if _exists(self.place) or not _exists(place):
             place, inner = self.place, ""
-        if (path := Path(place).expanduser()).is_dir():
+        path = Path(place).expanduser()
+        if path.is_dir():
             return [(str(file), read_file(file, data)) for file in _in_folder(path, splits, inner)]
         if _exists(place):
             return [(place, read_file(path, data, inner or None))]

@@ -54,7 +54,8 @@ def summary(rows: Rows, data: DataConfig) -> Iterator[str]:
         row = dict(prompt.row)
         counts["prompt"][f"`{layouts.prompt_column(row, data.columns)}`"] += 1
         name = layouts.answer_column(row, data.columns)
-        counts["answer"]["nowhere" if prompt.answer is None else f"`{name}`" if name else "the last message"] += 1
+        origin = f"`{name}`" if name else "the last message"
+        counts["answer"]["nowhere" if prompt.answer is None else origin] += 1
         counts["columns"].update(row.keys())
         shown += [prompt] if len(shown) < _SHOWN_ROWS else []
     for prompt in shown:
@@ -73,7 +74,8 @@ def summary(rows: Rows, data: DataConfig) -> Iterator[str]:
 
 def _bare(rows: Rows) -> Iterator[Prompt]:
     for index in map(int, rows.chosen):
-        with _blaming(prompt := Prompt((), [], None, {}, *rows.place(index))):
+        prompt = Prompt((), [], None, {}, *rows.place(index))
+        with _blaming(prompt):
             row = rows.read(index)
         yield replace(prompt, row=row)
 

@@ -123,7 +123,8 @@ def _rows(records: Iterable[Record], name: str, data: DataConfig, commas: bool) 
     records = iter(records)
     if not (top := list(itertools.islice(records, _TOP))):
         return
-    line, cells = top[at := _header(top, data)[1]]
+    _, at = _header(top, data)
+    line, cells = top[at]
     header = ["" if cell is None else str(cell).strip() for cell in cells]
     kinds = [normal(title) for title in header]
     if twice := next((kind for kind in kinds if kind and kinds.count(kind) > 1), None):

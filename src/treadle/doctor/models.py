@@ -59,7 +59,8 @@ def tiny_run(folder: Path, name: str) -> dict[str, Any]:
     """The config of a run that learns to say even numbers."""
     rng = random.Random(0)
     rows = [{"question": " ".join(map(str, random_ids(rng, 5)))} for _ in range(8)]
-    (data := folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    data = folder / "train.jsonl"
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return {
         "model": tiny_model(folder, "qwen3"),
         "output_dir": str(folder / name),

@@ -43,7 +43,8 @@ def machine(folder: Path) -> str:
 
 
 def gpu() -> torch.device:
-    if (device := pick_device()).type != "cuda":
+    device = pick_device()
+    if device.type != "cuda":
         raise Skipped("there is no GPU")
     return device
 
@@ -71,7 +72,9 @@ def cpu_matmul(folder: Path) -> str:
 
 def decoding(family: str, precision: str, folder: Path) -> str:
     """Groups with shared prompts, of which samples leave one by one. Then again, as after an update."""
-    dtype, model, rng = _dtype(precision), tiny_model(folder, family), random.Random(0)
+    dtype = _dtype(precision)
+    model = tiny_model(folder, family)
+    rng = random.Random(0)
     prompts = [random_ids(rng, 9)] * 2 + [random_ids(rng, 1)] + [random_ids(rng, 70)] * 2
     requests = [Request(str(n), prompt, n, 1 + n, TEMPERATURE) for n, prompt in enumerate(prompts)]
 
@@ -116,10 +119,9 @@ def gradients(family: str, precision: str, folder: Path, settings: tuple[str, ..
     if not torch.equal(first, second):
         raise Failed("the same batch gave another gradient the second time")
     # In bf16, rounding alone can send a token to another expert.
-    limit = 1e-3 if precision == "fp32" else 0.3 if "num_experts_per_tok" in vars(stock.config) else 0.1
-    return within(
-        "the relative error against transformers", ((first - expected).norm() / expected.norm()).item(), limit
-    )
+    bf16_limit = 0.3 if "num_experts_per_tok" in vars(stock.config) else 0.1
+    error = ((first - expected).norm() / expected.norm()).item()
+    return within("the relative error against transformers", error, 1e-3 if precision == "fp32" else bf16_limit)
 
 
 def compiled(folder: Path) -> str:
@@ -129,7 +131,8 @@ def compiled(folder: Path) -> str:
 
 def offload(folder: Path) -> str:
     tensors = [torch.randn(size, device=gpu()) for size in (3, 5 << 20, 1001)]
-    expected, away = [tensor.cpu() for tensor in tensors], Offload(keep=True)
+    expected = [tensor.cpu() for tensor in tensors]
+    away = Offload(keep=True)
     before = allocated_memory()
     away.release(tensors)
     freed = before - allocated_memory()
@@ -142,7 +145,8 @@ def offload(folder: Path) -> str:
 
 
 def whole_run(folder: Path) -> str:
-    if (device := pick_device()).type == "cpu" and use_triton(device, torch.float32):
+    device = pick_device()
+    if device.type == "cpu" and use_triton(device, torch.float32):
         raise Skipped("Triton's interpreter would take too long")
     unbroken = train(tiny_run(folder, "unbroken"), ["steps=16", "checkpoint.keep=0"])
     train(tiny_run(folder, "resumed"), ["steps=13", "train.offload=true"])

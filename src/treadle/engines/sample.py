@@ -24,7 +24,8 @@ class Sample:
     def __post_init__(self) -> None:
         if begun := self.request.begun:
             self.ids, self.logprobs, self.versions = list(begun.ids), list(begun.logprobs), list(begun.versions)
-            self.experts, self.alternatives = [] if begun.experts is None else [begun.experts], list(begun.alternatives)
+            self.experts = [] if begun.experts is None else [begun.experts]
+            self.alternatives = list(begun.alternatives)
 
     @property
     def tokens(self) -> Ids:

@@ -79,10 +79,8 @@ class Routes:
         session = self._admit(request)  # Again, since its episode may have ended meanwhile.
         if session is None and sum(owner is None for owner in self._open.values()) >= self._max_requests:
             raise HTTPException(429, "Too many requests are open. Try again soon.", {"Retry-After": "1"})
-        choices, builder = (
-            self._completions.plan(body, session),
-            responses.ResponseBuilder(body, self._model, self._completions.codec),
-        )
+        choices = self._completions.plan(body, session)
+        builder = responses.ResponseBuilder(body, self._model, self._completions.codec)
         news: asyncio.Queue[Progress | None] = asyncio.Queue()
         task = asyncio.create_task(self._completions.run(choices, session, news.put_nowait, body.stream))
         watcher = asyncio.create_task(_cancel_on_disconnect(request, task))
@@ -96,9 +94,9 @@ class Routes:
         task.add_done_callback(ended)
         received = await _drain(news, first_only=body.stream)  # So that an early error still has its status.
         if not received:
-            raise (
-                HTTPException(499, "The request was abandoned.") if task.cancelled() else task.exception() or RunError()
-            )
+            if task.cancelled():
+                raise HTTPException(499, "The request was abandoned.")
+            raise task.exception() or RunError()
         self._statuses[200] += 1
         if body.stream:
             return StreamingResponse(_events(received, news, task, builder, body), media_type="text/event-stream")
@@ -241,7 +239,8 @@ class Gateway:
     @contextlib.contextmanager
     def episode(self, session: Session) -> Iterator[str]:
         """On the event loop. Gives a key that writes into this session, until the block ends."""
-        self._routes.sessions[key := EPISODE_KEY + secrets.token_urlsafe(24)] = session
+        key = EPISODE_KEY + secrets.token_urlsafe(24)
+        self._routes.sessions[key] = session
         try:
             yield key
         finally:

@@ -102,7 +102,8 @@ class Completions:
     async def _sample(
         self, index: int, choice: Choice, request: Request, report: Callable[[Progress], None], stream: bool
     ) -> Progress:
-        turn, piece = None, FIRST_PIECE if stream else request.max_tokens
+        turn = None
+        piece = FIRST_PIECE if stream else request.max_tokens
         while True:
             limit = min((len(turn.ids) if turn else 0) + piece, request.max_tokens)
             turn = await self.engine.generate(replace(request, max_tokens=limit, begun=turn))
@@ -113,16 +114,16 @@ class Completions:
             piece = min(piece + 1, LARGEST_PIECE)
 
     def _reading(self, body: ChatBody, stop: tuple[str, ...]) -> tuple[ReplyParser, str]:
-        if not body.tools or (wanted := body.tool_choice) == "none":
+        wanted = body.tool_choice
+        if not body.tools or wanted == "none":
             return ReplyParser(stop=stop), ""
         if self.tool_format is None:
             raise InputError("It is not known how this model writes tool calls. Set gateway.tool_format.")
         any_tool, named = OPENINGS[self.tool_format]
-        opening = (
-            {"auto": "", "required": any_tool}[wanted]
-            if isinstance(wanted, str)
-            else named.replace("NAME", wanted.function.name)
-        )
+        if isinstance(wanted, str):
+            opening = {"auto": "", "required": any_tool}[wanted]
+        else:
+            opening = named.replace("NAME", wanted.function.name)
         return ReplyParser(False, stop, body.tools, self.tool_format), opening
 
     def _of_ids(self, ids: list[int]) -> TokenizedText:

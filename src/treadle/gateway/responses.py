@@ -33,7 +33,8 @@ class ResponseBuilder:
         self._codec = codec
         self._chat = isinstance(body, ChatBody)
         self._sent: dict[int, Progress] = {}
-        kind = "text_completion" if not self._chat else "chat.completion.chunk" if body.stream else "chat.completion"
+        chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        kind = chat_kind if self._chat else "text_completion"
         name = f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._head = {"id": name, "object": kind, "created": int(time.time()), "model": model}
 
@@ -50,7 +51,8 @@ class ResponseBuilder:
         yield self.response([progress])
 
     def _choice(self, now: Progress, before: Progress) -> Json:
-        reason = "tool_calls" if now.reply.calls else "length" if now.turn.finish_reason == "length" else "stop"
+        ending = "length" if now.turn.finish_reason == "length" else "stop"
+        reason = "tool_calls" if now.reply.calls else ending
         choice: Json = {"index": now.index, "finish_reason": reason if now.done else None, "logprobs": None}
         if self._body.alternatives is not None:
             choice["logprobs"] = self._logprobs(now.turn, len(before.turn.ids))

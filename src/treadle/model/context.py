@@ -27,7 +27,9 @@ class ContextParallel:
 
     def padded(self, packed: PackedBatch) -> PackedBatch:
         """With one more branch, which predicts nothing."""
-        if not (extra := -(count := len(packed.tokens)) % (self.size * self.multiple)):
+        count = len(packed.tokens)
+        extra = -count % (self.size * self.multiple)
+        if not extra:
             return packed
         grown: dict[str, Any] = {
             name: _repeat_first(getattr(packed, name), extra) for name in ("tokens", "positions", "experts")
@@ -53,15 +55,15 @@ class ContextParallel:
             return values
         pairs = upload(self.pairs(packed), values.device)
         ours = values.new_zeros(len(packed.sources), *values.shape[1:]).index_copy(0, pairs, values)
-        dist.all_reduce(all := ours.detach().clone(), group=self.group)
-        return all + (ours - ours.detach())
+        total = ours.detach().clone()
+        dist.all_reduce(total, group=self.group)
+        return total + (ours - ours.detach())
 
     def gather(self, values: Tensor) -> Tensor:
         """A value for each of this rank's tokens gives one for each of all T."""
         if self.size > 1:
-            dist.all_gather(
-                parts := [torch.empty_like(values) for _ in range(self.size)], values.contiguous(), self.group
-            )
+            parts = [torch.empty_like(values) for _ in range(self.size)]
+            dist.all_gather(parts, values.contiguous(), self.group)
             return torch.cat(parts)
         return values
 
@@ -85,11 +87,10 @@ class _UlyssesPlan:
         if layer.sinks is not None:
             layer = replace(layer, sinks=layer.sinks.chunk(size)[self.context.rank])
         # [T/C, H, D] to [C, T/C, H/C, D], which the trade makes [T, H/C, D].
-        traded = (
+        query, key, value = (
             _AllToAll.apply(it.unflatten(1, (size, -1)).transpose(0, 1), group).flatten(0, 1)
             for it in (query, key, value)
         )
-        query, key, value = traded
         output = self.plan.attend(query, key, value, layer).unflatten(0, (size, -1))
         return _AllToAll.apply(output, group).transpose(0, 1).flatten(1, 2)
 
@@ -100,8 +101,9 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parts: Tensor, group: Any) -> Tensor:
         ctx.group, parts = group, parts.contiguous()
-        dist.all_to_all_single(traded := torch.empty_like(parts), parts, group=group)
-        return traded
+        received = torch.empty_like(parts)
+        dist.all_to_all_single(received, parts, group=group)
+        return received
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

@@ -111,7 +111,8 @@ def _mlp(module: Any, hidden: Tensor) -> Tensor:
 def _attention(
     module: Any, layer: Layer, hidden_states: Tensor, position_embeddings: Sequence[Tensor], plan: Plan, **_: Any
 ) -> tuple[Tensor, None]:
-    (cos, sin), shape = position_embeddings, (hidden_states.shape[1], -1, module.head_dim)
+    cos, sin = position_embeddings
+    shape = hidden_states.shape[1], -1, module.head_dim
     query, key, value = (linear(hidden_states).view(shape) for linear in (module.q_proj, module.k_proj, module.v_proj))
     normed = hasattr(module, "q_norm")
     query = layers.rotary(query, cos[0], sin[0], _norm(module.q_norm) if normed else None)
@@ -123,7 +124,8 @@ def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     routes = Routes.of(top_k_index, len(module.down_proj))
 
     def project(x: Tensor, name: str) -> Tensor:
-        weight, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
+        weight = getattr(module, name)
+        bias = getattr(module, f"{name}_bias") if module.has_bias else None
         return grouped_matmul(x, weight if module.is_transposed else weight.mT, bias, routes)
 
     by_pair = project(apply_gate(module, project(hidden_states, "gate_up_proj")), "down_proj")

@@ -75,17 +75,17 @@ class Head:
     @torch.no_grad()
     def top_k(self, hidden: Tensor, count: int) -> Tensor:
         """[P, count] ids."""
-        best, ids = hidden.new_zeros(len(hidden), 0, dtype=torch.float32), hidden.new_zeros(len(hidden), 0).long()
+        best = hidden.new_zeros(len(hidden), 0, dtype=torch.float32)
+        ids = hidden.new_zeros(len(hidden), 0).long()
         for part in self.slices(hidden):
             logits, found = self.logits(hidden, part).topk(min(count, part.stop - part.start), sorted=False)
-            best, kept = (both := torch.cat([best, logits], dim=1)).topk(min(count, both.shape[1]))
+            both = torch.cat([best, logits], dim=1)
+            best, kept = both.topk(min(count, both.shape[1]))
             ids = torch.cat([ids, found + part.start], dim=1).gather(1, kept)
         if self.vocabulary:
             missing = (0, count - ids.shape[1])
-            best, ids = (
-                self.side_by_side(F.pad(best, missing, value=-torch.inf)),
-                self.side_by_side(F.pad(ids, missing)),
-            )
+            best = self.side_by_side(F.pad(best, missing, value=-torch.inf))
+            ids = self.side_by_side(F.pad(ids, missing))
             return ids.gather(1, best.topk(count).indices)
         return ids
 
@@ -140,7 +140,8 @@ class TeacherDistribution:
         if missing := student.shape[1] - teacher.shape[1]:
             teacher = F.pad(teacher, (0, missing), value=ABSENT)
         with torch.enable_grad():
-            sums = self._terms(teacher, student := student.detach().requires_grad_()).sum(1)
+            student = student.detach().requires_grad_()
+            sums = self._terms(teacher, student).sum(1)
             return sums.detach(), torch.autograd.grad(sums.sum(), student)[0]
 
 
@@ -171,7 +172,8 @@ class _Score(torch.autograd.Function):
             chosen += inside
         normaliser, mean = _combined(torch.cat(normalisers, dim=1), torch.cat(means, dim=1))
         normaliser, mean = _combined(head.side_by_side(normaliser), head.side_by_side(mean))
-        chosen, entropy = head.summed(chosen), (normaliser - mean)[:, 0]
+        chosen = head.summed(chosen)
+        entropy = (normaliser - mean)[:, 0]
         divergence, pull = torch.zeros_like(entropy), torch.zeros_like(entropy)
         if teacher:
             for part in head.slices(hidden):
@@ -199,7 +201,8 @@ class _Score(torch.autograd.Function):
             if weight is None:
                 for_hidden[:, part] = for_logits
                 continue
-            for_logits, part = for_logits.to(weight.dtype), head.rows(part)
+            for_logits = for_logits.to(weight.dtype)
+            part = head.rows(part)
             for_hidden += product(for_logits, weight[part].T)
             if for_weight is not None:
                 for_weight[part].add_(product(for_logits.T, hidden.T))
@@ -214,8 +217,10 @@ def _moments(head: Head, hidden: Tensor, ids: Tensor, part: slice) -> tuple[Tens
         from treadle.accelerator.kernels.head import moments
 
         return moments(*_for_kernel(head, hidden, ids, part))[:, :, None].unbind()
-    logits, (inside, column) = head.logits(hidden, part), _within(ids, part)
-    chosen, peak = torch.where(inside, logits.gather(1, column), 0), logits.amax(1, keepdim=True)
+    logits = head.logits(hidden, part)
+    inside, column = _within(ids, part)
+    chosen = torch.where(inside, logits.gather(1, column), 0)
+    peak = logits.amax(1, keepdim=True)
     masses = logits.sub_(peak).exp()
     total = masses.sum(1, keepdim=True)
     return peak + total.log(), peak + masses.mul_(logits).sum(1, keepdim=True) / total, chosen
@@ -246,7 +251,8 @@ def _for_kernel(head: Head, hidden: Tensor, ids: Tensor, part: slice) -> tuple[T
 def _kernels_work(device: torch.device, dtype: torch.dtype, biased: bool, softcap: float | None) -> bool:
     like = torch.empty(0, device=device, dtype=dtype)
     inputs = noise(6, 16, like=like), noise(1280, 16, like=like), noise(1280, like=like) if biased else None
-    targets, learning = 255 * torch.arange(6, device=device)[:, None], [it for it in inputs if it is not None]
+    targets = 255 * torch.arange(6, device=device)[:, None]
+    learning = [it for it in inputs if it is not None]
 
     def both_ways(fused: bool) -> Results:
         head = Head(inputs[1], inputs[2], 0.5, softcap, 0.8, fused=fused)
@@ -261,8 +267,10 @@ def _kernels_work(device: torch.device, dtype: torch.dtype, biased: bool, softca
 
 def _for_logits(logits: Tensor, part: slice, teacher: Any, saved: list[Tensor], grads: tuple[Any, ...]) -> Tensor:
     """Through a log-softmax: each id's own derivative, less its probability times the sum of them all."""
-    (ids, normaliser, entropy, pull), (by_logprobs, by_entropy, by_divergence) = saved, grads
-    logprobs, total, own = logits.sub_(normaliser), torch.zeros_like(normaliser), None
+    ids, normaliser, entropy, pull = saved
+    by_logprobs, by_entropy, by_divergence = grads
+    logprobs = logits.sub_(normaliser)
+    total, own = torch.zeros_like(normaliser), None
     if by_logprobs is not None:
         total = total + by_logprobs.sum(1, keepdim=True)
     if by_entropy is not None:

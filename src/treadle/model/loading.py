@@ -56,7 +56,8 @@ def describe(source: ModelSource) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as name:
         if model.is_remote_code():
             custom_object_save(model, name, config=model.config)
-        model.config.save_pretrained(folder := Path(name))
+        folder = Path(name)
+        model.config.save_pretrained(folder)
         source.tokenizer.save_pretrained(folder)
         with contextlib.suppress(OSError):  # Not every model has generation defaults.
             # Not `save_pretrained`, which refuses some that load.

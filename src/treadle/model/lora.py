@@ -55,9 +55,11 @@ def adapt(model: Any, config: LoraConfig, seed: int) -> None:
 
 def initial_factors(model: Any, config: LoraConfig, seed: int) -> dict[str, Tensor]:
     """Drawn as peft draws them, but the same for every precision, layout and back end."""
-    generator, factors = torch.Generator().manual_seed(seed % 2**63), {}
+    generator = torch.Generator().manual_seed(seed % 2**63)
+    factors = {}
     for name in targets(model, config):
-        layer, (down, up) = model.get_submodule(name), factor_names(f"{name}.weight")
+        layer = model.get_submodule(name)
+        down, up = factor_names(f"{name}.weight")
         outputs, inputs = layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1]
         factors[down] = nn.init.kaiming_uniform_(torch.empty(config.rank, inputs), a=5**0.5, generator=generator)
         factors[up] = torch.zeros(outputs, config.rank)

@@ -37,12 +37,14 @@ class Part:
     def within(self, box: Tensor, start: Sequence[int], whole: Sequence[int]) -> Box | None:
         """Given the box of a parameter of shape `whole` that begins at `start`: its share of this part, if any."""
         shape, _, offset = self.geometry
-        axes, origin = _axes(self.geometry, whole), np.unravel_index(offset, whole)
+        axes = _axes(self.geometry, whole)
+        origin = np.unravel_index(offset, whole)
         assert axes is not None
         sizes, offsets, strides, at = list(shape), [0] * len(shape), [1] * len(shape), 0
         for axis, (low, length) in enumerate(zip(start, box.shape, strict=True)):
             dim, step = axes.get(axis, (None, 1))
-            count, lead = 1 if dim is None else shape[dim], int(origin[axis]) - low
+            count = 1 if dim is None else shape[dim]
+            lead = int(origin[axis]) - low
             first, end = (min(max(-((lead - edge) // step), 0), count) for edge in (0, length))
             if first == end:
                 return None
@@ -72,7 +74,8 @@ def checkpoint_parts(model: Any) -> dict[str, list[Part]]:
     geometries: dict[tuple[str, torch.Size], list[Geometry]] = {}  # Worked out for one layer, and used for all.
     parts = {}
     for name, shape in shapes.items():
-        converted = _convert(model, name, whole := torch.empty(shape, device="meta"))
+        whole = torch.empty(shape, device="meta")
+        converted = _convert(model, name, whole)
         if [id(tensor) for tensor in converted.values()] == [id(whole)]:
             found = [_whole(shape)]
         else:
@@ -115,8 +118,10 @@ def _geometries(model: Any, name: str, shape: torch.Size) -> list[Geometry]:
 
 def _axes(geometry: Geometry, whole: Sequence[int]) -> dict[int, tuple[int, int]] | None:
     """For each axis of the parameter that a part runs along: the part's own, and its step. None if it is no box."""
-    (shape, strides, offset), axes = geometry, {}
-    units, origin = _whole(torch.Size(whole))[1], np.unravel_index(offset, whole)
+    shape, strides, offset = geometry
+    axes = {}
+    units = _whole(torch.Size(whole))[1]
+    origin = np.unravel_index(offset, whole)
     for dim in (dim for dim, size in enumerate(shape) if size > 1):
         axis = next((axis for axis, unit in enumerate(units) if unit <= strides[dim] and whole[axis] > 1), None)
         if axis is None or axis in axes or strides[dim] % units[axis]:

@@ -125,18 +125,20 @@ def _observed_obstacle(test: _Test, capabilities: Capabilities, plan: _WatchedPl
     def pack(by_row: Tensor) -> Tensor:
         return torch.cat([by_row[0, :PREFIX], by_row[:, PREFIX:].flatten(0, 1)])
 
-    tokens, positions = pack(test.rows), pack(torch.arange(LENGTH, device=test.rows.device).expand(ROWS, -1))
+    tokens = pack(test.rows)
+    positions = pack(torch.arange(LENGTH, device=test.rows.device).expand(ROWS, -1))
     test.model.set_attn_implementation(attention.NAME)
     if fault := test.fault(capabilities, lambda policy: policy.packed(tokens, positions, plan), pack(test.stock)):
         return f"a pack of samples {fault}"
     if not plan.seen:
         return "it never calls the attention function"
     # A few tokens cannot show a long window, so see that it arrives.
-    config, types = test.model.config.get_text_config(decoder=True), _layer_types(test.model)
+    config = test.model.config.get_text_config(decoder=True)
+    types = _layer_types(test.model)
     windowed = "sliding_attention" in types if types else getattr(config, "sliding_window", None)
-    return (
-        "its sliding window is only in its mask" if windowed and not any(it.layer.window for it in plan.seen) else None
-    )
+    if windowed and not any(it.layer.window for it in plan.seen):
+        return "its sliding window is only in its mask"
+    return None
 
 
 def _decode(policy: Policy, rows: Tensor) -> Tensor:

@@ -54,7 +54,8 @@ class Routing:
 
     @classmethod
     def of(cls, model: nn.Module) -> "Routing":
-        return cls(dict(enumerate(found := routers(model))), found[0].top_k)
+        found = routers(model)
+        return cls(dict(enumerate(found)), found[0].top_k)
 
     @contextlib.contextmanager
     def watching(self, given: Tensor | None = None) -> Iterator[Choices]:
@@ -68,13 +69,12 @@ class Routing:
     def _route(self, layer: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.choices is None:
             return forward(*args, **kwargs)
-        experts = getattr(router := self._routers[layer], "num_experts", None) or len(next(router.parameters()))
+        router = self._routers[layer]
+        experts = getattr(router, "num_experts", None) or len(next(router.parameters()))
         with _Choosing(self.choices, layer, (experts, self._top_k)):
             output = forward(*args, **kwargs)
         if layer not in self.choices.made:
-            raise InputError(
-                f"algorithm.router_replay cannot follow how {type(self._routers[layer]).__name__} chooses."
-            )
+            raise InputError(f"algorithm.router_replay cannot follow how {type(router).__name__} chooses.")
         return output
 
 

@@ -52,9 +52,8 @@ def find_model(name: str, trust_remote_code: bool = False, needs_tokenizer: bool
     elif name.startswith((".", "/", "~")) or name.count("/") > 1 or path.exists():
         raise InputError(f"model: there is no folder {name}.")
     config = _load(AutoConfig, name, trust_remote_code)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in getattr(
-        config, "auto_map", ()
-    ):
+    built_in = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    if not built_in and "AutoModelForCausalLM" not in getattr(config, "auto_map", ()):
         raise InputError(f"model: {name} is a {config.model_type} model, not a causal language model.")
     text = config.get_text_config(decoder=True)
     try:

@@ -32,7 +32,8 @@ class RewardFunction:
     def __init__(self, name: str | Callable[..., Any], options: RewardOptions) -> None:
         function = _find(name) if isinstance(name, str) else name
         if inspect.isclass(function):
-            function, options = _built(function, options.args), RewardOptions({}, options.key, options.completions)
+            function = _built(function, options.args)
+            options = RewardOptions({}, options.key, options.completions)
         self._key = options.key
         self._style = style_of(function, options)
         self._runner = asyncio.Runner()  # One loop for all calls, so that a function can keep a client open.
@@ -73,11 +74,13 @@ def _is_finite(value: Any) -> bool:
 def _find(name: str) -> Callable[..., Any]:
     if name.startswith(("http://", "https://")):
         return HttpReward(name)
-    place, _, attribute = (reference := BUILT_IN.get(name, name)).rpartition(":")
+    reference = BUILT_IN.get(name, name)
+    place, _, attribute = reference.rpartition(":")
     if not place:
         raise InputError(f"there is no such built-in. {suggest(name, BUILT_IN)} Name your own as file.py:function.")
     swift.stand_in()
-    if not callable(function := find(reference, swift.registered)):
+    function = find(reference, swift.registered)
+    if not callable(function):
         raise InputError(f"`{attribute}` in {place} is not a function.")
     return function
 
@@ -85,7 +88,8 @@ def _find(name: str) -> Callable[..., Any]:
 def _built(kind: Any, args: Mapping[str, Any]) -> Callable[..., Any]:
     """ms-swift gives a plug-in's constructor all its settings as one `args`."""
     takes_args = "args" in inspect.signature(kind).parameters
-    if not callable(function := kind(args=SimpleNamespace(**args)) if takes_args else kind(**args)):
+    function = kind(args=SimpleNamespace(**args)) if takes_args else kind(**args)
+    if not callable(function):
         raise InputError(f"`{kind.__name__}` is not a function, or a class with `__call__`.")
     return function
 
@@ -98,7 +102,8 @@ class HttpReward:
     def __init__(self, url: str) -> None:
         if not re.fullmatch(r"https?://[^\s/@?#]+([/?]\S*)?", url):
             raise InputError(f"a URL should be like http://host:8000/score. A key goes in {KEY}.")
-        if not re.fullmatch(r"[!-~]*", key := os.environ.get(KEY, "").strip()):
+        key = os.environ.get(KEY, "").strip()
+        if not re.fullmatch(r"[!-~]*", key):
             raise InputError(f"{KEY} has a space, or a character that is not ASCII.")
         self._url = url
         self._headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {key}"} if key else {})}

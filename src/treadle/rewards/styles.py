@@ -67,7 +67,8 @@ class KeywordStyle:
         takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters)
         self._positional = [p for p in named if p.kind == p.POSITIONAL_ONLY]
         names = frozenset(p.name for p in named)
-        if not takes_all and (unknown := set(options.args) - names):
+        unknown = set(options.args) - names
+        if unknown and not takes_all:
             raise InputError(f"its args name `{min(unknown)}`, which is no parameter. {suggest(min(unknown), names)}")
         required = frozenset(p.name for p in named if p.default is p.empty)
         self.signature = Signature(required - set(self._args), None if takes_all else names - set(self._args))
@@ -109,13 +110,13 @@ class BatchStyle(KeywordStyle):
         return self._invoke(select(offered, self._own))
 
     def _sample(self, values: Values, draw: int, number: int) -> dict[str, Any]:
-        columns, reply = columns_of(values["row"]), {"role": "assistant", "content": values["completion"]}
+        columns = columns_of(values["row"])
+        reply = {"role": "assistant", "content": values["completion"]}
         listed = any(
             isinstance(columns.get(key), list) for key in ("prompt", "messages", "conversations", "conversation")
         )
-        chat = (
-            listed and not self._swift if self._options.completions == "auto" else self._options.completions != "text"
-        )
+        mode = self._options.completions
+        chat = (listed and not self._swift) if mode == "auto" else mode != "text"
         asked = values["messages"][-1]["content"] if values["messages"] else ""
         return {
             **values,

@@ -58,7 +58,8 @@ class Logs:
 
     def read(self, name: str) -> list[dict[str, Any]]:
         with self._lock:
-            text = path.read_bytes() if (path := self._path(name)).exists() else b""
+            path = self._path(name)
+            text = path.read_bytes() if path.exists() else b""
         return [json.loads(line) for line in text.split(b"\n")[:-1] if line.strip()]  # The last may be half written.
 
     def held_out(self) -> dict[int, float]:

@@ -41,7 +41,8 @@ def describe_eval(
     line = {"step": step, "set": name, "count": len(groups), **describe(groups)}
     if divergence is not None:
         line["divergence"] = divergence
-    if (samples := config.samples) > 1 and groups[0].episodes[0].scores:
+    samples = config.samples
+    if samples > 1 and groups[0].episodes[0].scores:
         first = "agent" if line.get("rewards/agent") is not None else next(iter(groups[0].episodes[0].scores))
         scores = [[episode.scores.get(first) for episode in group.episodes] for group in groups]
         passes = [sum(score is not None and score >= config.pass_score for score in group) for group in scores]

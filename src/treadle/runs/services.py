@@ -48,7 +48,8 @@ class ServiceRegistry:
             writer = {"host": socket.gethostname(), "pid": os.getpid(), "time": time.time()}
             text = json.dumps({**writer, "gateway": self.gateway, "services": list(map(asdict, self.services))})
             with contextlib.suppress(OSError):  # A full disk.
-                (draft := self._path.with_name(f".{NAME}.draft")).write_text(text)
+                draft = self._path.with_name(f".{NAME}.draft")
+                draft.write_text(text)
                 draft.replace(self._path)
 
 

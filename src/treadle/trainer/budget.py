@@ -22,7 +22,8 @@ class Budget(NamedTuple):
 
 def token_bytes(config: TrainConfig, shape: Any, itemsize: int) -> int:
     """What a backward pass remembers of one token, on one device."""
-    layer, layers = layer_bytes(shape, itemsize, bool(config.lora)), getattr(shape, "num_hidden_layers", 1)
+    layer = layer_bytes(shape, itemsize, bool(config.lora))
+    layers = getattr(shape, "num_hidden_layers", 1)
     recomputed = 2 * layer + layers * shape.hidden_size * 4
     # A pipeline's first stage has as many micro-batches under way as there are stages, so that saves nothing.
     return (recomputed if config.activation_checkpointing is True else layers * layer) // config.span
@@ -30,7 +31,9 @@ def token_bytes(config: TrainConfig, shape: Any, itemsize: int) -> int:
 
 def layer_bytes(shape: Any, itemsize: int, adapters: bool = False) -> int:
     """Of one token's activations in one layer."""
-    width, heads, mlp = shape.hidden_size, getattr(shape, "num_attention_heads", 1), _mlp_width(shape)
+    width = shape.hidden_size
+    heads = getattr(shape, "num_attention_heads", 1)
+    mlp = _mlp_width(shape)
     each = getattr(shape, "head_dim", None) or width // heads
     attention = each * (heads + (getattr(shape, "num_key_value_heads", None) or heads))
     # Norms keep their inputs in fp32 whatever the precision, and so does each of peft's adapters.
@@ -52,7 +55,8 @@ def agree_on_budget(
     """Where the plan has left `auto`, it follows from the model's shape and the device's size, as in every run."""
     held = list(parameters)
     occupied = sum(local(it).numel() * (STATE_BYTES if it.requires_grad else it.itemsize) for it in held)
-    device, each = held[0].device, token_bytes(config, shape, dtype.itemsize)
+    device = held[0].device
+    each = token_bytes(config, shape, dtype.itemsize)
     own = fitting(config, each, device, activation_memory(device, occupied, total_memory(device)))
     return own._replace(tokens=most(own.tokens))
 

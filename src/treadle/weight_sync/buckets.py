@@ -54,14 +54,16 @@ def cut(specs: Iterable[Spec], size: int, whole: bool = False) -> list[list[Piec
     buckets: list[list[Piece]] = [[]]
     used = 0
     for spec in specs:
-        if (row := _row_bytes(spec)) > size and not whole:
+        row = _row_bytes(spec)
+        if row > size and not whole:
             raise InputError(f"sync.bucket_mb is too small: one row of {spec.name} takes {row / 2**20:.2f} MB.")
         start, rows = 0, spec.shape[0] if spec.shape else 1
         while start < rows:
             if size - used < (row * rows if whole else row) and buckets[-1]:
                 buckets.append([])
                 used = 0
-            piece = Piece(spec, start, rows if whole else min(rows, start + max(size - used, 0) // max(row, 1)), used)
+            stop = rows if whole else min(rows, start + max(size - used, 0) // max(row, 1))
+            piece = Piece(spec, start, stop, used)
             buckets[-1].append(piece)
             start, used = piece.stop, -(-piece.end // ALIGNMENT) * ALIGNMENT
     return buckets

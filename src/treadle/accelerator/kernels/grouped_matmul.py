@@ -24,7 +24,9 @@ class Routes(NamedTuple):
 def grouped_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, routes: Routes) -> Tensor:
     """[S, N], in the pairs' own order. `x` has a row for each token or for each pair, and `weight` is [E, K, N]."""
     pairs, (experts, inputs, outputs) = len(routes.order), weight.shape
-    output, rows, columns = x.new_empty(pairs, outputs), 16 if pairs <= 16 * experts else 64, 64
+    output = x.new_empty(pairs, outputs)
+    rows = 16 if pairs <= 16 * experts else 64
+    columns = 64
     # Each expert's last tile may be nearly empty.
     _multiply[triton.cdiv(outputs, columns), pairs // rows + min(experts, pairs)](
         *(x.contiguous(), weight, bias, *routes, output, *weight.stride(), pairs // len(x), experts, inputs, outputs),
@@ -62,10 +64,8 @@ def _multiply(
         return
     places = tl.load(bounds + expert) + (tile - tl.sum(tl.where(earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
     real = places < tl.load(bounds + expert + 1)
-    pairs, columns = (
-        tl.load(order + places, real, 0)[:, None],
-        tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :],
-    )
+    pairs = tl.load(order + places, real, 0)[:, None]
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     product = tl.full([ROWS, COLUMNS], 0, tl.float32)
     for start in range(0, K, DEPTH):
         inner = start + tl.arange(0, DEPTH)

@@ -91,7 +91,8 @@ def _moments(
         chosen += tl.sum(tl.where((columns == target) & (columns < width), logits, 0.0), 1)
         higher = tl.maximum(peak, tl.max(tl.where(columns < width, logits, -1e30), 1))
         below = tl.where(columns < width, logits - higher[:, None], -1e30)
-        masses, fade = tl.exp(below), tl.exp(peak - higher)
+        masses = tl.exp(below)
+        fade = tl.exp(peak - higher)
         # The sum of mass x (logit - peak). Kept about the peak, it loses no digits to large logits.
         spread = fade * (spread + total * (peak - higher)) + tl.sum(masses * below, 1)
         total = fade * total + tl.sum(masses, 1)
@@ -116,7 +117,8 @@ def _gradient(
     COLUMNS: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    columns, real = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :], rows < count
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    real = rows < count
     normaliser, entropy = tl.load(given + rows, real, 0.0), tl.load(given + count + rows, real, 0.0)
     by_logprob, by_entropy = tl.load(given + 2 * count + rows, real, 0.0), tl.load(given + 3 * count + rows, real, 0.0)
     logits = _logits(product, rows, columns, count, width, bias, scale, softcap)

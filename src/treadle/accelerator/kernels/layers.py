@@ -28,8 +28,11 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, norm: Norm | None = None) -> Ten
 
 
 def _normed_and_rotated(x: Tensor, norm: Norm | None, cos: Tensor | None, sin: Tensor | None, heads: int) -> Tensor:
-    output, width = torch.empty_like(x := x.contiguous()), x.shape[-1]
-    count, rows, (weight, eps, offset) = x.numel() // width, rows_per_program(width), norm or (None, 0.0, 0.0)
+    x = x.contiguous()
+    output = torch.empty_like(x)
+    width = x.shape[-1]
+    count, rows = x.numel() // width, rows_per_program(width)
+    weight, eps, offset = norm or (None, 0.0, 0.0)
     _norm_and_rotate[(triton.cdiv(count, rows),)](
         x, weight, cos, sin, output, count, eps, offset, heads, width, rows, triton.next_power_of_2(width), num_warps=8
     )
@@ -38,7 +41,8 @@ def _normed_and_rotated(x: Tensor, norm: Norm | None, cos: Tensor | None, sin: T
 
 def gated(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
     """activation(gate) * up, with SiLU or the tanh form of GELU."""
-    output = torch.empty_like(gate := gate.contiguous())
+    gate = gate.contiguous()
+    output = torch.empty_like(gate)
     _gate[(triton.cdiv(gate.numel(), TILE),)](gate, up.contiguous(), output, gate.numel(), gelu, TILE)
     return output
 
@@ -58,7 +62,8 @@ def _norm_and_rotate(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    rows, columns = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, COLUMNS)[None, :]
+    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = tl.arange(0, COLUMNS)[None, :]
     inside = (rows < count) & (columns < WIDTH)
     values = tl.load(x + rows * WIDTH + columns, inside, 0.0).to(tl.float32)
     if weight is not None:

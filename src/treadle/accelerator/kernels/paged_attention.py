@@ -62,7 +62,9 @@ def attend(
 ) -> Tensor:
     """[T, H, D]. A query sees the keys of its tiles up to its own position. One that is in no tile gives 0."""
     (count, heads, key_width), (kv_heads, value_width) = query.shape, value_shape
-    query, parts, first_part = query.contiguous(), sum(tiles.splits for tiles in work), 0
+    query = query.contiguous()
+    parts = sum(tiles.splits for tiles in work)
+    first_part = 0
     partials = query.new_empty(count, heads, parts, value_width, dtype=torch.float32)
     normalisers = query.new_full((count, heads, parts), -torch.inf, dtype=torch.float32)
     for ranges, most_queries, splits in work:
@@ -77,7 +79,8 @@ def attend(
             VALUE_COLUMNS=_dot_size(value_width),
         )
         first_part += splits
-    output, padded = query.new_empty(count, heads, value_width), triton.next_power_of_2(parts)
+    output = query.new_empty(count, heads, value_width)
+    padded = triton.next_power_of_2(parts)
     rows = rows_per_program(padded * value_width)
     _merge[(triton.cdiv(count * heads, rows),)](
         *(partials, normalisers, sinks, output, count * heads, parts),
@@ -154,7 +157,8 @@ def _attend(
         return
     # The heads that share their keys are more rows of one matmul.
     member = tl.arange(0, ROWS) // (HEADS // KV_HEADS)
-    real, token = member < count, tl.load(tile + range_stride) + member
+    real = member < count
+    token = tl.load(tile + range_stride) + member
     row = token * HEADS + kv_head * (HEADS // KV_HEADS) + tl.arange(0, ROWS) % (HEADS // KV_HEADS)
     position = tl.load(positions + token, real, 1 << 30).to(tl.int32)
     start = tl.maximum(tl.load(tile + 3 * range_stride).to(tl.int32), tl.min(position) - window + 1)
@@ -185,7 +189,8 @@ def _attend(
         distance = position[:, None] - at[None, :]
         logits = tl.where((at < end)[None, :] & (distance >= 0) & (distance < window), logits, float("-inf"))
         higher = tl.maximum(peak, tl.max(logits, 1))
-        weights, fade = tl.exp(logits - higher[:, None]), tl.exp(peak - higher)
+        weights = tl.exp(logits - higher[:, None])
+        fade = tl.exp(peak - higher)
         output = tl.dot(weights.to(values.dtype), values, output * fade[:, None], input_precision="ieee")
         total = total * fade + tl.sum(weights, 1)
         peak = higher

@@ -102,7 +102,9 @@ def _sample(
     CHUNK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
-    logits, own, lanes = all_logits + row.to(tl.int64) * V, settings + row, tl.arange(0, CHUNK)
+    logits = all_logits + row.to(tl.int64) * V
+    own = settings + row
+    lanes = tl.arange(0, CHUNK)
     asked = tl.load(own + 3 * stride).to(tl.float64, bitcast=True).to(tl.float32)
     temperature = tl.where(asked == 0, 1.0, asked)
 
@@ -122,7 +124,8 @@ def _sample(
         top_p = tl.load(own + 4 * stride).to(tl.float64, bitcast=True).to(tl.float32)
         least = _truncation(logits, peak, temperature, total, tl.load(own + 2 * stride), top_p, V, CHUNK)
         low, high = tl.load(own).to(tl.uint64, bitcast=True), tl.load(own + stride).to(tl.uint64, bitcast=True)
-        counter, within = tl.load(counters + row).to(tl.uint64), tl.arange(0, BLOCK)
+        counter = tl.load(counters + row).to(tl.uint64)
+        within = tl.arange(0, BLOCK)
         leaders, speeds = tl.full([CHUNK // BLOCK], 0, tl.int32), tl.full([CHUNK // BLOCK], 0, tl.float32)
         for start in range(0, V, CHUNK):
             blocks = start // BLOCK + tl.arange(0, CHUNK // BLOCK)

@@ -49,7 +49,8 @@ class Account:
         self._places = origins
         self._given: dict[Key, Any] = {(key,): value for key, value in values.items() if key not in ROLES}
         for role in ROLES:
-            if not isinstance(block := values.get(role) or {}, Mapping):
+            block = values.get(role) or {}
+            if not isinstance(block, Mapping):
                 raise self._error((role,), "should be a mapping of keys")
             self._given |= {(role, key): value for key, value in block.items()}
         self._given = {tuple(map(str, key)): value for key, value in self._given.items() if value is not None}
@@ -85,7 +86,8 @@ class Account:
             section[last] = value
 
     def rule(self, name: str, verdict: Verdict, detail: str, role: str = "train") -> None:
-        self._verdicts[key := self._find(name, role) or (name,)] = (verdict, detail)
+        key = self._find(name, role) or (name,)
+        self._verdicts[key] = (verdict, detail)
         self._read = [other for other in self._read if other != key]
 
     def rule_if_given(self, name: str, verdict: Verdict, detail: str) -> None:
@@ -111,13 +113,12 @@ class Account:
         if name in IDLE or name in DEFAULTS:
             return "no effect", IDLE.get(name, "nothing in this run reads it there")
         if name in ONLY:
-            return "no effect" if str(self._given[key]).lower() in _spellings(ONLY[name][0]) else "unsupported", ONLY[
-                name
-            ][1]
+            value, reason = ONLY[name]
+            matches = str(self._given[key]).lower() in _spellings(value)
+            return "no effect" if matches else "unsupported", reason
         advice = suggest(name, [*DEFAULTS, *IDLE, *ONLY, *Config.model_fields])
-        return "unsupported", f"{advice} " * advice.endswith(
-            "?"
-        ) + "Treadle does not know it, and it may change the result"
+        hint = f"{advice} " if advice.endswith("?") else ""
+        return "unsupported", f"{hint}Treadle does not know it, and it may change the result"
 
     def _find(self, name: str, role: str) -> Key | None:
         return next((key for key in ((role, name), (name,)) if key in self._given), None)

@@ -59,7 +59,8 @@ def _data(get: Account) -> None:
             get.put(f"data.columns.{_COLUMNS[target]}", source)
         else:
             get.rule("columns", "unsupported", f"a column can be renamed only to {', '.join(_COLUMNS)}")
-    if not (system := get("system") or "").endswith(".txt"):
+    system = get("system") or ""
+    if not system.endswith(".txt"):
         get.put("data.system", system.replace("\\n", "\n") or None)
     elif Path(system).expanduser().is_file():
         get.put("data.system", read_text(Path(system)))
@@ -72,11 +73,14 @@ def _data(get: Account) -> None:
 def _batches(get: Account, kind: str) -> None:
     """There, every size counts completions, and a step is an optimizer step. Here, a step is a rollout."""
     for name in ("global_batch_size", "generation_batch_size", "steps_per_generation", "num_generations"):
-        if (size := get(name)) is not None and size < 1:
+        size = get(name)
+        if size is not None and size < 1:
             raise get.wrong(name, f"is {size}, but must be at least 1")
-    each, samples = get("global_batch_size"), get("num_generations") if kind == "grpo" else 1
+    each = get("global_batch_size")
+    samples = get("num_generations") if kind == "grpo" else 1
     total = get("generation_batch_size") or each * (get("steps_per_generation") or 1)
-    if total != each * (updates := get("steps_per_generation") or total // each):
+    updates = get("steps_per_generation") or total // each
+    if total != each * updates:
         raise get.wrong("generation_batch_size", f"is {total}, but must be global_batch_size x steps_per_generation")
     if total % samples:
         raise get.wrong("num_generations", f"is {samples}, which does not divide a rollout's {total} completions")
@@ -101,7 +105,8 @@ def _batches(get: Account, kind: str) -> None:
 def _episodes(get: Account) -> None:
     replaced = any(get.ours.get(door) for door in ("agent", "tools", "environment"))
     for name in ("multi_turn_scheduler", "gym_env"):
-        if (value := get(name)) and replaced:
+        value = get(name)
+        if value and replaced:
             get.rule(name, "no effect", "an override replaces it")
         elif value:
             get.rule(name, "unsupported", f"Treadle has no `{value}`. Give yours as environment=file.py:Class")
@@ -132,7 +137,8 @@ def _placement(get: Account) -> None:
 def _engine(get: Account, role: str) -> None:
     devices = _devices(get, role)
     engine = get.ours.get("rollout.engine", "vllm" if get("use_vllm", role) else "builtin")
-    get.put(f"{role}.engine", engine := get.ours.get(f"{role}.engine", engine))
+    engine = get.ours.get(f"{role}.engine", engine)
+    get.put(f"{role}.engine", engine)
     if engine != "builtin" or role == "rollout":
         _degree(get, role, "tensor", "vllm_tensor_parallel_size", devices)
     if engine != "builtin":
@@ -144,17 +150,21 @@ def _engine(get: Account, role: str) -> None:
 
 def _devices(get: Account, role: str) -> int | None:
     """Returns their number if an override has changed it."""
-    get.put(f"{role}.devices", count := get("gpus", role) or 1)
+    count = get("gpus", role) or 1
+    get.put(f"{role}.devices", count)
     changed = get.ours.get(f"{role}.devices", count if get.overridden("gpus", role) else None)
     if not isinstance(changed, int):
-        get.put(f"{role}.nodes", nodes if (nodes := get("nnodes")) > 1 else None)
+        nodes = get("nnodes")
+        get.put(f"{role}.nodes", nodes if nodes > 1 else None)
     return changed if isinstance(changed, int) else None
 
 
 def _degree(get: Account, role: str, ours: str, theirs: str, devices: int | None) -> int:
     """A degree that was chosen for more devices than an override leaves is cut down to them."""
-    get.put(f"{role}.{ours}", degree := math.gcd(get(theirs, role), devices or 0))
-    return given if isinstance(given := get.ours.get(f"{role}.{ours}"), int) else degree
+    degree = math.gcd(get(theirs, role), devices or 0)
+    get.put(f"{role}.{ours}", degree)
+    given = get.ours.get(f"{role}.{ours}")
+    return given if isinstance(given, int) else degree
 
 
 def _records(get: Account) -> None:

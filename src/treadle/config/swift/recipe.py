@@ -30,7 +30,8 @@ _CORRECTIONS = {
 
 def rewards(get: Account) -> None:
     names = [str(name) for name in get("reward_funcs")]
-    weights, files = get("reward_weights") or [1.0] * len(names), [str(file) for file in get("external_plugins")]
+    weights = get("reward_weights") or [1.0] * len(names)
+    files = [str(file) for file in get("external_plugins")]
     if len(weights) != len(names):
         raise get.wrong("reward_weights", f"has {len(weights)} weights, but there are {len(names)} reward_funcs")
     found = []
@@ -77,7 +78,8 @@ def grpo(get: Account) -> None:
     if get("loss_type") not in _LOSSES:
         get.rule("loss_type", "unsupported", f"the losses here are {', '.join(_LOSSES)}")
     get.put("algorithm.average", average)
-    if (level := get("importance_sampling_level")) == "sequence" and loss == "clip":
+    level = get("importance_sampling_level")
+    if level == "sequence" and loss == "clip":
         loss = "gspo"
     elif level != "token":
         get.rule("importance_sampling_level", "unsupported", f"there is no {level} form of {loss} here")
@@ -104,7 +106,8 @@ def grpo(get: Account) -> None:
         get.put("algorithm.correction", None)
     else:
         get.rule("rollout_importance_sampling_mode", "unsupported", f"the modes here are {', '.join(_CORRECTIONS)}")
-    get.put("algorithm.dynamic_sampling", dynamic := get("dynamic_sample"))
+    dynamic = get("dynamic_sample")
+    get.put("algorithm.dynamic_sampling", dynamic)
     if dynamic:
         get.put("algorithm.redraws", get("max_resample_times"))
     if "teacher" in get.native:
@@ -113,12 +116,14 @@ def grpo(get: Account) -> None:
 
 def gkd(get: Account) -> None:
     get.put("algorithm.beta", get("beta"))
-    get.put("algorithm.on_policy", share := get("lmbda"))
+    share = get("lmbda")
+    get.put("algorithm.on_policy", share)
     if share < 1:
         get.put("algorithm.sft_weight", get("sft_alpha"))
     # There, the loss is a mean over the tokens of each micro-batch.
     get.put("algorithm.average", "sequence" if get("micro_batch_size") == 1 else "token")
-    get.put("teacher.top_k", top_k := get("gkd_logits_topk") or None)
+    top_k = get("gkd_logits_topk") or None
+    get.put("teacher.top_k", top_k)
     get.put("algorithm.renormalize", bool(get.ours.get("teacher.top_k", top_k)))
 
 
@@ -130,7 +135,9 @@ def optimizer(get: Account) -> None:
         get.put("train.lora.rank", get("lora_rank"))
         get.put("train.lora.alpha", get("lora_alpha"))
         get.put("train.lora.targets", get("target_modules") or None)
-    get.put("optimizer.lr", peak := (1e-5 if tuner == "full" else 1e-4) if get("lr") is None else get("lr"))
+    default_lr = 1e-5 if tuner == "full" else 1e-4
+    peak = default_lr if get("lr") is None else get("lr")
+    get.put("optimizer.lr", peak)
     if (style := get("lr_decay_style")) not in ("constant", "linear", "cosine"):
         get.rule("lr_decay_style", "unsupported", "use constant, linear or cosine")
         style = "cosine"
@@ -142,5 +149,6 @@ def optimizer(get: Account) -> None:
     get.put("optimizer.weight_decay", get("weight_decay"))
     get.put("optimizer.betas", [get("adam_beta1"), get("adam_beta2")])
     get.put("optimizer.eps", get("adam_eps"))
-    get.put("optimizer.max_grad_norm", clip := get("clip_grad"))
+    clip = get("clip_grad")
+    get.put("optimizer.max_grad_norm", clip)
     get.native["optimizer"]["max_grad_norm"] = clip or None

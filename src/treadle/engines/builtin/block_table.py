@@ -28,7 +28,8 @@ class Prefill(NamedTuple):
 
 class BlockTable:
     def __init__(self, limits: Limits) -> None:
-        self.slots, rows = RadixCache(limits.cache_tokens), limits.running
+        self.slots = RadixCache(limits.cache_tokens)
+        rows = limits.running
         self.table = np.empty((rows, limits.longest), np.int64)
         self.lengths = np.zeros(rows, np.int64)
         self.prefix_lengths = np.zeros(rows, np.int64)
@@ -54,14 +55,16 @@ class BlockTable:
         if not fits or stored + len(chunk) < len(prefix):
             self.slots.release(node)
             return False
-        self._nodes[sample], self.rows[sample] = node, (row := self._free.pop())
+        row = self._free.pop()
+        self._nodes[sample], self.rows[sample] = node, row
         self.table[row, : len(prefix)] = node.path()
         self.lengths[row] = self.prefix_lengths[row] = len(prefix)
         self.prefix_keys[row] = node.slots[-1] if prefix else -1
         return True
 
     def release(self, sample: Sample) -> None:
-        self._free.append(row := self.rows.pop(sample))
+        row = self.rows.pop(sample)
+        self._free.append(row)
         start, end = self.prefix_lengths[row], self.lengths[row]
         if sample.request.continues and end > start:
             self.slots.keep(sample.tokens[:end], self.table[row, start:end])

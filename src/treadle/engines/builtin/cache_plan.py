@@ -47,7 +47,8 @@ def _describe(rows: Sequence[Row]) -> tuple[NDArray[np.int64], NDArray[np.int64]
     slots, owners, positions = by_key = np.zeros((3, len(rows), keys), np.int64)
     queries, members, query_positions = by_query = np.zeros((3, len(rows), samples), np.int64)
     for at, row in enumerate(rows):
-        lengths, start = np.array([len(own) for own in row.own]), len(row.prefix)
+        lengths = np.array([len(own) for own in row.own])
+        start = len(row.prefix)
         # Padding repeats a real slot: a masked key must still be finite, and an unused slot may hold anything.
         slots[at], owners[at] = row.own[0][0], _PADDING
         slots[at, : row.keys] = np.concatenate([row.prefix, *row.own])

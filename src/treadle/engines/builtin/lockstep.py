@@ -21,11 +21,13 @@ from treadle.records import FinishReason
 def connect(group: Any) -> list[Connection]:
     """The first rank's connections to the others, or another's one to the first. They are all on one node."""
     if dist.get_rank(group) > 0:
-        dist.broadcast_object_list(invitation := [None, None], group=group, group_src=0)
+        invitation = [None, None]  # The listener's address and key.
+        dist.broadcast_object_list(invitation, group=group, group_src=0)
         return [Client(str(invitation[0]), authkey=invitation[1])]
+    key = secrets.token_bytes()
     with (
         tempfile.TemporaryDirectory(dir="/tmp") as folder,
-        Listener(f"{folder}/socket", backlog=64, authkey=(key := secrets.token_bytes())) as listener,
+        Listener(f"{folder}/socket", backlog=64, authkey=key) as listener,
     ):
         dist.broadcast_object_list([listener.address, key], group=group, group_src=0)
         return [listener.accept() for _ in range(dist.get_world_size(group) - 1)]

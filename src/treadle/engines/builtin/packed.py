@@ -56,16 +56,16 @@ class PackedRunner:
     def _pass(self, samples: Sequence[Sample]) -> Tensor:
         """Each sample's last hidden state."""
         blocks, device = self._blocks, self._policy.device
-        rows, prefill = np.array([blocks.rows[sample] for sample in samples], np.int64), blocks.take_prefill()
+        rows = np.array([blocks.rows[sample] for sample in samples], np.int64)
+        prefill = blocks.take_prefill()
         last = np.array([[sample.last_token for sample in samples], *blocks.extend(rows)], np.int64)
         pack = np.concatenate([prefill.pack, last], axis=1)
         self._grow(blocks.slots.extent)
         tokens, positions, slots = upload(pack, device)
         layout = [upload(array, device) for array in lay_out(self._rows(rows.tolist()))]
         with self._routing.watching() if self._routing else contextlib.nullcontext() as choices:
-            hidden = self._policy.packed(
-                tokens, positions, CachePlan(self._cache.values(), slots, prefill.branches, layout)
-            )
+            plan = CachePlan(self._cache.values(), slots, prefill.branches, layout)
+            hidden = self._policy.packed(tokens, positions, plan)
         if choices:
             blocks.store_experts(pack[2], choices.array())
             blocks.give_experts(samples)
@@ -89,7 +89,8 @@ class PackedRunner:
             by_prefix[key].append(place)
         rows = []
         for places in by_prefix.values():
-            start = blocks.prefix_lengths[first := running[places[0]]]
+            first = running[places[0]]
+            start = blocks.prefix_lengths[first]
             for at in range(0, len(places), ROW_SAMPLES):
                 chunk = places[at : at + ROW_SAMPLES]
                 own = [blocks.table[running[place], start : blocks.lengths[running[place]]] for place in chunk]

@@ -140,8 +140,10 @@ class PagedRunner:
 
     def _decode(self) -> None:
         self._batch = self._batch or self._lay_out()
-        (samples, fields), launched = self._batch, self._in_flight
-        fields, count = fields.copy(), len(samples)
+        samples, fields = self._batch
+        launched = self._in_flight
+        fields = fields.copy()
+        count = len(samples)
         fields[POSITION, :count], fields[SLOT, :count] = self._blocks.extend(fields[ROW, :count])
         fields[GROWING, :count] += fields[POSITION, :count]
         hidden, drawn, *experts = self.graphs.call(self._pass, [upload(fields, self._device)])
@@ -159,8 +161,10 @@ class PagedRunner:
 
         They are padded to one of a few sizes, each with its graph. Padding is in no tile, and writes only to spares.
         """
-        blocks, rows = self._blocks, np.fromiter(self._blocks.rows.values(), np.int64)
-        rows, count = rows[blocks.prefix_keys[rows].argsort(kind="stable")], len(rows)
+        blocks = self._blocks
+        rows = np.fromiter(blocks.rows.values(), np.int64)
+        rows = rows[blocks.prefix_keys[rows].argsort(kind="stable")]
+        count = len(rows)
         fields = np.zeros((FIELDS, _padded(count)), np.int64)
         fields[ROW], fields[SLOT] = self._limits.running, self._cache.spare
         fields[ROW, :count], fields[COUNTER, :count] = rows, -self._context_ends[rows]
@@ -201,7 +205,8 @@ class PagedRunner:
         for sample, listed in last.top_logprobs:
             if sample not in last.released:
                 sample.alternatives.append(sampler.as_pairs(*listed.arrays()))
-        samples, drawn = last.samples, last.drawn.arrays()[0][:, : len(last.samples)]
+        samples = last.samples
+        drawn = last.drawn.arrays()[0][:, : len(last.samples)]
         if last.released:
             kept = [at for at, sample in enumerate(samples) if sample not in last.released]
             samples, drawn = [samples[at] for at in kept], drawn[:, kept]
@@ -233,5 +238,6 @@ def _sampling_trial(policy: Policy) -> tuple[Results, Results]:
     requests = [Request("", (), 2**63 + seed, 1, *way) for seed, way in enumerate(ways)]
     vocabulary = policy.model.get_input_embeddings().weight.shape[0]
     logits = 3 * noise(len(requests), vocabulary, like=torch.empty(0, device=policy.device))
-    _, expected = sampler.draw(logits, requests, positions := [0, 1, 999])
+    positions = [0, 1, 999]
+    _, expected = sampler.draw(logits, requests, positions)
     return [draw_on_device(logits, requests, positions)[1].cpu()], [torch.tensor(expected)]

@@ -53,7 +53,8 @@ class PagedPlan:
         self._reading = (table, positions, work)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        paged_attention.write_cache(key, value, addresses := next(self._addresses), self._slots)
+        addresses = next(self._addresses)
+        paged_attention.write_cache(key, value, addresses, self._slots)
         return paged_attention.attend(
             query, value.shape[1:], addresses, *self._reading, layer.scale, layer.window, layer.softcap, layer.sinks
         )
@@ -101,10 +102,13 @@ def attention_trial(layers: Sequence[SeenAttention], like: Tensor) -> tuple[Resu
     prompt, rows = 150 if like.is_cuda else 20, np.arange(3)  # On a GPU, enough for two splits of several steps.
     branches = [Branch(prompt, np.arange(prompt)), *(Branch(1, np.r_[:prompt, prompt + row]) for row in rows)]
     table = upload(np.array([branch.path for branch in branches[1:]], np.int32), like.device)
-    slots, prefixes = torch.arange(prompt + len(rows), device=like.device), np.full(len(rows), prompt)
-    positions, ours, twins = slots.clamp(max=prompt), [], []
+    slots = torch.arange(prompt + len(rows), device=like.device)
+    prefixes = np.full(len(rows), prompt)
+    positions = slots.clamp(max=prompt)
+    ours, twins = [], []
     for seen in kinds.values():
-        (cache := KVCache([seen], len(slots), like)).allocate()
+        cache = KVCache([seen], len(slots), like)
+        cache.allocate()
         shapes = (seen.heads, seen.key[1]), seen.key, seen.value
         query, key, value = (noise(len(slots) + n, *shape, like=like)[n:] for n, shape in enumerate(shapes))
         ranges = decode_ranges(rows, prefixes, rows * 0, prefixes, cache.tile_queries)

@@ -58,7 +58,8 @@ class PlainRunner:
         hidden: dict[Sample, Tensor] = {}
         for cohort in dict.fromkeys(self._cohorts.values()):
             with self._routing.watching() if self._routing else contextlib.nullcontext() as choices:
-                fresh, states = self._policy.capabilities.stock_cache and cohort.cache is None, self._run(cohort)
+                fresh = self._policy.capabilities.stock_cache and cohort.cache is None
+                states = self._run(cohort)
             if choices:
                 _note_experts(choices.array(), cohort.rows, rows=1 if fresh else len(cohort.rows))
             hidden.update(zip(cohort.rows, states, strict=True))
@@ -68,7 +69,8 @@ class PlainRunner:
         """The last hidden state of each row that is still running."""
         policy, device = self._policy, self._policy.device
         kept = [at for at, sample in enumerate(cohort.rows) if self._cohorts.get(sample) is cohort]
-        shrunk, cohort.rows = len(kept) < len(cohort.rows), [cohort.rows[at] for at in kept]
+        shrunk = len(kept) < len(cohort.rows)
+        cohort.rows = [cohort.rows[at] for at in kept]
         if not policy.capabilities.stock_cache:
             tokens = torch.tensor([sample.tokens for sample in cohort.rows], device=device)
             return policy.run(tokens, use_cache=False)[0][:, -1]

@@ -79,7 +79,8 @@ def _truncate(probs: Tensor, requests: Sequence[Request]) -> Tensor:
     cut = [k < vocabulary or request.top_p < 1 for k, request in zip(ks, requests, strict=True)]
     if not any(cut):
         return probs
-    top_k, top_p = _column(ks, np.int64, probs), _column([request.top_p for request in requests], np.float32, probs)
+    top_k = _column(ks, np.int64, probs)
+    top_p = _column([request.top_p for request in requests], np.float32, probs)
     is_cut = _column(cut, bool, probs)
     for width in (min(max(LIKELY, *(k % vocabulary for k in ks)), vocabulary), vocabulary):
         top_logprobs = probs.topk(width, dim=1).values
@@ -97,7 +98,8 @@ def _column(values: Sequence[float], dtype: DTypeLike, like: Tensor) -> Tensor:
 
 def _race(probs: Tensor, seeds: Sequence[int], positions: Sequence[int]) -> Tensor:
     rows, vocabulary = probs.shape
-    blocks = (F.pad(probs, (0, padding)) if (padding := -vocabulary % BLOCK) else probs).view(rows, -1, BLOCK)
+    padding = -vocabulary % BLOCK
+    blocks = (F.pad(probs, (0, padding)) if padding else probs).view(rows, -1, BLOCK)
     times = upload(_exponentials(seeds, positions, BLOCK + blocks.shape[1]), probs.device)
     block = (blocks.sum(2) / times[:, BLOCK:]).argmax(1)
     within = (blocks[torch.arange(rows, device=probs.device), block] / times[:, :BLOCK]).argmax(1)

@@ -44,7 +44,8 @@ class ServerEngine:
         launch = self._api.launch
         check_request(request, self._version is not None, self._open, launch.source.config.vocab_size, launch.longest)
         self._open[request.id] = entry = _Open(Sample(request))
-        self._tasks.add(task := asyncio.create_task(self._complete(entry)))
+        task = asyncio.create_task(self._complete(entry))
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         try:
             return await asyncio.shield(task)
@@ -99,7 +100,8 @@ class ServerEngine:
             while True:
                 async with self._changed:
                     await self._changed.wait_for(lambda: entry.aborted or self._has_room())
-                if entry.aborted or (version := self._version) is None:
+                version = self._version
+                if entry.aborted or version is None:
                     return entry.sample.turn("abort")
                 generated = await self._send(entry)
                 if reason := self._take(entry.sample, generated, version):
@@ -139,7 +141,8 @@ class ServerEngine:
         """Our own rule says where a sample ends, so that it is the same for every engine."""
         if None in generated.logprobs or not all(-9999 < value <= 1e-3 for value in generated.logprobs):
             raise RunError("The model's logits are not finite. If it has been training, lower optimizer.lr.")
-        known, reason = len(sample.tokens) - 1 if sample.ids else 0, None
+        known = len(sample.tokens) - 1 if sample.ids else 0
+        reason = None
         for token, logprob in zip(generated.ids, generated.logprobs, strict=True):
             if reason := sample.add(token, logprob, version, self._detokenize):
                 break

@@ -28,9 +28,8 @@ class Sglang(ServerApi):
 
     def flags(self, private: Path) -> dict[str, Any]:
         launch, role = self.launch, self.launch.role
-        (keys := private / "keys.yaml").write_text(
-            json.dumps({"api-key": self.http.key, "admin-api-key": self.http.key})
-        )
+        keys = private / "keys.yaml"
+        keys.write_text(json.dumps({"api-key": self.http.key, "admin-api-key": self.http.key}))
         return {
             "config": keys,
             "model-path": launch.source.name,
@@ -83,13 +82,12 @@ class Sglang(ServerApi):
         }
         body = {"rid": name, "input_ids": request.context, "sampling_params": sampling, **wanted}
         reply = await self.http.post("/generate", body)
-        facts, ids = reply["meta_info"], tuple(reply.get("output_ids") or ())
+        facts = reply["meta_info"]
+        ids = tuple(reply.get("output_ids") or ())
         logprobs = tuple(entry[0] for entry in (facts.get("output_token_logprobs") or ())[: len(ids)])
-        experts = (
-            self._experts(facts["routed_experts"], len(request.context) + len(ids) - 1)
-            if ids and self.launch.experts
-            else None
-        )
+        experts = None
+        if ids and self.launch.experts:
+            experts = self._experts(facts["routed_experts"], len(request.context) + len(ids) - 1)
         tops = [_ranked(top) for top in facts.get("output_top_logprobs") or ()] if request.alternatives else []
         return Generated(ids, logprobs, facts["finish_reason"]["type"], experts, tops)
 

@@ -82,7 +82,8 @@ class Vllm(ServerApi):
         body = {"request_id": name, "token_ids": request.context, "sampling_params": sampling}
         (choice,) = (await self.http.post("/inference/v1/generate", body))["choices"]
         ids, experts = tuple(choice["token_ids"] or ()), None
-        rows, count = choice["logprobs"]["content"] if ids else [], request.alternatives
+        rows = choice["logprobs"]["content"] if ids else []
+        count = request.alternatives
         tops = [ranked(((it["token_id"], it["logprob"]) for it in row["top_logprobs"]), count) for row in rows if count]
         if ids and self.launch.experts:
             experts = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"]))).astype(np.int16)

@@ -38,7 +38,8 @@ def write_report(folders: Sequence[Path], to: Path) -> Path:
     if len({run["name"] for run in runs}) < len(runs):
         runs = [run | {"name": str(folder)} for run, folder in zip(runs, folders, strict=True)]
     style, *scripts = ((files(__package__) / name).read_text("utf-8") for name in ("style.css", "charts.js", "page.js"))
-    digest = base64.b64encode(hashlib.sha256((script := "".join(scripts)).encode()).digest()).decode()
+    script = "".join(scripts)
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     data = json.dumps(runs, separators=(",", ":")).replace("<", "\\u003c")  # Nothing in it can then end its element.
     to = to / "report.html" if to.is_dir() else to
     if to.suffix.lower() not in (".html", ".htm"):
@@ -94,7 +95,8 @@ def _episodes(path: Path) -> tuple[list[Line], int]:
         if (place - 1) % every and place - 1 in kept:
             total -= kept.pop(place - 1)[1]
         shown = [_shown(line) for line in lines]
-        kept[place] = (shown, size := len(json.dumps(shown)))
+        size = len(json.dumps(shown))
+        kept[place] = (shown, size)
         total += size
         while total > MAX_CHARACTERS and len(kept) > 2:
             every *= 2

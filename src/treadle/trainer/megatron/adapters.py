@@ -26,15 +26,15 @@ class Adapter(nn.Module):
         self.down = nn.Parameter(weight.new_zeros(config.rank, weight.shape[1]))
         self.up = nn.Parameter(weight.new_zeros(len(self._rows), config.rank))
         vars(self.down if by_rows else self.up)["sequence_parallel"] = self._split  # Then its gradient is summed.
-        (first, *_), again = blocks, parallel_state.get_tensor_model_parallel_rank() > 0
-        (down, up), (outputs, inputs) = factor_names(first.name), first.shape
+        first = blocks[0]
+        repeated = parallel_state.get_tensor_model_parallel_rank() > 0
+        down, up = factor_names(first.name)
+        outputs, inputs = first.shape
+        down_block = Block(range(config.rank), down, (config.rank, inputs), 0, first.column)
+        up_block = Block(range(len(self._rows)), up, (outputs, config.rank), first.row)
         self.held = [
-            LocalParameter(
-                self.down, [Block(range(config.rank), down, (config.rank, inputs), 0, first.column)], again and by_rows
-            ),
-            LocalParameter(
-                self.up, [Block(range(len(self._rows)), up, (outputs, config.rank), first.row)], again and not by_rows
-            ),
+            LocalParameter(self.down, [down_block], repeated and by_rows),
+            LocalParameter(self.up, [up_block], repeated and not by_rows),
         ]
 
     def add_to(self, _: nn.Module, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
@@ -42,10 +42,8 @@ class Adapter(nn.Module):
             return outputs
         low = F.linear(inputs[0], self.down)
         if self._split:
-            gather, scatter = (
-                tensor_parallel.gather_from_sequence_parallel_region,
-                tensor_parallel.reduce_scatter_to_sequence_parallel_region,
-            )
+            gather = tensor_parallel.gather_from_sequence_parallel_region
+            scatter = tensor_parallel.reduce_scatter_to_sequence_parallel_region
             low = gather(low) if self._by_rows else scatter(low)
         return outputs[0].index_add(-1, self._rows, F.linear(low, self.up), alpha=self.scale), outputs[1]
 
@@ -67,9 +65,8 @@ def adapt(
             by_name[block.name].append(block)
         for blocks in (blocks for name, blocks in by_name.items() if factor_names(name)[0] in wanted):
             name, layer = owners[id(it.parameter)]
-            adapters.append(
-                adapter := Adapter(it.parameter, blocks, name.endswith(("linear_qkv", "linear_fc1")), config)
-            )
+            adapter = Adapter(it.parameter, blocks, name.endswith(("linear_qkv", "linear_fc1")), config)
+            adapters.append(adapter)
             layer.register_forward_hook(adapter.add_to)
     model.adapters = adapters
     return [it for adapter in model.modules() if isinstance(adapter, Adapter) for it in adapter.held]

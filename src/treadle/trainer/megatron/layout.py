@@ -31,16 +31,15 @@ class LocalParameter:
         """`flat` stands for the parameter's elements from `start` on, as the distributed optimizer cuts it."""
         width = self.parameter[0].numel()
         for block in self.blocks:
-            at, end = max(start, block.rows.start * width), min(start + len(flat), block.rows.stop * width)
+            at = max(start, block.rows.start * width)
+            end = min(start + len(flat), block.rows.stop * width)
             while at < end:  # At most three boxes: the end of a row, whole rows, and the start of one.
                 row, column = divmod(at, width)
                 sizes = (
                     (1, min(width - column, end - at)) if column or end - at < width else ((end - at) // width, width)
                 )
-                offsets, view = (
-                    (block.row + row - block.rows.start, block.column + column),
-                    flat[at - start :][: sizes[0] * sizes[1]],
-                )
+                offsets = block.row + row - block.rows.start, block.column + column
+                view = flat[at - start :][: sizes[0] * sizes[1]]
                 dims = len(block.shape)
                 yield Shard(
                     prefix + block.name,
@@ -115,24 +114,21 @@ def _ends(model: Any, shape: Any) -> Iterator[LocalParameter]:
 
 def _qkv(parameter: Tensor, name: str, shape: Any) -> LocalParameter:
     """For each head of keys in turn: its queries, its keys and its values."""
-    (rank, size), width, groups = _tensor_place(), head_width(shape), shape.num_key_value_heads
+    rank, size = _tensor_place()
+    width, groups = head_width(shape), shape.num_key_value_heads
     heights = {"q_proj": shape.num_attention_heads // groups * width, "k_proj": width, "v_proj": width}
     blocks, at = [], 0
     for group in range(rank * groups // size, (rank + 1) * groups // size):
         for kind, height in heights.items():
-            blocks.append(
-                Block(
-                    range(at, at := at + height),
-                    name.format(kind),
-                    (groups * height, *parameter.shape[1:]),
-                    group * height,
-                )
-            )
+            whole = (groups * height, *parameter.shape[1:])
+            blocks.append(Block(range(at, at + height), name.format(kind), whole, group * height))
+            at += height
     return LocalParameter(parameter, blocks)
 
 
 def _mlp(first: Tensor, second: Tensor, name: str, rank: int, size: int, expert: bool = False) -> list[LocalParameter]:
-    height, whole = len(first) // 2, (len(first) // 2 * size, first.shape[1])
+    height = len(first) // 2
+    whole = (height * size, first.shape[1])
     blocks = [
         Block(range(at * height, (at + 1) * height), f"{name}.{kind}.weight", whole, rank * height)
         for at, kind in enumerate(("gate_proj", "up_proj"))
@@ -146,10 +142,8 @@ def _mlp(first: Tensor, second: Tensor, name: str, rank: int, size: int, expert:
 def _experts(mlp: Any, name: str) -> Iterator[LocalParameter]:
     for at, number in enumerate(mlp.local_expert_indices):
         if hasattr(mlp.experts, "local_experts"):
-            first, second = (
-                mlp.experts.local_experts[at].linear_fc1.weight,
-                mlp.experts.local_experts[at].linear_fc2.weight,
-            )
+            expert = mlp.experts.local_experts[at]
+            first, second = expert.linear_fc1.weight, expert.linear_fc2.weight
         else:  # Transformer Engine's grouped layers.
             first, second = (getattr(it, f"weight{at}") for it in (mlp.experts.linear_fc1, mlp.experts.linear_fc2))
         yield from _mlp(first, second, f"{name}.{number}", 0, 1, expert=True)

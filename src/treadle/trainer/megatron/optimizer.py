@@ -48,7 +48,8 @@ class MegatronOptimizer:
         for part in self._parts:
             for held in (it for it in trained if it.parameter in part.model_param_group_index_map):
                 group, order = part.model_param_group_index_map[held.parameter]
-                state = part.optimizer.state[master := part.optimizer.param_groups[group]["params"][order]]
+                master = part.optimizer.param_groups[group]["params"][order]
+                state = part.optimizer.state[master]
                 # Made now and not at the first step, so that a checkpoint always has somewhere to load them.
                 state |= {kind: torch.zeros_like(master) for kind in MOMENTS}
                 if isinstance(part.optimizer, torch.optim.Adam):  # Transformer Engine's counts by group.
@@ -62,9 +63,11 @@ class MegatronOptimizer:
         gradients = [(held, master.grad) for held, _, master, _ in self._masters if master.grad is not None]
         rows = [it for held, gradient in gradients if not held.repeated for it in _in_rows(gradient)]
         squares = sum(torch.linalg.vector_norm(it, dim=-1).double().square().sum() for it in rows)
-        if math.isfinite(norm := math.sqrt(self._world.combine(float(squares)))):
-            for _, gradient in gradients if self._max_norm and norm > self._max_norm else ():
-                gradient.mul_((self._max_norm or norm) / norm)
+        norm = math.sqrt(self._world.combine(float(squares)))
+        if math.isfinite(norm):
+            if self._max_norm and norm > self._max_norm:
+                for _, gradient in gradients:
+                    gradient.mul_(self._max_norm / norm)
             for group in self._chain.param_groups:
                 group["lr"] = lr
             self._chain.step_with_ready_grads()

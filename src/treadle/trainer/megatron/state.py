@@ -28,10 +28,8 @@ from treadle.trainer.megatron.optimizer import MegatronOptimizer
 
 def parameter_shards(held: Iterable[LocalParameter]) -> list[Shard]:
     """Those of the first data-parallel rank count as saved."""
-    dense, expert = (
-        parallel_state.get_data_parallel_rank(with_context_parallel=True),
-        parallel_state.get_expert_data_parallel_rank(),
-    )
+    dense = parallel_state.get_data_parallel_rank(with_context_parallel=True)
+    expert = parallel_state.get_expert_data_parallel_rank()
     return [
         it
         for one in held
@@ -58,7 +56,8 @@ def reading(model: str) -> Iterator[Callable[[Shard], Any]]:
         try:
             if (file := places.get(name, "model.safetensors")) not in files:
                 files[file] = stack.enter_context(safe_open(cached_file(model, file), "pt"))
-            if tuple((found := files[file].get_slice(name)).get_shape()) != shard.shape:
+            found = files[file].get_slice(name)
+            if tuple(found.get_shape()) != shard.shape:
                 raise ValueError(f"It is {found.get_shape()}, and the config says {shard.shape}.")
         except Exception as error:  # The hub and safetensors each have their own kinds.
             raise InputError(f"model: {name} cannot be read from the safetensors files of {model}. {error}") from None
@@ -106,7 +105,8 @@ class MegatronState:
         def stream() -> Stream:
             for name, shape in self._shapes.items():
                 whole = gather(name, shape, dtype)
-                if self._lora and (names := lora.factor_names(name))[0] in self._factors:
+                names = lora.factor_names(name)
+                if self._lora and names[0] in self._factors:
                     down, up = (gather(factor, *self._factors[factor]) for factor in names)
                     whole = lora.merged(self._skeleton, name, whole, down, up, self._lora)
                 yield name, whole

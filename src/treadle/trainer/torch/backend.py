@@ -80,11 +80,9 @@ class TorchBackend:
     def _laid_out(self, values: NDArray[Any], packed: PackedBatch) -> Tensor:
         """One row of this rank's tokens or, off the fast path, one for each branch. No token looks ahead at padding."""
         tensor = upload(values[self.context.own(packed)], self.device)
-        return (
-            tensor[None]
-            if self.packs
-            else pad_sequence(list(tensor.split([it.length for it in packed.branches])), True)
-        )
+        if self.packs:
+            return tensor[None]
+        return pad_sequence(list(tensor.split([it.length for it in packed.branches])), batch_first=True)
 
     def _places(self, packed: PackedBatch) -> NDArray[np.int64]:
         """Where each of the micro-batch's tokens is, in those rows end to end."""

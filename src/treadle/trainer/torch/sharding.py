@@ -64,7 +64,8 @@ SINGLE_RANK = Ranks()
 class ShardedRanks(Ranks):
     def __init__(self, world: World, config: TrainConfig, device: torch.device) -> None:
         self._world, self._device, self.first = world, device, world.rank == 0
-        self.averaged, self.shards = world.size // config.tensor, _shards(config, world)
+        self.averaged = world.size // config.tensor
+        self.shards = _shards(config, world)
         copies, inside = self.averaged // self.shards, self.shards * config.tensor
         dense = _mesh(device, replicate=copies, shard=self.shards, tp=config.tensor)
         fsdp = ("replicate", "shard") if copies > 1 else ("shard",)
@@ -75,9 +76,8 @@ class ShardedRanks(Ranks):
             sparse = _mesh(device, replicate=copies, shard=inside // config.expert, ep=config.expert)
             self._expert_shards, self._expert = sparse[fsdp], sparse["ep"]
         if config.context > 1:
-            context = _mesh(device, data=self.averaged // config.context, context=config.context, tp=config.tensor)[
-                "context"
-            ]
+            data = self.averaged // config.context
+            context = _mesh(device, data=data, context=config.context, tp=config.tensor)["context"]
             self.context = ContextParallel(context.get_group(), context.get_local_rank(), config.context)
 
     def most(self, count: int) -> int:
@@ -101,7 +101,8 @@ class ShardedRanks(Ranks):
     ) -> Policy:
         """Rank 0 reads the checkpoint into host memory and hands it out. No device ever holds more than its shard."""
         stored = torch.float32 if trains else dtype
-        model, loaded = empty_model(source, stored), load_model(source, stored) if self.first else None
+        model = empty_model(source, stored)
+        loaded = load_model(source, stored) if self.first else None
         for copy in filter(None, (model, loaded)):
             copy.requires_grad_(trains)
             if adapt:

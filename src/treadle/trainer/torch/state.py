@@ -52,7 +52,8 @@ class TorchState:
         def stream() -> Stream:
             for name, tensor in tensors.items():
                 whole = _gathered(tensor, dtypes[name])
-                if self._lora and (factors := lora.factor_names(name))[0] in self._adapters:
+                factors = lora.factor_names(name)
+                if self._lora and factors[0] in self._adapters:
                     down, up = (_gathered(self._adapters[factor], torch.float32) for factor in factors)
                     whole = lora.merged(self._policy.model, name, whole, down, up, self._lora)
                 whole = whole.contiguous()
