@@ -106,4 +106,4 @@ def test_compiled_layers_that_fail_are_dropped(model_of, fault, monkeypatch, cap
     monkeypatch.setattr(torch, "compile", lambda forward, **_: functools.partial(miscompiled, forward))
     assert_equals_stock(model_of("qwen3"), compile=True, activation_checkpointing=True)
     assert caplog.text.count("without torch.compile") == 1
-    assert ("no C compiler" if fault == "does not build" else "from its plain twin") in caplog.text
+    assert ("no C compiler" if fault == "does not build" else "from the reference") in caplog.text

@@ -1,1 +1,1 @@
-"""The fast paths of a GPU. Each has a plain twin, which it is compared with before it is trusted."""
+"""Device handling and GPU fast paths. Each fast path is checked against a reference implementation before use."""

@@ -21,13 +21,13 @@ def fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, sca
 
 
 def _aligned(mask: Tensor) -> Tensor:
-    """The memory-efficient kernel needs every row to start at a round address, which those of a corner do not."""
+    """The memory-efficient kernel needs every row to start at an aligned address, which a sliced mask's do not."""
     keys = mask.shape[-1]
     return mask.new_empty(*mask.shape[:-1], keys + -keys % 16)[..., :keys].copy_(mask)
 
 
 def has_ragged_attention(query: Tensor, value: Tensor) -> bool:
-    """FlashAttention's own conditions."""
+    """Whether FlashAttention's variable-length kernel takes these tensors."""
     width = query.shape[-1]
     return (
         query.is_cuda

@@ -1,4 +1,4 @@
-"""Whether to use Triton's kernels, and the trial that each fast path must pass on this machine first."""
+"""Whether to use Triton's kernels, and the self-check that each fast path must pass on this machine first."""
 
 import importlib.util
 import logging
@@ -15,7 +15,7 @@ Results = Sequence[Tensor]
 
 
 def use_triton(device: torch.device, dtype: torch.dtype) -> bool:
-    """On a GPU, unless `TREADLE_KERNELS` says otherwise. Import `accelerator.kernels` only after a yes."""
+    """True on a GPU, unless `TREADLE_KERNELS` says otherwise. Import `accelerator.kernels` only if it is true."""
     forced = os.environ.get("TREADLE_KERNELS") or None
     if forced not in (None, "triton", "torch"):
         raise InputError(f"TREADLE_KERNELS is `{forced}`, but should be triton or torch.")
@@ -39,7 +39,7 @@ def use_triton(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def trusted(name: str, dtype: torch.dtype, trial: Callable[[], tuple[Results, Results]]) -> bool:
-    """`trial` gives a fast path's results and its plain twin's. If they differ, or it raises, a note says why."""
+    """Whether a fast path matches its reference. `trial` returns both results. A mismatch or an error is logged."""
     try:
         pairs = [(fast.float(), plain.float()) for fast, plain in zip(*trial(), strict=True)]
         errors = [(fast - plain).norm() / plain.norm().clamp(min=1e-20) for fast, plain in pairs]
@@ -53,7 +53,7 @@ def trusted(name: str, dtype: torch.dtype, trial: Callable[[], tuple[Results, Re
         limit = 1e-4 if dtype == torch.float32 else 0.03
         if error <= limit:
             return True
-        cause = f"it is {error:.2g} from its plain twin, and rounding explains {limit:g}"
+        cause = f"it is {error:.2g} from the reference, and rounding explains {limit:g}"
     log.warning(f"Going on without {name}, which is correct but slower, because {cause}.")
     return False
 
@@ -64,5 +64,5 @@ def _first_cause(error: BaseException) -> BaseException:
 
 
 def noise(*shape: int, like: Tensor) -> Tensor:
-    """For a trial. It is the same every time, and leaves torch's own generator alone."""
+    """Random input for a self-check. It is the same every time, and leaves torch's global generator alone."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(like.device, like.dtype)

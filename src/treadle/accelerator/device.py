@@ -65,7 +65,7 @@ def total_memory(device: torch.device) -> int:
 
 
 def usable_memory(total: int) -> int:
-    """Of a GPU's bytes. The rest is for the driver, and for the gaps that an allocator leaves."""
+    """How many of a GPU's bytes can be planned with. The rest is for the driver and for fragmentation."""
     return int(0.95 * total)
 
 

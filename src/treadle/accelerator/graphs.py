@@ -1,4 +1,4 @@
-"""CUDA graphs: a function's kernels are recorded once for each set of input shapes, and then launched in one call."""
+"""CUDA graphs: a function's kernels are captured once for each set of input shapes, and then launched in one call."""
 
 import functools
 import logging
@@ -33,7 +33,7 @@ class Graphs:
         self._forget()
 
     def keep_if_unmoved(self, tensors: Iterable[Tensor]) -> None:
-        """They are what the function reads besides its inputs, and may have moved since it was recorded."""
+        """Drop the graphs if any of these tensors, which the function reads besides its inputs, has a new address."""
         if self.working and (addresses := [tensor.data_ptr() for tensor in tensors]) != self._addresses:
             self._addresses = addresses
             self._forget()
@@ -81,7 +81,7 @@ class Graphs:
 
 
 class GraphRecorder:
-    """Its graphs share their memory, which is freed with the last of them."""
+    """Captures CUDA graphs into one memory pool, which is freed with the last of them."""
 
     def __init__(self) -> None:
         self._pool: Any = None
@@ -112,5 +112,5 @@ class GraphRecorder:
 
 @functools.cache
 def _side_stream() -> torch.cuda.Stream:
-    """The default stream cannot be recorded."""
+    """The stream to capture on, since the default stream cannot be captured."""
     return torch.cuda.Stream()

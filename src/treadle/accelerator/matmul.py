@@ -49,7 +49,7 @@ def _rows_first(x: Tensor) -> Tensor:
 class Packed:
     """Copies of weights in oneDNN's own layout, which it would otherwise make anew for every token.
 
-    They hold only until the weights change. Those that would pass `room` bytes are left as they are.
+    They are valid only until the weights change. Weights that would exceed `room` bytes in all are not copied.
     """
 
     current: ClassVar[ContextVar["Packed | None"]] = ContextVar("packed", default=None)
@@ -186,6 +186,6 @@ def _measure() -> str:
 
 
 def _beats(challenger: Callable[[], object], holder: Callable[[], object]) -> bool:
-    """The margin keeps noise from deciding between two that are about as fast."""
+    """Whether `challenger` is clearly faster. The margin keeps noise from deciding between two of about equal speed."""
     ours, theirs = zip(*([timeit.timeit(it, number=1) for it in (challenger, holder)] for _ in range(9)), strict=True)
     return min(theirs) > 1.25 * min(ours)

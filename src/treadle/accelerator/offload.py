@@ -22,13 +22,13 @@ def local(tensor: Tensor) -> Tensor:
 
 class Offload:
     def __init__(self, keep: bool, constant: bool = False) -> None:
-        """With `keep`, the contents wait in host memory. Without it, they are lost. `constant` ones are copied once."""
+        """With `keep`, the contents move to host memory. Without it, they are lost. `constant` ones are copied once."""
         self._keep, self._constant = keep, constant
         self._away: list[tuple[torch.UntypedStorage, int]] = []
         self._copies: list[Tensor] = []  # Reused, since pinning memory is slow.
 
     def release(self, tensors: Iterable[Tensor]) -> None:
-        """It does nothing while they are away."""
+        """Free the tensors' device memory. It does nothing if they are already offloaded."""
         if self._away:
             return
         # A CPU has nowhere else to keep the contents.

@@ -22,7 +22,7 @@ def rehearsing() -> bool:
 
 
 def rehearse_megatron() -> None:
-    """Before megatron-core is imported. It takes CUDA for granted, so without a GPU it gets stand-ins."""
+    """Call before megatron-core is imported. It assumes CUDA, so without a GPU its CUDA calls are stubbed."""
     if not torch.cuda.is_available():
         megatron.run_without(torch.cuda)
 

@@ -1,4 +1,4 @@
-"""Backward passes that repeat bit for bit. Left alone, threads add up gradients in whatever order they arrive."""
+"""Deterministic backward passes. By default, threads add up gradients in whatever order they arrive."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from treadle.accelerator.transfers import upload
 
 @contextlib.contextmanager
 def repeatable() -> Iterator[None]:
-    """An operation in a user's loss that has no repeatable form gets a warning, and not an error."""
+    """Use deterministic algorithms. An operation in a user's loss that has none gets a warning, and not an error."""
     if torch.are_deterministic_algorithms_enabled():
         yield
         return
@@ -31,7 +31,7 @@ def repeatable() -> Iterator[None]:
 
 
 def insist(output: Tensor) -> Tensor:
-    """For the result of one of CUDA's attention kernels, whose backward pass only repeats if the choice is an error."""
+    """Make a CUDA attention kernel's backward pass deterministic, which it is in torch's "error" mode alone."""
     if output.grad_fn is not None and torch.is_deterministic_algorithms_warn_only_enabled():
         output.grad_fn.register_prehook(lambda *_: torch.set_deterministic_debug_mode("error"))
         output.grad_fn.register_hook(lambda *_: torch.set_deterministic_debug_mode("warn"))
@@ -52,7 +52,7 @@ class Gather:
 
     @functools.cached_property
     def takers(self) -> tuple[Tensor, Tensor]:
-        """The results' places, sorted by their source, and where each source's start, up to the last that is taken."""
+        """The output rows sorted by source row, and the offset of each source row's, up to the last one taken."""
         counts = np.bincount(self._rows)
         return upload(self._rows.argsort(kind="stable"), self._device), upload(counts.cumsum() - counts, self._device)
 

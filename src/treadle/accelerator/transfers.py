@@ -27,7 +27,7 @@ def upload(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
 
 
 class Download:
-    """Tensors on their way to the host. Reading them waits only for the work that was queued before they left."""
+    """An asynchronous copy to the host. Reading it waits only for the work that was queued before it."""
 
     def __init__(self, *tensors: Tensor) -> None:
         self._copies = [tensor.detach().to("cpu", non_blocking=True, copy=True) for tensor in tensors]
@@ -62,7 +62,7 @@ class SharedBuffer:
 
 
 def _in_memory(size: int) -> int:
-    """Unlike a file in /dev/shm, which containers keep tiny."""
+    """An anonymous file in memory. It avoids /dev/shm, which containers keep tiny."""
     descriptor = os.memfd_create("treadle")
     os.ftruncate(descriptor, size)
     return descriptor

@@ -1,4 +1,4 @@
-"""How much better than its group each episode did. An episode without a reward stays out, and has no advantage."""
+"""Group-relative advantages. An episode without a reward is left out, and has no advantage."""
 
 import statistics
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ Rewards = Sequence[float | None]
 def estimate(name: str, groups: Sequence[Rewards]) -> list[list[float | None]]:
     centred = [_centred(rewards) for rewards in groups]
     if name == "reinforce_pp":
-        divisors = [_spread([value for values in centred for value in values]) or 1.0] * len(groups)
+        divisors = [_std([value for values in centred for value in values]) or 1.0] * len(groups)
     else:
         divisors = [_DIVISORS[name](_present(values)) for values in centred]
     return [
@@ -31,13 +31,13 @@ def _present(values: Rewards) -> list[float]:
     return [value for value in values if value is not None]
 
 
-def _spread(values: Rewards) -> float:
+def _std(values: Rewards) -> float:
     present = _present(values)
     return statistics.stdev(present) if len(present) > 1 else 0.0
 
 
 _DIVISORS = {
-    "grpo": lambda values: _spread(values) + 1e-4,
+    "grpo": lambda values: _std(values) + 1e-4,
     "dr_grpo": lambda values: 1.0,
     "rloo": lambda values: 1 - 1 / max(len(values), 2),
 }

@@ -1,4 +1,4 @@
-"""The terms of a policy's loss, each for one token. Averaging is not done here: see `Batch`."""
+"""The per-token terms of the policy loss. Averaging is not done here: see `Batch`."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ MAX_LOG_RATIO = 20
 
 def over_turn(values: Tensor, turn: Tensor, mean: bool) -> Tensor:
     """For each token, the sum or the mean of the values of its turn."""
-    # Each turn gets the place of its first token in sorted order. To count the turns, the host would have to wait.
+    # Each turn gets the index of its first token in sorted order. Counting the turns would synchronise with the GPU.
     ordered = turn.sort().values
     index = torch.searchsorted(ordered, turn)
     sums = torch.zeros_like(values).index_add(0, index, values)[index]
@@ -32,14 +32,14 @@ def surrogate(ratio: Tensor, logprob: Tensor, advantage: Tensor, options: Algori
 
 
 def clipped(ratio: Tensor, advantage: Tensor, options: AlgorithmConfig) -> Tensor:
-    """PPO's minimum, by cases: a ratio is held only on the side that the advantage pushes it towards."""
+    """PPO's minimum, by cases: a ratio is clipped only on the side that the advantage pushes it towards."""
     gaining = ratio.clamp(max=1 + options.clip_high)
     losing = ratio.clamp(1 - options.clip_low, options.dual_clip)
     return torch.where(advantage > 0, gaining, losing)
 
 
 def correction(old: Tensor, sampled: Tensor, turn: Tensor, kind: str, options: AlgorithmConfig) -> Tensor:
-    """Makes tokens that the engine's policy sampled count as if the trainer's had."""
+    """Importance weights for the mismatch between the engine's policy, which sampled, and the trainer's."""
     log_ratio = old - sampled
     if options.correction_level != "token":
         log_ratio = over_turn(log_ratio, turn, mean=options.correction_level == "geometric")

@@ -1,4 +1,4 @@
-"""Turns to packed micro-batches, in which every shared prefix is computed once.
+"""Packs turns into micro-batches, in which every shared prefix is computed once.
 
 Sorted, each sequence shares its longest prefix with the one just before it. So no tree is ever built: a sequence adds
 the tokens that its predecessor lacks, as one branch, and takes the rest of its path from there.
@@ -18,7 +18,7 @@ from treadle.records import Batch, Branch, PackedBatch, Scores, Turn
 @dataclass(frozen=True)
 class _Row:
     turn: Turn
-    index: int  # Among the batch's turns.
+    index: int  # Of the turn in the batch.
     inputs: NDArray[np.int64]  # The context and the sampled ids, less the last, which predicts nothing.
     places: NDArray[np.int64]  # Of its sampled ids among the batch's.
 
@@ -45,11 +45,11 @@ PADDING = PackedBatch(_ZERO, _ZERO, (Branch(1, _ZERO),), _NONE, _NONE, _NONE)  #
 
 
 def pack(turns: Sequence[Turn], budget: int, share: bool = True, elastic: bool = False) -> list[PackedBatch]:
-    """Forests of at most `budget` tokens, but for a single turn that is longer. Each repeats the prefix that it needs.
+    """Packed batches of at most `budget` tokens, unless one turn is longer. Each repeats the prefix that it needs.
 
     Without `share` every turn is a branch of its own, and the budget counts them as padded to the longest. An
     `elastic` budget does not count the prefix that a turn shares with the last, so a long prompt is not computed again
-    for each of its samples. A packed then passes it by less than the longest turn.
+    for each of its samples. A packed batch then exceeds the budget by less than the longest turn.
     """
     rows = _rows(turns)
     if not share:
@@ -69,7 +69,7 @@ def pack(turns: Sequence[Turn], budget: int, share: bool = True, elastic: bool =
 
 
 def split_across_ranks(turns: Sequence[Turn], ranks: int) -> list[BatchShard]:
-    """Parts with about equal numbers of tokens to compute. Only where two parts meet can a group be divided."""
+    """Shards with about equal numbers of tokens to compute. A group is divided only where two shards meet."""
     rows = _rows(turns)
     shared = [0, *(_common_prefix(first, second) for first, second in itertools.pairwise(rows))]
     costs = [len(row.inputs) - common for row, common in zip(rows, shared, strict=False)]
@@ -106,7 +106,7 @@ def _rows(turns: Sequence[Turn]) -> list[_Row]:
 
 
 def _common_prefix(first: _Row, second: _Row) -> int:
-    """Equal tokens that went to different experts are different computations."""
+    """How many leading tokens two rows share. Equal tokens that were routed to different experts are not shared."""
     length = min(len(first.inputs), len(second.inputs))
     differs = first.inputs[:length] != second.inputs[:length]
     ours, theirs = first.turn.experts, second.turn.experts

@@ -1,1 +1,1 @@
-"""The only crossing between text and tokens."""
+"""Chat templates, tokenisation and reply parsing: the only place where text and tokens are converted."""

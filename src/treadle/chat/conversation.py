@@ -38,7 +38,7 @@ class TokenizedText:
 
 class Conversation:
     def __init__(self, codec: ChatTokenizer, longest: int) -> None:
-        self._codec = codec
+        self._tokenizer = codec
         self._longest = longest
         self._written: dict[str, str] = {}  # For each reply, the text that it was read from.
         self._calls: list[TokenizedText] = []  # Each with its completion.
@@ -46,8 +46,8 @@ class Conversation:
     def render(self, messages: Sequence[Message], tools: Tools) -> str:
         restored = [self._restored(message) for message in messages]
         with contextlib.suppress(InputError):  # Some templates insist on finding a call before its result.
-            return self._codec.render(restored, tools)
-        return self._codec.render(messages, tools)
+            return self._tokenizer.render(restored, tools)
+        return self._tokenizer.render(messages, tools)
 
     def context(self, text: str) -> TokenizedText:
         if len(text) > CHARACTERS_A_TOKEN * self._longest:
@@ -56,16 +56,16 @@ class Conversation:
             )
         earlier = max((it for it in self._calls if text.startswith(it.text)), key=lambda it: len(it.text), default=None)
         if earlier is None:
-            return TokenizedText(text, self._codec.opening(text))
-        return TokenizedText(text, earlier.ids + self._codec.continuation(text[len(earlier.text) :]))
+            return TokenizedText(text, self._tokenizer.opening(text))
+        return TokenizedText(text, earlier.ids + self._tokenizer.continuation(text[len(earlier.text) :]))
 
     def remember(
         self, context: TokenizedText, turn: Turn, reply: Reply, opening: str, stop_ids: frozenset[int]
     ) -> None:
         """`opening` is the end of the context that the reply was made to start with."""
-        self._calls.append(TokenizedText(context.text + self._codec.verbatim(turn.ids), context.ids + turn.ids))
+        self._calls.append(TokenizedText(context.text + self._tokenizer.verbatim(turn.ids), context.ids + turn.ids))
         if turn.ids and (turn.ids[-1] in stop_ids or turn.finish_reason == "length"):  # No stop string was cut off it.
-            text = opening + self._codec.verbatim(turn.ids[:-1] if turn.ids[-1] in stop_ids else turn.ids)
+            text = opening + self._tokenizer.verbatim(turn.ids[:-1] if turn.ids[-1] in stop_ids else turn.ids)
             tail = context.text[context.text.rfind("<think>") :]
             thinking = tail if tail.strip() == "<think>" else ""
             self._written[_key(reply.content, [(call.name, call.arguments) for call in reply.calls])] = thinking + text
@@ -94,7 +94,7 @@ class Session:
 
     @contextlib.contextmanager
     def calling(self, asked: Request) -> Iterator[tuple[int, Request]]:
-        """The turn's number, and what is really sampled: the agent can only make a completion shorter."""
+        """Reserve a turn. Gives its number and the request to sample: the agent can only make a completion shorter."""
         if len(self.turns) + len(self._reserved) >= self.limits.turns:
             raise LimitReached(f"This episode has used all {self.limits.turns} of its episode.turns.")
         used = sum(len(turn.ids) for turn in self.turns.values()) + sum(self._reserved.values())
@@ -119,5 +119,5 @@ class Session:
 
     @property
     def seconds(self) -> float:
-        """Those in which it was not waiting for the model."""
+        """The agent's own time: the seconds in which it was not waiting for the model."""
         return self._own_seconds + (0 if self._reserved else time.monotonic() - self._since)

@@ -34,7 +34,7 @@ class Reply:
 
 
 def format_of(template: str) -> str | None:
-    """A template that knows nothing of tools is told of them in Hermes's way."""
+    """The tool-call format of a chat template. One with no support for tools gets Hermes's."""
     if "<function=" in template:
         return "qwen_xml"
     if "<tool_call>" in template or "tools" not in template:
@@ -61,7 +61,7 @@ class ReplyParser:
         return Reply(rest.rstrip() if calls else content, reasoning, calls)
 
     def so_far(self, text: str) -> Reply:
-        """Of unfinished text, only what `whole` is sure to start with, however it goes on."""
+        """Parse unfinished text, for streaming: only what `whole` is sure to start with, however it goes on."""
         text = self._before_stop(text).rstrip("\ufffd")  # It may be the first bytes of a character.
         marks = [*self.stop, *(() if self.verbatim else ("<think>", "</think>", "<tool_call>"))]
         while (shorter := _without_unfinished(text, marks)) != text:

@@ -36,7 +36,7 @@ class ChatTokenizer:
         for name in self._arguments:
             if not re.search(rf"\b{re.escape(name)}\b", template):
                 log.warning(f"data.template.{name} has no effect: the chat template never mentions it.")
-        self.template = _stopped_clock(data.date) + template if "strftime_now" in template else template
+        self.template = _fixed_date_macro(data.date) + template if "strftime_now" in template else template
         special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._hidden = {
             index
@@ -100,7 +100,7 @@ class ChatTokenizer:
         return verbatim(self.tokenizer, ids)
 
     def text(self, ids: Sequence[int]) -> str:
-        """What a reader would see."""
+        """The text without special tokens, apart from the tags that rewards and parsers need."""
         return self.verbatim([i for i in ids if i not in self._hidden])
 
 
@@ -109,7 +109,7 @@ def verbatim(tokenizer: Any, ids: Sequence[int]) -> str:
     return tokenizer.decode([i for i in ids if i < size], clean_up_tokenization_spaces=False)
 
 
-def _stopped_clock(date: datetime.date) -> str:
+def _fixed_date_macro(date: datetime.date) -> str:
     """Jinja that hides transformers' `strftime_now`, which would change the prompts at midnight."""
     codes = [f"%{code}" for code in (*"aAbBcdDeFHIjmMpSTuwxXyYzZ", "-d", "-m")]
     replacements = "".join(f"|replace({code!r}, {date.strftime(code)!r})" for code in codes)

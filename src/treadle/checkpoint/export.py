@@ -59,18 +59,18 @@ def weights_of(stored: Stored) -> tuple[Specs, Callable[[str], Tensor]]:
 
 
 def export(run: Path, step: int | None, to: Path, write: Write) -> int:
-    """From a run's folder or one checkpoint's. Returns the step."""
+    """Export a checkpoint, given a run's folder or one checkpoint's. Returns the step."""
     if to.exists() and (not to.is_dir() or any(to.iterdir())):
         raise InputError(f"{to} already exists, and is never overwritten. Choose another with --to.")
     store = CheckpointStore(run)
-    one = run if (run / NAME).exists() else None
-    if not one and not store.steps():
+    single = run if (run / NAME).exists() else None
+    if not single and not store.steps():
         raise InputError(f"{run} holds no checkpoints." if run.is_dir() else f"There is no folder {run}.")
-    if not one and step is None:
+    if not single and step is None:
         return store.newest(lambda checkpoint: _export(checkpoint, to, write)) or 0
-    if not one and step not in store.steps():
+    if not single and step not in store.steps():
         raise InputError(f"{run} has no checkpoint of step {step}. It has: {', '.join(map(str, store.steps()))}.")
-    path = one or store.path(step or 0)
+    path = single or store.path(step or 0)
     try:
         checkpoint = open_checkpoint(path)
         if step is not None and checkpoint.step != step:

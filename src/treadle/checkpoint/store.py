@@ -1,4 +1,4 @@
-"""A run's `checkpoints/`. A folder there is whole from the moment that it has its name, until it loses it."""
+"""A run's `checkpoints/` folder. Checkpoints appear and disappear by atomic renames, so each one there is complete."""
 
 import contextlib
 import itertools
@@ -47,7 +47,7 @@ class CheckpointStore:
         return None
 
     def tidy(self, step: int) -> None:
-        """For a run that goes on from `step`: later checkpoints, which are corrupt, make way but are kept."""
+        """Prepare to resume from `step`: rename later checkpoints, which are corrupt, and delete unfinished ones."""
         for path in (self.path(later) for later in self.steps() if later > step):
             names = (path.with_name(f"corrupt-{number}-{path.name}") for number in itertools.count(1))
             path.rename(next(name for name in names if not name.exists()))
@@ -56,7 +56,7 @@ class CheckpointStore:
 
     @contextlib.contextmanager
     def adding(self, step: int) -> Iterator[Path]:
-        """A draft, which becomes the step's checkpoint if the block ends well."""
+        """A temporary folder, which becomes the step's checkpoint unless the block raises."""
         draft = self._draft()
         try:
             draft.mkdir(parents=True)

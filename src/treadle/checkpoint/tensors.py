@@ -36,7 +36,7 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Shard:
-    """The box of a tensor that one rank holds."""
+    """The slice of a tensor that one rank holds: a box, with an offset and a size in each dimension."""
 
     name: str
     shape: Shape  # Of the whole tensor.
@@ -66,7 +66,7 @@ def as_bytes(tensor: Tensor) -> memoryview:
 
 
 class Stored:
-    """The tensors of a checkpoint that `open_checkpoint` has passed."""
+    """Reads the tensors of a checkpoint that `open_checkpoint` has verified."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -81,7 +81,7 @@ class Stored:
 
     @torch.no_grad()
     def fill(self, shard: Shard) -> None:
-        """From whichever chunks overlap it, however the ranks that saved them were laid out."""
+        """Load a shard from the chunks that overlap it, however the ranks that saved them were laid out."""
         shape, dtype = self.specs.get(shard.name, (None, torch.float32))
         if shape != shard.shape:
             found = "has no such tensor" if shape is None else f"has one of {shape}"

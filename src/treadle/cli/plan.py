@@ -36,7 +36,7 @@ def plan(
 
 
 def _bytes(flag: str, size: str | None) -> int | None:
-    """A GPU that is sold as 80 GB has 80 GiB."""
+    """Parse a size. GB is read as GiB, since a GPU that is sold as 80 GB has 80 GiB."""
     if size is None:
         return None
     found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *(?:([mgt])i?b?)?", size.strip().lower())
@@ -67,7 +67,7 @@ def _lines(made: dict[str, Any]) -> Iterator[str]:
     )
     yield (
         f"  It makes {_count(batch['updates'], 'optimizer update')} of {batch['completions'] / batch['updates']:g} "
-        f"completions, dealt among {_count(batch['data_parallel'], 'data-parallel rank')}."
+        f"completions, split across {_count(batch['data_parallel'], 'data-parallel rank')}."
     )
     yield f"  In {_count(batch['steps'], 'step')}, that is {batch['epochs']:.3g} epochs of {batch['rows']:,} prompts."
     yield "\nSettings"

@@ -19,7 +19,7 @@ def define_missing_names() -> None:
 
 
 def shard_start(optimizer: Any, parameter: torch.Tensor) -> int:
-    """Where this rank's run of the parameter's elements starts, in a distributed optimizer."""
+    """Where this rank's shard of the flattened parameter starts, in a distributed optimizer."""
     return optimizer._get_model_param_range_map(parameter)["param"].start
 
 
@@ -29,7 +29,7 @@ def copy_masters_to_model(optimizer: Any) -> None:
 
 @functools.cache
 def run_without(cuda: Any) -> None:
-    """`cuda` is torch's module of that name."""
+    """Stub out the CUDA calls that megatron-core makes. `cuda` is torch's module of that name."""
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     torch.compiler.set_stance("force_eager")
     tensor: Any = torch.Tensor

@@ -64,7 +64,7 @@ def reset_fsdp(root: Any) -> None:
 
 
 def corner(tensor: Tensor) -> tuple[int, ...]:
-    """Where this rank's box of a tensor starts."""
+    """The global offset of this rank's shard of a tensor."""
     if isinstance(tensor, DTensor):
         return compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]
     return (0,) * tensor.ndim
@@ -76,13 +76,13 @@ def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
 
 
 def is_wrapped(module: nn.Module) -> bool:
-    """By us, or by tensor parallelism."""
+    """Whether a module's `forward` has been replaced, by Treadle or by tensor parallelism."""
     return "forward" in vars(module)
 
 
 @contextlib.contextmanager
 def replacing_forwards(forwards: Sequence[tuple[Any, Callable[..., Any]]]) -> Iterator[None]:
-    """Of modules that are not wrapped."""
+    """Replace each module's `forward` for the length of the block. The modules must not be wrapped already."""
     for module, forward in forwards:
         module.forward = forward
     try:
@@ -93,7 +93,7 @@ def replacing_forwards(forwards: Sequence[tuple[Any, Callable[..., Any]]]) -> It
 
 
 def change_class(module: nn.Module, subclass: type[nn.Module]) -> None:
-    """In place, since FSDP and peft hold on to the module."""
+    """Change a module's class in place, since FSDP and peft hold on to the module."""
     module.__class__ = subclass
 
 

@@ -24,7 +24,7 @@ def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:
 
 
 def tensor_plan(model: Any) -> dict[str, str]:
-    """Of its layers alone, since our head reads the output matrix itself. It is empty if we cannot follow it."""
+    """The tensor-parallel plan of the layers, as our head reads the output matrix itself. Empty if unsupported."""
     plan = {
         name: _PLAIN.get(style, style)
         for name, style in (model.tp_plan or {}).items()
@@ -39,7 +39,7 @@ def expert_plan(model: Any) -> dict[str, str]:
 
 
 def parallelize(model: Any, tensor: DeviceMesh, expert: DeviceMesh | None) -> list[nn.Module]:
-    """Returns the modules that hold experts, if those have been spread."""
+    """Apply tensor and expert parallelism. Returns the modules whose experts are now split across ranks."""
     if tensor.size() > 1:
         model._mesh_manager = None
         apply_tensor_parallelism(model, tensor, model._expand_parallel_plan(tensor_plan(model)))
@@ -54,7 +54,7 @@ def attention_implementation(model: Any) -> str:
 
 
 def declared_layers(model: Any) -> list[nn.Module]:
-    """Those that must not be split across devices."""
+    """The layers that the model lists in `_no_split_modules`."""
     return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
 
 

@@ -15,7 +15,7 @@ OneOrMany = BeforeValidator(lambda given: given if isinstance(given, list | tupl
 
 
 class KeyProblem(ValueError):
-    """Raised by a section's validator to blame one key below it, so that the message can give that key's line."""
+    """A validator's error about one key of its section, so that the message can give that key's line."""
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(f"{key} {problem}")

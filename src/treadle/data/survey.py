@@ -20,7 +20,7 @@ _SHOWN_ROWS, _SHOWN_CHARACTERS = 3, 600
 
 def understood(rows: Rows, data: DataConfig) -> Iterator[Prompt]:
     for prompt in _bare(rows):
-        with _blaming(prompt):
+        with _with_location(prompt):
             messages, answer = layouts.understand(dict(prompt.row), data.columns, data.system)
         yield replace(prompt, messages=messages, answer=answer)
 
@@ -28,7 +28,7 @@ def understood(rows: Rows, data: DataConfig) -> Iterator[Prompt]:
 def with_completions(rows: Rows, data: DataConfig) -> Iterator[tuple[Prompt, str]]:
     """A row needs no prompt here, and its completion is never taken for its answer."""
     for prompt in _bare(rows):
-        with _blaming(prompt):
+        with _with_location(prompt):
             name = data.columns.response or "completion"
             row = {key: value for key, value in prompt.row.items() if normal(key) != normal(name)}
             if len(row) == len(prompt.row):
@@ -75,13 +75,13 @@ def summary(rows: Rows, data: DataConfig) -> Iterator[str]:
 def _bare(rows: Rows) -> Iterator[Prompt]:
     for index in map(int, rows.chosen):
         prompt = Prompt((), [], None, {}, *rows.place(index))
-        with _blaming(prompt):
+        with _with_location(prompt):
             row = rows.read(index)
         yield replace(prompt, row=row)
 
 
 @contextlib.contextmanager
-def _blaming(prompt: Prompt) -> Iterator[None]:
+def _with_location(prompt: Prompt) -> Iterator[None]:
     try:
         yield
     except InputError as error:

@@ -107,7 +107,7 @@ def _records(file: IO[str], name: str, separator: str, quoting: bool) -> Iterato
 
 
 def _header(top: Sequence[Record], data: DataConfig) -> tuple[tuple[int, int], int]:
-    """How well the likeliest header fits, by known names and then by width, and where it is. Titles may be above."""
+    """The best candidate for the header: its fit (known names, then width) and its index. Titles may be above it."""
     named = {normal(name) for _, name in data.columns if name}
     known = {*columns.PROMPT, *columns.ANSWER, *columns.RESPONSE, *columns.SYSTEM, *named}
     names = [{normal(str(cell)) for cell in cells if cell} - {""} for _, cells in top]

@@ -62,7 +62,7 @@ def _dtype(precision: str) -> torch.dtype:
 
 def cpu_matmul(folder: Path) -> str:
     if pick_device().type != "cpu":
-        raise Skipped("a GPU multiplies")
+        raise Skipped("matmuls run on the GPU")
     x, weight = torch.randn(9, 64), torch.randn(96, 64)
     with matmul.Packed(1 << 20).in_use():
         packed = matmul.product(x, weight)
@@ -71,7 +71,7 @@ def cpu_matmul(folder: Path) -> str:
 
 
 def decoding(family: str, precision: str, folder: Path) -> str:
-    """Groups with shared prompts, of which samples leave one by one. Then again, as after an update."""
+    """Check the engine against transformers, on groups whose samples end one by one. Then again, as after an update."""
     dtype = _dtype(precision)
     model = tiny_model(folder, family)
     rng = random.Random(0)

@@ -63,7 +63,7 @@ class Sample:
 
 
 def check_request(request: Request, serving: bool, open_ids: Container[str], vocabulary: int, longest: int) -> None:
-    """Some engines die of what this refuses."""
+    """Refuse a request that cannot be served. Some engines would crash on it."""
     if not serving:
         raise RunError("The engine is asleep, or has not been given verified weights.")
     if request.id in open_ids:

@@ -1,4 +1,4 @@
-"""The OpenAI API in front of any engine. `server` listens, `app` routes, `bodies` checks, and `completions` samples.
+"""The OpenAI API in front of any engine. `app` serves, `bodies` validates, `completions` samples, `responses` formats.
 
 A request that carries an episode's key is recorded in that episode's session.
 """

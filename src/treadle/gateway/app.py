@@ -1,4 +1,4 @@
-"""The gateway's routes, what guards them, and its life on the run's event loop."""
+"""The gateway's routes, their authentication and limits, and the server on the run's event loop."""
 
 import asyncio
 import contextlib
@@ -81,25 +81,25 @@ class Routes:
             raise HTTPException(429, "Too many requests are open. Try again soon.", {"Retry-After": "1"})
         choices = self._completions.plan(body, session)
         builder = responses.ResponseBuilder(body, self._model, self._completions.codec)
-        news: asyncio.Queue[Progress | None] = asyncio.Queue()
-        task = asyncio.create_task(self._completions.run(choices, session, news.put_nowait, body.stream))
+        updates: asyncio.Queue[Progress | None] = asyncio.Queue()
+        task = asyncio.create_task(self._completions.run(choices, session, updates.put_nowait, body.stream))
         watcher = asyncio.create_task(_cancel_on_disconnect(request, task))
         self._open[task] = session
 
         def ended(_: object) -> None:
             del self._open[task]
             watcher.cancel()
-            news.put_nowait(None)
+            updates.put_nowait(None)
 
         task.add_done_callback(ended)
-        received = await _drain(news, first_only=body.stream)  # So that an early error still has its status.
+        received = await _drain(updates, first_only=body.stream)  # So that an early error still has its status.
         if not received:
             if task.cancelled():
                 raise HTTPException(499, "The request was abandoned.")
             raise task.exception() or RunError()
         self._statuses[200] += 1
         if body.stream:
-            return StreamingResponse(_events(received, news, task, builder, body), media_type="text/event-stream")
+            return StreamingResponse(_events(received, updates, task, builder, body), media_type="text/event-stream")
         return JSONResponse(builder.response(received))
 
     def _admit(self, request: Request) -> Session | None:
@@ -151,7 +151,7 @@ class Routes:
         return Response(generate_latest(self), media_type=CONTENT_TYPE_LATEST)
 
     def collect(self) -> Iterator[Metric]:
-        """As a collector of Prometheus's."""
+        """The metrics, as a Prometheus collector."""
         counts, replicas = self._completions.counts, self._services()
         yield GaugeMetricFamily("treadle_requests_open", "Requests under way.", len(self._open))
         yield GaugeMetricFamily("treadle_episodes_open", "Episodes under way.", len(self.sessions))
@@ -188,16 +188,16 @@ async def _cancel_on_disconnect(request: Request, task: asyncio.Task[None]) -> N
     task.cancel()
 
 
-async def _drain(news: asyncio.Queue[Progress | None], first_only: bool) -> list[Progress]:
+async def _drain(updates: asyncio.Queue[Progress | None], first_only: bool) -> list[Progress]:
     received: list[Progress] = []
-    while not (received and first_only) and (progress := await news.get()):
+    while not (received and first_only) and (progress := await updates.get()):
         received.append(progress)
     return received
 
 
 async def _events(
     received: list[Progress],
-    news: asyncio.Queue[Progress | None],
+    updates: asyncio.Queue[Progress | None],
     task: asyncio.Task[None],
     builder: responses.ResponseBuilder,
     body: RequestBody,
@@ -205,7 +205,7 @@ async def _events(
     try:
         while received:
             yield "".join(map(_event, builder.chunks(received[0])))
-            received = await _drain(news, first_only=True)
+            received = await _drain(updates, first_only=True)
         if task.cancelled() or task.exception():
             cause = "The request was abandoned." if task.cancelled() else summary(task.exception() or RunError())
             yield _event(responses.error(cause, 500))
@@ -238,7 +238,7 @@ class Gateway:
 
     @contextlib.contextmanager
     def episode(self, session: Session) -> Iterator[str]:
-        """On the event loop. Gives a key that writes into this session, until the block ends."""
+        """An API key whose calls are recorded in this session, until the block ends. Call it on the event loop."""
         key = EPISODE_KEY + secrets.token_urlsafe(24)
         self._routes.sessions[key] = session
         try:

@@ -1,4 +1,4 @@
-"""What a request may say. A parameter that would be ignored and could matter is refused."""
+"""The schemas of request bodies. A parameter that would be ignored and could matter is refused."""
 
 import json
 from typing import Annotated, Any, Literal, Self
@@ -39,7 +39,7 @@ class RequestBody(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_what_says_nothing(cls, given: Any) -> Any:
+    def _drop_neutral_parameters(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
         kept = {k: v for k, v in given.items() if v is not None and k not in _HARMLESS and v != _NEUTRAL.get(k)}
@@ -54,7 +54,7 @@ class RequestBody(BaseModel):
 
     @property
     def alternatives(self) -> int | None:
-        """How many to list beside each token's log-probability. None asks for no log-probabilities at all."""
+        """How many top log-probabilities to list for each token. None asks for no log-probabilities at all."""
         raise NotImplementedError
 
 

@@ -53,11 +53,11 @@ class Completions:
     _warned: bool = False
 
     def plan(self, body: RequestBody, session: Session | None) -> list[Choice]:
-        """Raises for all that can be known to be wrong before anything is sampled."""
+        """The request's choices. It raises for all that can be known to be wrong before anything is sampled."""
         conversation = session.conversation if session else Conversation(self.codec, self.longest)
         opening, stop = "", (*self.defaults.stop, *body.stop)
         if isinstance(body, ChatBody):
-            reader, opening = self._reading(body, stop)
+            reader, opening = self._parser_for(body, stop)
             text = conversation.render([message.plain() for message in body.messages], body.tools)
             reader = replace(reader, thinking=text.rstrip().endswith("<think>") and not opening)
             contexts = [conversation.context(text + opening)]
@@ -113,7 +113,7 @@ class Completions:
             report(Progress(index, turn, choice.reader.so_far(text), done=False))
             piece = min(piece + 1, LARGEST_PIECE)
 
-    def _reading(self, body: ChatBody, stop: tuple[str, ...]) -> tuple[ReplyParser, str]:
+    def _parser_for(self, body: ChatBody, stop: tuple[str, ...]) -> tuple[ReplyParser, str]:
         wanted = body.tool_choice
         if not body.tools or wanted == "none":
             return ReplyParser(stop=stop), ""

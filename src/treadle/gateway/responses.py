@@ -26,11 +26,11 @@ def error(message: str, status: int, param: str | None = None, code: str | None 
 
 
 class ResponseBuilder:
-    """For one request."""
+    """Builds the response to one request, or its streamed chunks."""
 
     def __init__(self, body: RequestBody, model: str, codec: ChatTokenizer) -> None:
         self._body = body
-        self._codec = codec
+        self._tokenizer = codec
         self._chat = isinstance(body, ChatBody)
         self._sent: dict[int, Progress] = {}
         chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
@@ -39,7 +39,7 @@ class ResponseBuilder:
         self._head = {"id": name, "object": kind, "created": int(time.time()), "model": model}
 
     def response(self, choices: Sequence[Progress]) -> Json:
-        """A whole one or, in a stream, a chunk of what is new."""
+        """A whole response or, in a stream, a chunk of what is new."""
         shaped = [self._choice(choice, self._sent.get(choice.index, _NOTHING)) for choice in choices]
         self._sent |= {choice.index: choice for choice in choices}
         return self._head | {"choices": shaped} | ({} if choices and self._body.stream else {"usage": self._usage()})
@@ -90,17 +90,17 @@ class ResponseBuilder:
                     for token, logprob, top in rows
                 ]
             }
-        texts = [self._codec.verbatim([token]) for token, _, _ in rows]
-        offsets = itertools.accumulate(map(len, texts), initial=len(self._codec.verbatim(turn.ids[:start])))
+        texts = [self._tokenizer.verbatim([token]) for token, _, _ in rows]
+        offsets = itertools.accumulate(map(len, texts), initial=len(self._tokenizer.verbatim(turn.ids[:start])))
         return {
             "tokens": texts,
             "token_logprobs": [logprob for _, logprob, _ in rows],
-            "top_logprobs": [{self._codec.verbatim([other]): value for other, value in top} for _, _, top in rows],
+            "top_logprobs": [{self._tokenizer.verbatim([other]): value for other, value in top} for _, _, top in rows],
             "text_offset": list(offsets)[:-1],
         }
 
     def _token(self, token: int, logprob: float) -> Json:
-        text = self._codec.verbatim([token])
+        text = self._tokenizer.verbatim([token])
         return {"token": text, "logprob": logprob, "bytes": None if "\ufffd" in text else list(text.encode())}
 
     def _usage(self) -> Json:

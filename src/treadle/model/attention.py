@@ -1,6 +1,6 @@
-"""The one attention function. It sees a flat pack of tokens, and a plan that says who attends to whom.
+"""The one attention function. It sees a flat packed batch, and a plan that says which keys each query sees.
 
-Shapes: T tokens in the pack, H query heads, G heads of keys and values, D their width.
+Shapes: T tokens in the packed batch, H query heads, G heads of keys and values, D their width.
 """
 
 from collections.abc import Sequence
@@ -55,7 +55,7 @@ AttentionInterface.register(NAME, torch.compiler.disable(_attention))  # A plan 
 
 
 class TreePlan:
-    """Each branch attends to the keys on its path, so the cost is the sum over branches, not the square of the pack."""
+    """Each branch attends to the keys on its path: the cost is a sum over branches, not quadratic in the batch."""
 
     def __init__(self, branches: Sequence[Branch], device: torch.device) -> None:
         self._queries = [branch.length for branch in branches]

@@ -26,7 +26,7 @@ class ContextParallel:
     multiple: int = 1  # What each rank's number of tokens must be a multiple of.
 
     def padded(self, packed: PackedBatch) -> PackedBatch:
-        """With one more branch, which predicts nothing."""
+        """Pad a micro-batch to divide evenly among the ranks, with one more branch that predicts nothing."""
         count = len(packed.tokens)
         extra = -count % (self.size * self.multiple)
         if not extra:
@@ -42,7 +42,7 @@ class ContextParallel:
         return slice(self.rank * each, (self.rank + 1) * each)
 
     def pairs(self, packed: PackedBatch) -> NDArray[np.int64]:
-        """Those whose sources this rank has."""
+        """The indices of the (source, target) pairs whose source token is on this rank."""
         own = self.own(packed)
         return np.flatnonzero((own.start <= packed.sources) & (packed.sources < own.stop))
 
@@ -50,7 +50,7 @@ class ContextParallel:
         return plan if self.size == 1 else _UlyssesPlan(plan, self)
 
     def join(self, values: Tensor, packed: PackedBatch) -> Tensor:
-        """A value for each of this rank's pairs gives one for each of all P. The gradient is that of its own alone."""
+        """Gather a value for each of this rank's pairs into one for each of all P. Only its own have a gradient."""
         if self.size == 1:
             return values
         pairs = upload(self.pairs(packed), values.device)
@@ -60,7 +60,7 @@ class ContextParallel:
         return total + (ours - ours.detach())
 
     def gather(self, values: Tensor) -> Tensor:
-        """A value for each of this rank's tokens gives one for each of all T."""
+        """All-gather a value for each of this rank's tokens into one for each of all T."""
         if self.size > 1:
             parts = [torch.empty_like(values) for _ in range(self.size)]
             dist.all_gather(parts, values.contiguous(), self.group)
@@ -82,11 +82,11 @@ class _UlyssesPlan:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         size, group = self.context.size, self.context.group
-        if (repeats := size // math.gcd(key.shape[1], size)) > 1:  # Too few to go round.
+        if (repeats := size // math.gcd(key.shape[1], size)) > 1:  # The KV heads do not divide among the ranks.
             key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
         if layer.sinks is not None:
             layer = replace(layer, sinks=layer.sinks.chunk(size)[self.context.rank])
-        # [T/C, H, D] to [C, T/C, H/C, D], which the trade makes [T, H/C, D].
+        # [T/C, H, D] to [C, T/C, H/C, D], which the all-to-all makes [T, H/C, D].
         query, key, value = (
             _AllToAll.apply(it.unflatten(1, (size, -1)).transpose(0, 1), group).flatten(0, 1)
             for it in (query, key, value)

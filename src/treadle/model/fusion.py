@@ -78,7 +78,7 @@ class Fusion:
 
 
 class _Mixing:
-    """A plan whose result shows any error in what it is given."""
+    """Stands in for attention in a self-check: its result shows any error in the queries, keys or values."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         return query + (key + value).repeat(1, query.shape[1] // key.shape[1], 1)

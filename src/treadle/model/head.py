@@ -1,4 +1,4 @@
-"""From hidden states to log-probabilities, one slice of the vocabulary at a time, in both directions.
+"""From hidden states to log-probabilities, one slice of the vocabulary at a time, forward and backward.
 
 Shapes: P tokens, W the hidden width, V the vocabulary, C the ids in one slice, K the ids asked about for each token.
 """
@@ -24,7 +24,7 @@ ABSENT = -30.0  # A teacher's log-probability of an id that only the student's h
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """This rank's part of one that is sharded by rows. The last rank's rows may end in padding."""
+    """This rank's shard of a vocabulary-parallel head. The last rank's rows may end in padding."""
 
     start: int
     size: int  # Of the whole.
@@ -60,7 +60,7 @@ class Head:
     def score(
         self, hidden: Tensor, targets: Tensor, ids: Tensor | None = None, teacher: "TeacherDistribution | None" = None
     ) -> Scores[Tensor]:
-        """`ids` is [P, K]."""
+        """The targets' log-probabilities and the entropy, and on request those of [P, K] `ids` and the divergence."""
         hidden = hidden if self.weight is None else hidden.to(self.weight.dtype)
         asked = targets[:, None] if ids is None else torch.cat([targets[:, None], ids], dim=1)
         simple = self.weight is not None and ids is None and teacher is None and len(hidden) > 0
@@ -74,7 +74,7 @@ class Head:
 
     @torch.no_grad()
     def top_k(self, hidden: Tensor, count: int) -> Tensor:
-        """[P, count] ids."""
+        """[P, count] The ids with the highest logits."""
         best = hidden.new_zeros(len(hidden), 0, dtype=torch.float32)
         ids = hidden.new_zeros(len(hidden), 0).long()
         for part in self.slices(hidden):
@@ -91,12 +91,12 @@ class Head:
 
     @torch.no_grad()
     def normaliser(self, hidden: Tensor) -> Tensor:
-        """[P, 1]"""
+        """[P, 1] The log-sum-exp of the logits."""
         by_slice = [self.logits(hidden, part).logsumexp(1) for part in self.slices(hidden)]
         return torch.stack(by_slice, dim=1).logsumexp(1, keepdim=True)
 
     def slices(self, hidden: Tensor) -> Iterator[slice]:
-        """Of this rank's ids."""
+        """This rank's ids, in slices whose logits are small enough to hold."""
         rows = hidden.shape[1] if self.weight is None else len(self.weight)
         first, end = (self.vocabulary.start, self.vocabulary.size) if self.vocabulary else (0, rows)
         elements = tile_elements(hidden.device) * (4 if self.fused else 1)  # The kernels need no temporaries.
@@ -108,7 +108,7 @@ class Head:
         return slice(ids.start - self.vocabulary.start, ids.stop - self.vocabulary.start) if self.vocabulary else ids
 
     def side_by_side(self, values: Tensor, dim: int = 1) -> Tensor:
-        """Each rank's, joined."""
+        """All-gather over the vocabulary-parallel ranks, along `dim`."""
         if self.vocabulary is None:
             return values
         parts = [torch.empty_like(values) for _ in range(dist.get_world_size(self.vocabulary.group))]
@@ -116,7 +116,7 @@ class Head:
         return torch.cat(parts, dim)
 
     def summed(self, values: Tensor) -> Tensor:
-        """Over the ranks."""
+        """The sum over the vocabulary-parallel ranks."""
         return self.side_by_side(values[None], 0).sum(0) if self.vocabulary else values
 
     @torch.no_grad()
@@ -146,7 +146,7 @@ class TeacherDistribution:
 
 
 def _combined(normalisers: Tensor, means: Tensor) -> tuple[Tensor, Tensor]:
-    """Those of several parts of the vocabulary, in columns, give those of all of them."""
+    """Merge the log-sum-exps and mean logits of several parts of the vocabulary, one part a column."""
     return normalisers.logsumexp(1, keepdim=True), (normalisers.softmax(1) * means).sum(1, keepdim=True)
 
 
@@ -174,14 +174,14 @@ class _Score(torch.autograd.Function):
         normaliser, mean = _combined(head.side_by_side(normaliser), head.side_by_side(mean))
         chosen = head.summed(chosen)
         entropy = (normaliser - mean)[:, 0]
-        divergence, pull = torch.zeros_like(entropy), torch.zeros_like(entropy)
+        divergence, slope_sum = torch.zeros_like(entropy), torch.zeros_like(entropy)
         if teacher:
             for part in head.slices(hidden):
                 sums, slopes = teacher.compare(head.logits(hidden, part).sub_(normaliser), part)
                 divergence += sums
-                pull += slopes.sum(1)
-            divergence, pull = head.summed(divergence), head.summed(pull)
-        ctx.save_for_backward(hidden, weight, bias, ids, normaliser, entropy, pull)
+                slope_sum += slopes.sum(1)
+            divergence, slope_sum = head.summed(divergence), head.summed(slope_sum)
+        ctx.save_for_backward(hidden, weight, bias, ids, normaliser, entropy, slope_sum)
         ctx.head, ctx.teacher = replace(head, weight=None, bias=None), teacher
         ctx.set_materialize_grads(False)
         return chosen - normaliser, entropy, divergence
@@ -190,25 +190,25 @@ class _Score(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, *saved = ctx.saved_tensors
         head = replace(ctx.head, weight=weight, bias=bias)
-        for_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         # Adding to the gradient of earlier micro-batches spares a second tensor of that size.
         earlier = weight.grad if ctx.needs_input_grad[1] and weight.is_leaf else None
-        for_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] and earlier is None else earlier
-        for_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] and earlier is None else earlier
+        grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         grads = tuple(None if grad is None else grad * (head.scale / head.temperature) for grad in grads)
         for part in head.slices(hidden):
-            for_logits = _for_slice(head, hidden, part, ctx.teacher, saved, grads)
+            grad_logits = _slice_gradient(head, hidden, part, ctx.teacher, saved, grads)
             if weight is None:
-                for_hidden[:, part] = for_logits
+                grad_hidden[:, part] = grad_logits
                 continue
-            for_logits = for_logits.to(weight.dtype)
+            grad_logits = grad_logits.to(weight.dtype)
             part = head.rows(part)
-            for_hidden += product(for_logits, weight[part].T)
-            if for_weight is not None:
-                for_weight[part].add_(product(for_logits.T, hidden.T))
-            if for_bias is not None:
-                for_bias[part] = for_logits.sum(0)
-        return for_hidden.to(hidden.dtype), for_weight if earlier is None else None, for_bias, None, None, None
+            grad_hidden += product(grad_logits, weight[part].T)
+            if grad_weight is not None:
+                grad_weight[part].add_(product(grad_logits.T, hidden.T))
+            if grad_bias is not None:
+                grad_bias[part] = grad_logits.sum(0)
+        return grad_hidden.to(hidden.dtype), grad_weight if earlier is None else None, grad_bias, None, None, None
 
 
 def _moments(head: Head, hidden: Tensor, ids: Tensor, part: slice) -> tuple[Tensor, ...]:
@@ -216,7 +216,7 @@ def _moments(head: Head, hidden: Tensor, ids: Tensor, part: slice) -> tuple[Tens
     if head.fused:
         from treadle.accelerator.kernels.head import moments
 
-        return moments(*_for_kernel(head, hidden, ids, part))[:, :, None].unbind()
+        return moments(*_kernel_arguments(head, hidden, ids, part))[:, :, None].unbind()
     logits = head.logits(hidden, part)
     inside, column = _within(ids, part)
     chosen = torch.where(inside, logits.gather(1, column), 0)
@@ -226,21 +226,21 @@ def _moments(head: Head, hidden: Tensor, ids: Tensor, part: slice) -> tuple[Tens
     return peak + total.log(), peak + masses.mul_(logits).sum(1, keepdim=True) / total, chosen
 
 
-def _for_slice(head: Head, hidden: Tensor, part: slice, teacher: Any, saved: list[Tensor], grads: Any) -> Tensor:
+def _slice_gradient(head: Head, hidden: Tensor, part: slice, teacher: Any, saved: list[Tensor], grads: Any) -> Tensor:
     """[P, C] The gradient of one slice's matmul."""
     if head.fused:
         from treadle.accelerator.kernels.head import to_gradient
 
         ids, normaliser, entropy, _ = saved
         given = [torch.zeros_like(entropy) if it is None else it.flatten() for it in (normaliser, entropy, *grads[:2])]
-        return to_gradient(*_for_kernel(head, hidden, ids, part), torch.stack(given))
+        return to_gradient(*_kernel_arguments(head, hidden, ids, part), torch.stack(given))
     logits = head.logits(hidden, part)
     slope = None if head.softcap is None else 1 - (logits * (head.temperature / head.softcap)).square()
-    for_logits = _for_logits(logits, part, teacher, saved, grads)
-    return for_logits if slope is None else for_logits.mul_(slope)
+    grad_logits = _for_logits(logits, part, teacher, saved, grads)
+    return grad_logits if slope is None else grad_logits.mul_(slope)
 
 
-def _for_kernel(head: Head, hidden: Tensor, ids: Tensor, part: slice) -> tuple[Tensor, Tensor, Any]:
+def _kernel_arguments(head: Head, hidden: Tensor, ids: Tensor, part: slice) -> tuple[Tensor, Tensor, Any]:
     assert head.weight is not None
     bias = None if head.bias is None else head.bias[head.rows(part)]
     form = bias, float(head.scale), head.softcap and float(head.softcap), float(head.temperature)
@@ -254,7 +254,7 @@ def _kernels_work(device: torch.device, dtype: torch.dtype, biased: bool, softca
     targets = 255 * torch.arange(6, device=device)[:, None]
     learning = [it for it in inputs if it is not None]
 
-    def both_ways(fused: bool) -> Results:
+    def forward_backward(fused: bool) -> Results:
         head = Head(inputs[1], inputs[2], 0.5, softcap, 0.8, fused=fused)
         with torch.enable_grad():
             logprobs, entropy, _ = _Score.apply(
@@ -262,24 +262,24 @@ def _kernels_work(device: torch.device, dtype: torch.dtype, biased: bool, softca
             )
             return logprobs, entropy, *torch.autograd.grad(logprobs.sum() + entropy.sum(), learning)
 
-    return trusted("the fused head", dtype, lambda: (both_ways(True), both_ways(False)))
+    return trusted("the fused head", dtype, lambda: (forward_backward(True), forward_backward(False)))
 
 
 def _for_logits(logits: Tensor, part: slice, teacher: Any, saved: list[Tensor], grads: tuple[Any, ...]) -> Tensor:
-    """Through a log-softmax: each id's own derivative, less its probability times the sum of them all."""
-    ids, normaliser, entropy, pull = saved
-    by_logprobs, by_entropy, by_divergence = grads
+    """The gradient through a log-softmax: each id's own derivative, less its probability times the sum of them all."""
+    ids, normaliser, entropy, slope_sum = saved
+    grad_logprobs, grad_entropy, grad_divergence = grads
     logprobs = logits.sub_(normaliser)
     total, own = torch.zeros_like(normaliser), None
-    if by_logprobs is not None:
-        total = total + by_logprobs.sum(1, keepdim=True)
-    if by_entropy is not None:
-        total = total + by_entropy[:, None] * (logprobs + entropy[:, None])
-    if by_divergence is not None:
-        total = total + (by_divergence * pull)[:, None]
-        own = teacher.compare(logprobs, part)[1] * by_divergence[:, None]
+    if grad_logprobs is not None:
+        total = total + grad_logprobs.sum(1, keepdim=True)
+    if grad_entropy is not None:
+        total = total + grad_entropy[:, None] * (logprobs + entropy[:, None])
+    if grad_divergence is not None:
+        total = total + (grad_divergence * slope_sum)[:, None]
+        own = teacher.compare(logprobs, part)[1] * grad_divergence[:, None]
     result = logprobs.exp_().mul_(-total)
-    if by_logprobs is not None:
+    if grad_logprobs is not None:
         inside, column = _within(ids, part)
-        result.scatter_add_(1, column, by_logprobs * inside)
+        result.scatter_add_(1, column, grad_logprobs * inside)
     return result if own is None else result.add_(own)

@@ -22,7 +22,7 @@ Adapt = Callable[[Any], object]  # Changes a model that has just been made: it a
 def load_model(source: ModelSource, dtype: torch.dtype | str, mapped: bool = False) -> Any:
     """The stock model on the CPU. It stays in evaluation mode for good, which is what turns dropout off.
 
-    With `mapped`, parameters may stay windows on the files, which take no memory and cannot be offloaded.
+    With `mapped`, parameters may stay memory-mapped. They then take no memory, and cannot be offloaded.
     """
     if getattr(source.config, "quantization_config", None):
         raise InputError(f"model: {source.name} is quantised, and cannot be trained. Use its unquantised release.")
@@ -43,7 +43,7 @@ def load_model(source: ModelSource, dtype: torch.dtype | str, mapped: bool = Fal
 
 
 def empty_model(source: ModelSource, dtype: torch.dtype) -> Any:
-    """The same model with no memory behind it."""
+    """The same model on the meta device."""
     config = AutoConfig.from_pretrained(source.name, trust_remote_code=source.trust_remote_code)
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code).eval()

@@ -38,7 +38,7 @@ def targets(model: Any, config: LoraConfig) -> list[str]:
 
 
 def adapt(model: Any, config: LoraConfig, seed: int) -> None:
-    """Freeze a model that is on the CPU or nowhere, and add fp32 adapters that change nothing yet."""
+    """Freeze a model that is on the CPU or the meta device, and add fp32 adapters that change nothing yet."""
     names, initial = targets(model, config), initial_factors(model, config, seed)
     import peft
 
@@ -71,7 +71,7 @@ def adapted(model: nn.Module) -> dict[str, Any]:
 
 
 def adapter_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Under the names that they have in peft's files."""
+    """The adapters' tensors, under the names that they have in peft's files."""
     return {stored_name(name): tensor for name, tensor in model.named_parameters() if is_adapter(name)}
 
 
@@ -85,13 +85,13 @@ def stored_name(name: str) -> str:
 
 
 def factor_names(weight: str) -> tuple[str, str]:
-    """Those that the adapter of a weight would have."""
+    """The names of the A and B matrices that a weight's adapter would have."""
     layer = _PREFIX + weight.removesuffix(".weight")
     return f"{layer}.lora_A.weight", f"{layer}.lora_B.weight"
 
 
 def merged(model: Any, name: str, weight: Tensor, down: Tensor, up: Tensor, config: LoraConfig) -> Tensor:
-    """A new fp32 tensor. Merging in place and back again would wear the base away in bf16."""
+    """The weight with its adapter merged, as a new fp32 tensor. Merging in place and back would lose bits in bf16."""
     layer = model.get_submodule(name.removesuffix(".weight"))
     change = up.float() @ down.float() * (config.alpha / config.rank)
     return weight.float() + (change.T if isinstance(getattr(layer, "base_layer", layer), Conv1D) else change)
@@ -99,7 +99,7 @@ def merged(model: Any, name: str, weight: Tensor, down: Tensor, up: Tensor, conf
 
 @contextlib.contextmanager
 def switched_off(model: nn.Module) -> Iterator[None]:
-    """By their scale, since peft's own switch changes which parameters train, under FSDP's feet."""
+    """Disable the adapters by a scale of 0. peft's own switch changes `requires_grad`, which FSDP does not expect."""
     layers = adapted(model).values()
     for layer in layers:
         layer.set_scale(_NAME, 0)

@@ -29,7 +29,7 @@ class Part:
         return cls(name, _whole(tensor.shape))
 
     def of(self, parameter: Tensor) -> Tensor:
-        """A view, so writing to it writes to the parameter."""
+        """This part of the parameter, as a view, so writing to it writes to the parameter."""
         shape, strides, offset = self.geometry
         assert parameter.is_contiguous()
         return parameter.as_strided(shape, strides, int(parameter.storage_offset()) + offset)
@@ -69,7 +69,7 @@ def stored_tensors(model: Any) -> dict[str, Tensor]:
 
 
 def checkpoint_parts(model: Any) -> dict[str, list[Part]]:
-    """For each stored tensor. One that its checkpoint tensors are no simple views of keeps its own name."""
+    """The checkpoint's tensors within each stored tensor. One that they are no simple views of keeps its own name."""
     shapes = {name: tensor.shape for name, tensor in stored_tensors(model).items()}
     geometries: dict[tuple[str, torch.Size], list[Geometry]] = {}  # Worked out for one layer, and used for all.
     parts = {}

@@ -49,7 +49,7 @@ class Policy(nn.Module):
 
     @property
     def split(self) -> bool:
-        """Whether other ranks hold part of it."""
+        """Whether it is sharded across ranks."""
         return any(hasattr(parameter, "device_mesh") for parameter in self.parameters())
 
     @property
@@ -60,7 +60,7 @@ class Policy(nn.Module):
         return Head(linear.weight, linear.bias, *self.capabilities.head)
 
     def packed(self, tokens: Tensor, positions: Tensor, plan: Plan) -> Tensor:
-        """The hidden states of a flat pack of tokens."""
+        """The hidden states of a flat packed batch."""
         return self.run(tokens[None], position_ids=positions[None], use_cache=False, plan=plan)[0].squeeze(0)
 
     def run(self, tokens: Tensor, **options: Any) -> tuple[Tensor, Any]:

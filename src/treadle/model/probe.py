@@ -1,6 +1,6 @@
 """Tries each shortcut on a few tokens against the stock forward pass, and keeps those that give the same logits.
 
-A wrong shortcut raises no error: a linear-attention layer, for one, runs straight across the samples of a pack.
+A wrong shortcut raises no error: a linear-attention layer, for one, runs straight across the samples of a packed batch.
 """
 
 import itertools
@@ -37,7 +37,7 @@ class _Test:
         return Policy(self.model, capabilities, self.dtype)
 
     def fault(self, capabilities: Capabilities, shortcut: Callable[[Policy], Tensor], stock: Tensor) -> str | None:
-        """`shortcut` gives hidden states. What is wrong with it, if anything, reads on from "because it"."""
+        """Why the hidden states that `shortcut` gives are wrong, as words that follow "because it". None if right."""
         policy, stock = self.policy(capabilities), stock.flatten(0, -2)
         try:
             hidden = shortcut(policy).flatten(0, -2)
@@ -78,7 +78,7 @@ def probe(model: Any, dtype: torch.dtype, recover: Callable[[], None] = lambda: 
 
 
 def _head_form(test: _Test) -> tuple[float, float | None] | None:
-    """Families name their scale differently, and disagree on whether it multiplies or divides."""
+    """The head's scale and soft cap, found by trial: families name the scale differently, and some divide by it."""
     fault: str | None = "is not one linear layer"
     config = test.model.config.get_text_config(decoder=True)
     names = ("logits_scaling", "logit_scale", "lm_head_multiplier", "output_multiplier")

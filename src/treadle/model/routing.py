@@ -1,4 +1,4 @@
-"""Records which experts a model's routers choose, and has them choose given ones instead.
+"""Router replay: records which experts a model's routers choose, and has them choose given ones instead.
 
 Only the choice is replayed. The gate weights still come from the router's own scores, so it goes on learning.
 Shapes: T tokens, L routers, E experts a token.
@@ -30,7 +30,7 @@ def routed_layers(model: nn.Module) -> list[int]:
 
 @dataclass
 class Choices:
-    """Of one forward pass."""
+    """The experts chosen in one forward pass."""
 
     given: Tensor | None  # [T, L, E]
     made: dict[int, Tensor] = field(default_factory=dict)  # By router: what it chose, or would have.
@@ -46,7 +46,7 @@ class Choices:
 
 class Routing:
     def __init__(self, by_layer: Mapping[int, Any], top_k: int) -> None:
-        """The routers' keys are their places among a turn's layers."""
+        """`by_layer` holds the routers, by their index among the layers of `Turn.experts`."""
         self.choices: Choices | None = None
         self._routers, self._top_k = by_layer, top_k
         for layer, router in by_layer.items():
@@ -59,7 +59,7 @@ class Routing:
 
     @contextlib.contextmanager
     def watching(self, given: Tensor | None = None) -> Iterator[Choices]:
-        """Around a forward pass and its backward pass, in which activation checkpointing routes again."""
+        """Record or replay choices. It must span the backward pass too, where activation checkpointing routes again."""
         self.choices = Choices(given)
         try:
             yield self.choices

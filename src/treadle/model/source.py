@@ -92,7 +92,7 @@ def _estimator() -> Any:
 
 
 def _stop_ids(name: str, *holders: Any) -> frozenset[int]:
-    """The only use made of a model's generation defaults."""
+    """The ids that end a turn. This is the only use made of a model's generation defaults."""
     with contextlib.suppress(OSError):  # Not every model has them.
         holders = (*holders, GenerationConfig.from_pretrained(name))
     ids: set[int] = set()

@@ -1,4 +1,4 @@
-"""All that a reward can ask for, and how each system's functions are called. Their parameters tell them apart."""
+"""The arguments that a reward can ask for, and each system's calling convention, which its parameters reveal."""
 
 import enum
 import inspect
@@ -22,7 +22,7 @@ _OF_A_BATCH |= {"log_extra", "is_truncated", "response_token_ids", "rollout_info
 
 @dataclass(frozen=True)
 class RewardOptions:
-    """From the reward's config."""
+    """The settings from a reward's config."""
 
     args: Mapping[str, Any]
     key: str | None = None
@@ -176,7 +176,7 @@ def style_of(function: Callable[..., Any], options: RewardOptions) -> KeywordSty
 
 
 def select(values: Values, signature: Signature) -> dict[str, Any]:
-    """A column that this row lacks is None."""
+    """The values that a function takes. A required column that this row lacks is None."""
     wanted = values.keys() if signature.accepted is None else signature.accepted & values.keys()
     return {name: values.get(name) for name in {*wanted, *signature.required}}
 

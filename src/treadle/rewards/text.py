@@ -63,7 +63,7 @@ def regex(reply: str, pattern: str) -> float:
 
 
 def repetition(completion: str, n: int = 3) -> float:
-    """From 0 down to -1: minus the share of its runs of `n` words that have come before."""
+    """From 0 down to -1: minus the share of its word n-grams that have come before."""
     words = completion.lower().split()
     runs = [tuple(words[start : start + n]) for start in range(len(words) - n + 1)]
     return len(set(runs)) / len(runs) - 1 if runs else 0.0

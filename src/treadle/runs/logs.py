@@ -1,4 +1,4 @@
-"""A run's JSONL files. Lines that a full disk refuses wait in memory, and a resume takes back those of lost steps."""
+"""A run's JSONL files. On a full disk lines are buffered in memory, and a resume drops those of lost steps."""
 
 import datetime
 import json
@@ -33,12 +33,12 @@ class Logs:
         with self._lock:
             for name in _BY_STEP:
                 self._unwritten.pop(name, None)
-                self._cut(name, step)
-            self._cut("events", math.inf)
+                self._truncate(name, step)
+            self._truncate("events", math.inf)
             self._open = True
         evaluated = {line["set"] for line in self.read("eval") if line["step"] == step} >= set(sets)
         for name in () if evaluated else _EVALS:
-            self._cut(name, step - 1)
+            self._truncate(name, step - 1)
         self.append("events", [])
         return evaluated
 
@@ -81,8 +81,8 @@ class Logs:
                 with self._path(name).open("ab", buffering=0) as file:
                     self._unwritten[name] = text[file.write(text) :]
 
-    def _cut(self, name: str, last: float) -> None:
-        """Drop the lines of later steps, and one that a crash tore."""
+    def _truncate(self, name: str, last: float) -> None:
+        """Drop the lines of later steps, and one that a crash left half written."""
         if (path := self._path(name)).exists():
             end = 0
             with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Groups, boiled down to the lines of a run's logs."""
+"""The metrics and transcripts of a step's groups, as lines for the run's logs."""
 
 import math
 import statistics

@@ -18,7 +18,7 @@ from treadle.records import Service
 
 NAME = "services.json"
 POLL_SECONDS = 0.5
-BEAT_SECONDS = 5  # The file is written at least this often, so that another node can tell that the run is alive.
+HEARTBEAT_SECONDS = 5  # The file is written at least this often, so that another node can tell that the run is alive.
 
 
 class ServiceRegistry:
@@ -35,7 +35,7 @@ class ServiceRegistry:
             while True:
                 listed = await self._engine.services() if self._engine else []
                 self.services = [replace(service, model=self._model) for service in listed]
-                if (self.services, self.gateway) != written or time.time() - last > BEAT_SECONDS:
+                if (self.services, self.gateway) != written or time.time() - last > HEARTBEAT_SECONDS:
                     written, last = (self.services, self.gateway), time.time()
                     self._write()
                 await asyncio.sleep(POLL_SECONDS)
@@ -69,7 +69,7 @@ def read_services(folder: Path) -> dict[str, Any]:
 
 
 def _is_alive(written: dict[str, Any]) -> bool:
-    if time.time() - written["time"] > 4 * BEAT_SECONDS:
+    if time.time() - written["time"] > 4 * HEARTBEAT_SECONDS:
         return False
     try:
         return (

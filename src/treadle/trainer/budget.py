@@ -21,7 +21,7 @@ class Budget(NamedTuple):
 
 
 def token_bytes(config: TrainConfig, shape: Any, itemsize: int) -> int:
-    """What a backward pass remembers of one token, on one device."""
+    """The bytes of activations that are saved for the backward pass, for one token on one device."""
     layer = layer_bytes(shape, itemsize, bool(config.lora))
     layers = getattr(shape, "num_hidden_layers", 1)
     recomputed = 2 * layer + layers * shape.hidden_size * 4
@@ -30,7 +30,7 @@ def token_bytes(config: TrainConfig, shape: Any, itemsize: int) -> int:
 
 
 def layer_bytes(shape: Any, itemsize: int, adapters: bool = False) -> int:
-    """Of one token's activations in one layer."""
+    """The bytes of one token's activations in one layer."""
     width = shape.hidden_size
     heads = getattr(shape, "num_attention_heads", 1)
     mlp = _mlp_width(shape)
@@ -42,7 +42,7 @@ def layer_bytes(shape: Any, itemsize: int, adapters: bool = False) -> int:
 
 
 def _mlp_width(shape: Any) -> int:
-    """That one token passes through. Each of its experts also has a copy of it, going in and coming out."""
+    """The MLP width that one token passes through. Each of its experts also copies it, going in and coming out."""
     dense = getattr(shape, "intermediate_size", None) or 4 * shape.hidden_size
     if experts := getattr(shape, "num_experts_per_tok", None):
         return experts * ((getattr(shape, "moe_intermediate_size", None) or dense) + shape.hidden_size // 2)
@@ -52,7 +52,7 @@ def _mlp_width(shape: Any) -> int:
 def agree_on_budget(
     config: TrainConfig, shape: Any, dtype: torch.dtype, parameters: Iterable[Tensor], most: Callable[[int], int]
 ) -> Budget:
-    """Where the plan has left `auto`, it follows from the model's shape and the device's size, as in every run."""
+    """The token budget that all ranks use. `auto` follows from the model's shape and the device's total memory."""
     held = list(parameters)
     occupied = sum(local(it).numel() * (STATE_BYTES if it.requires_grad else it.itemsize) for it in held)
     device = held[0].device

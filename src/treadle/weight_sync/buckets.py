@@ -1,4 +1,4 @@
-"""How a list of named tensors is cut to fit buckets of a fixed size, and how a piece is checksummed."""
+"""Splits named tensors into buckets of a fixed size, and checksums them."""
 
 import math
 from collections.abc import Iterable

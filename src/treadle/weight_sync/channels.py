@@ -1,4 +1,4 @@
-"""The ways that a bucket can travel. Each has a sending end, and receiving ends made from the sender's ticket."""
+"""The transports of weight sync. A receiver connects with the sender's ticket: an IPC handle, a path or an address."""
 
 import os
 import shutil
@@ -30,7 +30,7 @@ class TransferSettings:
     room: int | None = None
 
     def fitted(self, specs: Sequence[Spec]) -> "TransferSettings":
-        """With the room that a bucket really needs: aligned, and no more than the model."""
+        """These settings with the buffer size that a bucket really needs: aligned, and no more than the model."""
         size = max(bucket[-1].end for bucket in self.cut(specs))
         return replace(self, room=-(-size // ALIGNMENT) * ALIGNMENT)
 
@@ -39,9 +39,9 @@ class TransferSettings:
 
 
 class Channel:
-    """Buckets are numbered from 0 in each sync."""
+    """One end of a transport. Buckets are numbered from 0 in each sync."""
 
-    lag = 1  # Bucket n is received while bucket n + lag is sent. So with a lag, there are two places to hold one.
+    lag = 1  # Bucket n is received while bucket n + lag is sent. So with a lag, there are two buffers.
     every_rank_sends = False  # To the engine on its own device. Otherwise rank 0 sends to all.
 
     def __init__(self, route: TransferSettings, device: torch.device) -> None:
@@ -49,7 +49,7 @@ class Channel:
         self._folder = route.folder
         self._timeout = timedelta(seconds=route.timeout)
         self._device = device
-        self._buffers = torch.empty(0, dtype=torch.uint8)  # [places, size]
+        self._buffers = torch.empty(0, dtype=torch.uint8)  # [buffers, size]
 
     def offer(self) -> Any:
         """On the sender: make the buffers, and return the ticket."""
@@ -64,10 +64,10 @@ class Channel:
         return self._buffers[number % len(self._buffers)]
 
     def send(self, number: int, length: int) -> None:
-        """The first `length` bytes of the bucket's buffer are filled."""
+        """Send the first `length` bytes of the bucket's buffer."""
 
     def receive(self, number: int, length: int) -> None:
-        """Make them appear in this end's buffer."""
+        """Receive those bytes into this end's buffer."""
 
     def _allocate(self) -> None:
         self._buffers = torch.empty(1, self._size, dtype=torch.uint8, device=self._device)

@@ -11,7 +11,7 @@ _open: dict[str, torch.Tensor] = {}  # The buffer that was last used, by its tic
 
 
 def tensors(bucket: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
-    """Copies, since a loader may hold on to one until a later bucket brings its other half."""
+    """The bucket's tensors, as copies: a loader may keep one until a later bucket brings its other half."""
     buffer = _buffer(bucket["tickets"])
     for name, dtype, shape, start, end in bucket["tensors"]:
         yield name, buffer[start:end].view(getattr(torch, dtype)).view(shape).clone()
@@ -25,7 +25,7 @@ def load_into(model: Any, named: list[tuple[str, torch.Tensor]]) -> None:
 
 
 def _buffer(tickets: list[dict[str, Any]]) -> torch.Tensor:
-    """There is a ticket for each device, and each rank of the server opens that of its own."""
+    """Map the staging buffer. A ticket is one device's IPC handle or file, and each rank opens its own."""
     ticket = tickets[0]
     if "gpu" in ticket:
         device = torch.cuda.current_device()

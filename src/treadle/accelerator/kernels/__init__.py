@@ -1,4 +1,4 @@
-"""Triton's kernels. A CPU install has no Triton, so these are imported only once `choice.use_triton` has said yes.
+"""Triton's kernels. A CPU install has no Triton, so these are imported only if `choice.use_triton` is true.
 
 A kernel's arguments are pointers and numbers, which are both tensors to Triton, and then its constants in capitals.
 """
@@ -15,6 +15,6 @@ def rows_per_program(width: int) -> int:
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    """The interpreter lacks libdevice's."""
+    """Written out, since Triton's interpreter lacks libdevice's tanh."""
     decay = tl.exp(-2 * tl.abs(x))
     return tl.where(x < 0, decay - 1, 1 - decay) / (1 + decay)

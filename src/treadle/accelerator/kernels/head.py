@@ -1,6 +1,6 @@
-"""All that the head does with a slice of the vocabulary after its matmul, in one sweep for each direction.
+"""Fused log-softmax and entropy over a slice of the vocabulary: one kernel forward, and one backward.
 
-The sweeps read the matmul's own result, so no logits exist in fp32. Shapes: P tokens, C ids in the slice.
+The kernels read the matmul's own result, so no logits exist in fp32. Shapes: P tokens, C ids in the slice.
 """
 
 from typing import NamedTuple
@@ -89,14 +89,14 @@ def _moments(
         columns = start + tl.arange(0, COLUMNS)[None, :]
         logits = _logits(product, rows, columns, count, width, bias, scale, softcap) / temperature
         chosen += tl.sum(tl.where((columns == target) & (columns < width), logits, 0.0), 1)
-        higher = tl.maximum(peak, tl.max(tl.where(columns < width, logits, -1e30), 1))
-        below = tl.where(columns < width, logits - higher[:, None], -1e30)
+        new_peak = tl.maximum(peak, tl.max(tl.where(columns < width, logits, -1e30), 1))
+        below = tl.where(columns < width, logits - new_peak[:, None], -1e30)
         masses = tl.exp(below)
-        fade = tl.exp(peak - higher)
+        rescale = tl.exp(peak - new_peak)
         # The sum of mass x (logit - peak). Kept about the peak, it loses no digits to large logits.
-        spread = fade * (spread + total * (peak - higher)) + tl.sum(masses * below, 1)
-        total = fade * total + tl.sum(masses, 1)
-        peak = higher
+        spread = rescale * (spread + total * (peak - new_peak)) + tl.sum(masses * below, 1)
+        total = rescale * total + tl.sum(masses, 1)
+        peak = new_peak
     tl.store(output + rows, peak + tl.log(total), rows < count)
     tl.store(output + count + rows, peak + spread / total, rows < count)
     tl.store(output + 2 * count + rows, chosen, rows < count)
@@ -120,11 +120,14 @@ def _gradient(
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     real = rows < count
     normaliser, entropy = tl.load(given + rows, real, 0.0), tl.load(given + count + rows, real, 0.0)
-    by_logprob, by_entropy = tl.load(given + 2 * count + rows, real, 0.0), tl.load(given + 3 * count + rows, real, 0.0)
+    grad_logprob, grad_entropy = (
+        tl.load(given + 2 * count + rows, real, 0.0),
+        tl.load(given + 3 * count + rows, real, 0.0),
+    )
     logits = _logits(product, rows, columns, count, width, bias, scale, softcap)
     logprobs = tl.where(columns < width, logits / temperature - normaliser[:, None], 0.0)
-    own = tl.where(columns == tl.load(targets + rows, real, -1)[:, None], by_logprob[:, None], 0.0)
-    gradient = own - tl.exp(logprobs) * (by_logprob[:, None] + by_entropy[:, None] * (logprobs + entropy[:, None]))
+    own = tl.where(columns == tl.load(targets + rows, real, -1)[:, None], grad_logprob[:, None], 0.0)
+    gradient = own - tl.exp(logprobs) * (grad_logprob[:, None] + grad_entropy[:, None] * (logprobs + entropy[:, None]))
     if softcap is not None:
         gradient *= 1 - (logits / softcap) * (logits / softcap)
     tl.store(product + rows[:, None] * width + columns, gradient, real[:, None] & (columns < width))

@@ -25,7 +25,7 @@ SPLIT_KEYS = 128  # A split's keys are a multiple of this.
 
 
 class Tiles(NamedTuple):
-    """No query may be in two of them."""
+    """A set of tiles for one launch. No query may be in two of them."""
 
     # [5, tiles] Each one's row of the table, first query, number of queries, first key and end of its keys.
     ranges: Tensor
@@ -34,7 +34,7 @@ class Tiles(NamedTuple):
 
 
 def splits_for(tiles: int, kv_heads: int, longest: int, device: torch.device) -> int:
-    """Enough to keep the whole device busy."""
+    """How many programs to split a tile's keys among (split-KV): enough to keep the whole device busy."""
     programs = 16 * torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
     return max(1, min(programs // (tiles * kv_heads), MOST_SPLITS, triton.cdiv(longest, SPLIT_KEYS)))
 
@@ -188,12 +188,12 @@ def _attend(
             logits = softcap * tanh(logits / softcap)
         distance = position[:, None] - at[None, :]
         logits = tl.where((at < end)[None, :] & (distance >= 0) & (distance < window), logits, float("-inf"))
-        higher = tl.maximum(peak, tl.max(logits, 1))
-        weights = tl.exp(logits - higher[:, None])
-        fade = tl.exp(peak - higher)
-        output = tl.dot(weights.to(values.dtype), values, output * fade[:, None], input_precision="ieee")
-        total = total * fade + tl.sum(weights, 1)
-        peak = higher
+        new_peak = tl.maximum(peak, tl.max(logits, 1))
+        weights = tl.exp(logits - new_peak[:, None])
+        rescale = tl.exp(peak - new_peak)
+        output = tl.dot(weights.to(values.dtype), values, output * rescale[:, None], input_precision="ieee")
+        total = total * rescale + tl.sum(weights, 1)
+        peak = new_peak
 
     part, saw = row * parts + first_part + split, real & (total != 0)
     total = tl.where(saw, total, 1.0)

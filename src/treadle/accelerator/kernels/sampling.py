@@ -1,6 +1,6 @@
 """The built-in engine's sampler in one kernel, with a program for each sample. It draws the same tokens from a seed.
 
-An id's mass is its probability over that of the likeliest id. Shapes: B samples, V ids.
+An id's mass is its probability divided by the highest probability. Shapes: B samples, V ids.
 """
 
 import torch
@@ -15,7 +15,7 @@ def sample(logits: Tensor, settings: Tensor, counters: Tensor, block: int) -> Te
     """[2, B] in fp64: a token for each row of fp32 logits, and its log-probability before top-p and top-k.
 
     `settings` is [5, B] int64: the seed's low and high words, top-k, and the fp64 bits of temperature and top-p.
-    `counters` says how many tokens each sample has drawn before. The race is among blocks of `block` ids.
+    `counters` says how many tokens each sample has drawn before. The exponential race is among blocks of `block` ids.
     """
     rows, vocabulary = logits.shape
     drawn = logits.new_empty(2, rows, dtype=torch.float64)
@@ -28,7 +28,7 @@ def sample(logits: Tensor, settings: Tensor, counters: Tensor, block: int) -> Te
 
 @triton.jit
 def _exponentials(index: tl.tensor, counter: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """Those at `index` in the stream of NumPy's Philox, which counts from 1 and makes four words at a time."""
+    """Exponential variates at `index` of NumPy's Philox stream, which counts from 1 and makes four words at a time."""
     zero = (index * 0).to(tl.uint64)
     a, b, c, d = tl.philox_impl((index // 4 + 1).to(tl.uint64), zero + counter, zero, zero, zero + low, zero + high)
     bits = tl.where(index % 4 < 2, tl.where(index % 4 == 0, a, b), tl.where(index % 4 == 2, c, d))

@@ -27,7 +27,7 @@ class Entry:
 
 
 def is_theirs(key: Key) -> bool:
-    """Whether an override is to be applied before converting. Ours are applied afterwards."""
+    """Whether an override names a key of ms-swift's, and so applies before converting. Treadle's apply afterwards."""
     if key[0] in ROLES and len(key) > 1:
         return key[1] not in ROLES[key[0]].model_fields
     return key[0] not in Config.model_fields
@@ -59,7 +59,7 @@ class Account:
         self._read: list[Key] = []  # Since the last `put`.
 
     def __call__(self, name: str, role: str = "train") -> Any:
-        """A role's own value, else the shared one, else the default. The next `put` is what became of it."""
+        """Read a key: the role's own value, else the shared one, else the default. The next `put` is its target."""
         default = DEFAULTS[name]
         kind, default = (default, None) if isinstance(default, type) else (type(default), default)
         if (key := self._find(name, role)) is None:

@@ -1,4 +1,4 @@
-"""ms-swift's keys."""
+"""ms-swift's keys: those that are mapped, those with no effect, and those with one supported value."""
 
 from typing import Any
 

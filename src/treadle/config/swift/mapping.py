@@ -71,7 +71,7 @@ def _data(get: Account) -> None:
 
 
 def _batches(get: Account, kind: str) -> None:
-    """There, every size counts completions, and a step is an optimizer step. Here, a step is a rollout."""
+    """In ms-swift, every size counts completions, and a step is an optimizer step. In Treadle, a step is a rollout."""
     for name in ("global_batch_size", "generation_batch_size", "steps_per_generation", "num_generations"):
         size = get(name)
         if size is not None and size < 1:
@@ -103,7 +103,7 @@ def _batches(get: Account, kind: str) -> None:
 
 
 def _episodes(get: Account) -> None:
-    replaced = any(get.ours.get(door) for door in ("agent", "tools", "environment"))
+    replaced = any(get.ours.get(entry_point) for entry_point in ("agent", "tools", "environment"))
     for name in ("multi_turn_scheduler", "gym_env"):
         value = get(name)
         if value and replaced:
@@ -149,7 +149,7 @@ def _engine(get: Account, role: str) -> None:
 
 
 def _devices(get: Account, role: str) -> int | None:
-    """Returns their number if an override has changed it."""
+    """Map a role's devices and nodes. Returns the number of devices if an override has changed it."""
     count = get("gpus", role) or 1
     get.put(f"{role}.devices", count)
     changed = get.ours.get(f"{role}.devices", count if get.overridden("gpus", role) else None)

@@ -1,4 +1,4 @@
-"""What is learnt: ms-swift's rewards, algorithms and optimizer."""
+"""Maps ms-swift's rewards, algorithms and optimizer to Treadle's keys."""
 
 from pathlib import Path
 from typing import Any
@@ -120,7 +120,7 @@ def gkd(get: Account) -> None:
     get.put("algorithm.on_policy", share)
     if share < 1:
         get.put("algorithm.sft_weight", get("sft_alpha"))
-    # There, the loss is a mean over the tokens of each micro-batch.
+    # In ms-swift, the loss is a mean over the tokens of each micro-batch.
     get.put("algorithm.average", "sequence" if get("micro_batch_size") == 1 else "token")
     top_k = get("gkd_logits_topk") or None
     get.put("teacher.top_k", top_k)

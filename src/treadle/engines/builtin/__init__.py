@@ -1,1 +1,1 @@
-"""The built-in engine: `engine` takes requests, `scheduler` batches them, a runner runs the model, `sampler` draws."""
+"""The built-in engine: `engine` takes requests, `scheduler` batches them, a model runner decodes, `sampler` draws."""

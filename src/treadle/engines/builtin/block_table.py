@@ -44,7 +44,7 @@ class BlockTable:
         return self.slots.available < len(self.rows)
 
     def admit(self, sample: Sample) -> bool:
-        """Of a prefix that is too long for one prefill, a chunk is queued. The next try then finds that stored."""
+        """Whether the sample can start now. A long prefix is queued a chunk at a time (chunked prefill)."""
         prefix = sample.tokens[:-1]
         node, stored = self.slots.hold(prefix)
         fits = len(prefix) - stored + 1 + HEADROOM * len(self.rows) <= self.slots.available
@@ -90,7 +90,7 @@ class BlockTable:
         self._experts[slots] = chosen
 
     def give_experts(self, samples: Sequence[Sample]) -> None:
-        """To samples that are about to get a token: those of all that they have read for it."""
+        """Give samples that are about to get a token the routed experts of all the tokens that they read for it."""
         assert self._experts is not None
         for sample in samples:
             end = len(sample.request.context) + len(sample.ids)

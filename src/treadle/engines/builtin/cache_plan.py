@@ -1,7 +1,7 @@
 """Attention for one pass of the engine: new prefixes fill the cache, and each running sample reads it for one token.
 
 Samples of one prompt share a row. Its keys are the prompt's, once, and then each sample's own, and a mask keeps the
-samples apart. Rows of like length share a tile, which is one call. Shapes: R rows, S samples a row, K keys a row.
+samples apart. Rows of similar length share a tile, which is one call. Shapes: R rows, S samples a row, K keys a row.
 """
 
 from collections.abc import Iterable, Sequence
@@ -22,7 +22,7 @@ _SHARED, _PADDING = -1, -2
 
 @dataclass(frozen=True)
 class Row:
-    prefix: NDArray[np.int64]  # RadixCache.
+    prefix: NDArray[np.int64]  # The slots of the shared prefix.
     own: Sequence[NDArray[np.int64]]  # For each sample, the slots after the prefix. The last is the query's.
     queries: Sequence[int]  # For each sample, its place among the pass's decoding tokens.
 
@@ -85,7 +85,7 @@ class _Tile:
 
 
 class CachePlan:
-    """For one pass over a pack that holds the new prefixes' tokens, then one token for each sample."""
+    """For one pass over a packed batch that holds the new prefixes' tokens, then one token for each sample."""
 
     def __init__(
         self,

@@ -1,6 +1,6 @@
-"""Tensor parallelism for the built-in engine: each rank has a scheduler, and the first tells the rest its calls.
+"""Tensor parallelism for the built-in engine: each rank has a scheduler, and rank 0 broadcasts its calls.
 
-Their logits are the same to the bit, so they draw the same tokens. The calls go over a socket and not a process group,
+Their logits are bit-identical, so they draw the same tokens. The calls go over a socket and not a process group,
 since a follower may wait for the next one for any length of time.
 """
 
@@ -19,7 +19,7 @@ from treadle.records import FinishReason
 
 
 def connect(group: Any) -> list[Connection]:
-    """The first rank's connections to the others, or another's one to the first. They are all on one node."""
+    """On rank 0, a connection to each other rank. On the others, one to rank 0. They are all on one node."""
     if dist.get_rank(group) > 0:
         invitation = [None, None]  # The listener's address and key.
         dist.broadcast_object_list(invitation, group=group, group_src=0)
@@ -34,33 +34,33 @@ def connect(group: Any) -> list[Connection]:
 
 
 class Leading:
-    """Stands in for the first rank's scheduler."""
+    """Wraps rank 0's scheduler, and sends each call to the other ranks."""
 
     def __init__(self, scheduler: Scheduler, followers: list[Connection]) -> None:
         self._scheduler = scheduler
         self._followers = followers
 
     def add(self, sample: Sample) -> None:
-        self._tell("add", sample.request)
+        self._broadcast("add", sample.request)
         self._scheduler.add(sample)
 
     def remove(self, sample: Sample) -> None:
-        self._tell("remove", sample.request.id)
+        self._broadcast("remove", sample.request.id)
         self._scheduler.remove(sample)
 
     def flush(self) -> None:
-        self._tell("flush")
+        self._broadcast("flush")
         self._scheduler.flush()
 
     def reset(self) -> None:
-        self._tell("reset")
+        self._broadcast("reset")
         self._scheduler.reset()
 
     def step(self, version: int) -> list[tuple[Sample, FinishReason]]:
-        self._tell("step", version)
+        self._broadcast("step", version)
         return self._scheduler.step(version)
 
-    def _tell(self, *call: Any) -> None:
+    def _broadcast(self, *call: Any) -> None:
         for follower in self._followers:
             follower.send(call)
 
@@ -68,7 +68,7 @@ class Leading:
 def follow(scheduler: Scheduler, leader: Connection, executor: Executor) -> None:
     samples: dict[str, Sample] = {}
 
-    def obey(method: str, *arguments: Any) -> None:
+    def execute(method: str, *arguments: Any) -> None:
         if method == "add":
             arguments = (samples.setdefault(arguments[0].id, Sample(arguments[0])),)
         elif method == "remove":
@@ -80,6 +80,6 @@ def follow(scheduler: Scheduler, leader: Connection, executor: Executor) -> None
 
     def listen() -> None:
         while True:
-            executor.submit(obey, *leader.recv())
+            executor.submit(execute, *leader.recv())
 
     threading.Thread(target=listen, daemon=True).start()

@@ -1,6 +1,6 @@
-"""Decoding on the fast path in plain torch: one pass serves every running sample and the prompts that have just joined.
+"""The packed model runner, in plain torch: one pass decodes every running sample and prefills the new prompts.
 
-It is what a CPU runs, and the twin of `paged`.
+It is what a CPU runs, and the reference implementation for `paged`.
 """
 
 import contextlib

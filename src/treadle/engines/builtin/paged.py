@@ -1,4 +1,4 @@
-"""Decoding on a GPU: paged attention, sampling on the device, and a CUDA graph for every pass.
+"""The model runner for a GPU: paged attention, sampling on the device, and a CUDA graph for every decoding pass.
 
 A pass leaves its tokens on the device for the next, so the host launches that one before it reads them. It therefore
 learns one pass late that a sample has ended, and throws the extra token away. New prefixes have a pass of their own.
@@ -79,7 +79,7 @@ class PagedRunner:
         self._in_flight = _InFlight()
         self._batch: tuple[list[Sample], NDArray[np.int64]] | None = None  # Until a sample joins or leaves.
         self._joined: list[Sample] = []
-        self._asking: dict[Sample, None] = {}  # For alternatives.
+        self._wants_top_logprobs: dict[Sample, None] = {}  # An ordered set.
         self._samples[:] = None
         self._awake = False
         if not self._limits.keeps_memory:
@@ -97,12 +97,12 @@ class PagedRunner:
         self._joined.append(sample)
         self._batch = None
         if request.alternatives:
-            self._asking[sample] = None
+            self._wants_top_logprobs[sample] = None
         return True
 
     def release(self, sample: Sample) -> None:
         self._samples[self._blocks.rows[sample]] = None
-        self._asking.pop(sample, None)
+        self._wants_top_logprobs.pop(sample, None)
         self._in_flight.released.add(sample)
         self._blocks.release(sample)
         self._batch = None
@@ -128,7 +128,7 @@ class PagedRunner:
         self._in_flight.experts += [(prefill.pack[2], Download(chosen)) for chosen in experts]
 
     def _seat(self, samples: Sequence[Sample]) -> None:
-        """Tell the device of their prefixes and last tokens."""
+        """Upload the block tables and last tokens of samples that have just joined."""
         blocks, rows = self._blocks, np.array([self._blocks.rows[sample] for sample in samples])
         lengths = blocks.lengths[rows]
         spans = list(zip(rows.tolist(), lengths.tolist(), strict=True))
@@ -149,8 +149,8 @@ class PagedRunner:
         hidden, drawn, *experts = self.graphs.call(self._pass, [upload(fields, self._device)])
         launched.samples, launched.drawn = samples, Download(drawn)
         launched.experts += [(fields[SLOT, :count], Download(chosen[:count])) for chosen in experts]
-        if self._asking:
-            asking = np.array([at for at, sample in enumerate(launched.samples) if sample in self._asking])
+        if self._wants_top_logprobs:
+            asking = np.array([at for at, sample in enumerate(launched.samples) if sample in self._wants_top_logprobs])
             by_sample = self._policy.head.logits(hidden.index_select(0, upload(asking, self._device)))
             for at, logits in zip(asking, by_sample, strict=True):
                 sample = launched.samples[at]
@@ -175,7 +175,7 @@ class PagedRunner:
         return self._samples[rows].tolist(), fields
 
     def _pass(self, fields: Tensor) -> Sequence[Tensor]:
-        """All that a graph holds. Gives the hidden states, what was drawn, and any experts."""
+        """The decoding pass that a graph captures. Returns the hidden states, what was drawn and any experts."""
         rows, positions, slots = fields[ROW], fields[POSITION], fields[SLOT]
         self._table.view(-1).scatter_(0, rows * self._limits.longest + positions, slots.int())
         work = [self._tiles(fields[OWN_TILES], 1)]
@@ -220,7 +220,7 @@ def _padded(count: int) -> int:
 
 
 def _settings(request: Request) -> NDArray[np.int64]:
-    """As the sampling kernel reads them."""
+    """A request's sampling parameters, as the sampling kernel reads them."""
     words = [request.seed % 2**64, (request.seed >> 64) % 2**64, min(request.top_k or 2**31, 2**31)]
     numbers = np.array([request.temperature, request.top_p], np.float64)
     return np.concatenate([np.array(words, np.uint64).view(np.int64), numbers.view(np.int64)])
@@ -233,7 +233,7 @@ def draw_on_device(logits: Tensor, requests: Sequence[Request], positions: Seque
 
 
 def _sampling_trial(policy: Policy) -> tuple[Results, Results]:
-    """The log-probabilities, which differ wherever the tokens do."""
+    """The kernel's log-probabilities and the reference sampler's, which differ wherever their tokens do."""
     ways = [(1.0, 1.0, None), (0.0, 1.0, None), (0.7, 0.9, 40)]
     requests = [Request("", (), 2**63 + seed, 1, *way) for seed, way in enumerate(ways)]
     vocabulary = policy.model.get_input_embeddings().weight.shape[0]

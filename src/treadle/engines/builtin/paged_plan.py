@@ -16,12 +16,12 @@ from treadle.model.attention import Layer, TreePlan
 from treadle.model.policy import SeenAttention
 from treadle.records import Branch
 
-# Of a matmul in which several queries read the same keys, by the bytes of a value. A query has a row for each head.
+# The rows of a matmul in which several queries read the same keys, by item size. A query has a row for each head.
 TILE_ROWS = {2: 64, 4: 32}
 
 
 class KVCache:
-    """Its memory comes and goes, and `addresses` says where it is now. It has a spare last slot, for padding."""
+    """The paged KV cache. It can be reallocated, and `addresses` says where it is. A spare last slot takes padding."""
 
     def __init__(self, layers: Sequence[SeenAttention], capacity: int, like: Tensor) -> None:
         self.layers, self.spare = layers, capacity
@@ -95,7 +95,7 @@ def decode_ranges(
 
 
 def attention_trial(layers: Sequence[SeenAttention], like: Tensor) -> tuple[Results, Results]:
-    """For each kind of layer, a prefill and then a step of three samples, from the kernels and from their twin."""
+    """For each kind of layer, a prefill and then a step of three samples, from the kernels and from the reference."""
     kinds = {
         (it.heads, it.key, it.value, it.layer.window, it.layer.softcap, it.layer.sinks is None): it for it in layers
     }
@@ -105,7 +105,7 @@ def attention_trial(layers: Sequence[SeenAttention], like: Tensor) -> tuple[Resu
     slots = torch.arange(prompt + len(rows), device=like.device)
     prefixes = np.full(len(rows), prompt)
     positions = slots.clamp(max=prompt)
-    ours, twins = [], []
+    ours, expected = [], []
     for seen in kinds.values():
         cache = KVCache([seen], len(slots), like)
         cache.allocate()
@@ -119,8 +119,8 @@ def attention_trial(layers: Sequence[SeenAttention], like: Tensor) -> tuple[Resu
             prefill_plan(cache, branches[:1], positions[:prompt], slots[:prompt]),
             PagedPlan(cache, table, positions[prompt:], slots[prompt:], work),
         )
-        twin = TreePlan(branches, like.device).attend(query.float(), key.float(), value.float(), seen.layer)
+        reference_output = TreePlan(branches, like.device).attend(query.float(), key.float(), value.float(), seen.layer)
         for plan, part in zip(plans, (slice(prompt), slice(prompt, None)), strict=True):
             ours.append(plan.attend(query[part], key[part], value[part], seen.layer))
-            twins.append(twin[part])
-    return ours, twins
+            expected.append(reference_output[part])
+    return ours, expected

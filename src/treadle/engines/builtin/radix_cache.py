@@ -1,4 +1,4 @@
-"""Who owns each slot of the KV cache. A slot holds one token's keys and values, in every layer.
+"""Allocates the KV cache's slots, with prefix caching. A slot holds one token's keys and values, in every layer.
 
 Prefixes live in a radix tree, so that samples and prompts store what they have in common once. A prefix that nobody
 uses stays until its slots are needed.
@@ -22,7 +22,7 @@ class Node:
     parent: Node | None
     tokens: Ids
     slots: NDArray[np.int64]
-    users: int = 0  # Samples that run through it.
+    users: int = 0  # A reference count: the samples whose prefix includes it.
     children: dict[int, Node] = field(default_factory=dict)  # By their first token.
 
     def upward(self) -> Iterator[Node]:

@@ -1,6 +1,6 @@
 """Logits to tokens. A draw depends on its sample's seed and position, and not on what else is in the batch.
 
-It is an exponential race in two rounds: among blocks of the vocabulary, then within the winning block. That is exact,
+It is an exponential race (Gumbel-max) in two rounds: among blocks of ids, then within the winning block. That is exact,
 it needs a few hundred random numbers rather than one for each id, and rounding changes it only in a near tie, where a
 cumulative sum would shift every boundary. Shapes: B samples, V ids.
 """
@@ -20,7 +20,7 @@ from treadle.errors import RunError
 from treadle.records import Request, TopLogprobs
 
 BLOCK = 256
-LIKELY = 512  # How many ids top-p looks at before it sorts them all.
+TOP_P_CANDIDATES = 512  # How many ids top-p looks at before it sorts them all.
 
 
 class SampledTokens(NamedTuple):
@@ -32,7 +32,7 @@ class SampledTokens(NamedTuple):
 
 
 def draw_for(samples: Sequence[Sample], logits: Tensor) -> SampledTokens:
-    """It also gives them the alternatives that they ask for."""
+    """Draw each sample's next token, and record the top-k log-probabilities of those that ask for them."""
     tokens, logprobs = draw(logits, [sample.request for sample in samples], [len(sample.ids) for sample in samples])
     for row, sample in enumerate(samples):
         if sample.request.alternatives:
@@ -56,7 +56,7 @@ def draw(logits: Tensor, requests: Sequence[Request], positions: Sequence[int]) 
 
 
 def checked(drawn: NDArray[np.float64]) -> tuple[list[int], list[float]]:
-    """[2, B] Tokens and their log-probabilities."""
+    """Unpack [2, B] tokens and their log-probabilities, which must be finite."""
     ids, chosen = drawn
     if not np.isfinite(chosen).all():
         raise RunError("The model's logits are not finite. If it has been training, lower optimizer.lr.")
@@ -64,7 +64,7 @@ def checked(drawn: NDArray[np.float64]) -> tuple[list[int], list[float]]:
 
 
 def top_logprobs(logits: Tensor, request: Request) -> tuple[Tensor, Tensor]:
-    """Log-probabilities, and their ids."""
+    """The top-k log-probabilities, and their ids."""
     return (logits / (request.temperature or 1)).log_softmax(0).topk(request.alternatives)
 
 
@@ -82,7 +82,7 @@ def _truncate(probs: Tensor, requests: Sequence[Request]) -> Tensor:
     top_k = _column(ks, np.int64, probs)
     top_p = _column([request.top_p for request in requests], np.float32, probs)
     is_cut = _column(cut, bool, probs)
-    for width in (min(max(LIKELY, *(k % vocabulary for k in ks)), vocabulary), vocabulary):
+    for width in (min(max(TOP_P_CANDIDATES, *(k % vocabulary for k in ks)), vocabulary), vocabulary):
         top_logprobs = probs.topk(width, dim=1).values
         mass = top_logprobs.cumsum(1)
         wanted = top_p * torch.where(top_k <= width, mass.gather(1, top_k.clamp(max=width) - 1), 1.0)

@@ -16,11 +16,11 @@ from treadle.errors import RunError
 from treadle.records import FinishReason, Request, Scores, Turn
 
 ABORT_SECONDS = 0.25  # An abort can overtake its request, so it is sent again until the request ends.
-MAX_SETBACKS = 3
+MAX_EMPTY_REPLIES = 3
 
 
 @dataclass(eq=False)
-class _Open:
+class _OpenRequest:
     sample: Sample
     aborted: bool = False
     interrupt: asyncio.Event = field(default_factory=asyncio.Event)
@@ -32,8 +32,8 @@ class ServerEngine:
         self._api = api
         self._detokenize = detokenize
         self._routed_layers = list(routed_layers)
-        self._open: dict[str, _Open] = {}
-        self._sent: set[_Open] = set()
+        self._open: dict[str, _OpenRequest] = {}
+        self._sent: set[_OpenRequest] = set()
         self._version: int | None = None  # While it admits requests.
         self._changed = asyncio.Condition()
         self._limit = 2 * api.launch.role.max_running  # Enough that the server's own queue is never empty.
@@ -43,7 +43,7 @@ class ServerEngine:
     async def generate(self, request: Request) -> Turn:
         launch = self._api.launch
         check_request(request, self._version is not None, self._open, launch.source.config.vocab_size, launch.longest)
-        self._open[request.id] = entry = _Open(Sample(request))
+        self._open[request.id] = entry = _OpenRequest(Sample(request))
         task = asyncio.create_task(self._complete(entry))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -79,7 +79,7 @@ class ServerEngine:
         await self._notify()
 
     async def score(self, turns: Sequence[Turn], top_k: int) -> Scores[NDArray[Any]]:
-        """At a temperature of 1. It needs no `serve`. A server gives no entropy."""
+        """Log-probabilities of given turns, at a temperature of 1. It needs no `serve`. A server gives no entropy."""
         room = asyncio.Semaphore(self._limit)
 
         async def of(turn: Turn) -> list[Any]:
@@ -94,8 +94,8 @@ class ServerEngine:
         top = np.array([top for _, top in rows])
         return replace(scores, at_ids=top[..., 1].astype(np.float32), ids=top[..., 0].astype(np.int64))
 
-    async def _complete(self, entry: _Open) -> Turn:
-        setbacks = 0
+    async def _complete(self, entry: _OpenRequest) -> Turn:
+        empty_replies = 0
         try:
             while True:
                 async with self._changed:
@@ -107,8 +107,8 @@ class ServerEngine:
                 if reason := self._take(entry.sample, generated, version):
                     return entry.sample.turn(reason)
                 # SGLang also stops at end tokens of its own choosing, after which the request simply goes on.
-                setbacks += not (generated.ids or entry.interrupt.is_set())
-                if setbacks == MAX_SETBACKS:
+                empty_replies += not (generated.ids or entry.interrupt.is_set())
+                if empty_replies == MAX_EMPTY_REPLIES:
                     raise RunError(f"The server keeps ending a request with no tokens: {generated.finish_reason}.")
         finally:
             del self._open[entry.sample.request.id]
@@ -116,7 +116,7 @@ class ServerEngine:
     def _has_room(self) -> bool:
         return self._version is not None and len(self._sent) < self._limit
 
-    async def _send(self, entry: _Open) -> Generated:
+    async def _send(self, entry: _OpenRequest) -> Generated:
         sample, name = entry.sample, secrets.token_hex(16)  # Of one length, since SGLang aborts by prefix.
         rest = replace(sample.request, context=sample.tokens, max_tokens=sample.request.max_tokens - len(sample.ids))
         entry.interrupt.clear()
@@ -130,7 +130,7 @@ class ServerEngine:
             self.passes += 1
             await self._notify()
 
-    async def _abort_when_asked(self, entry: _Open, name: str) -> None:
+    async def _abort_when_asked(self, entry: _OpenRequest, name: str) -> None:
         await entry.interrupt.wait()
         with contextlib.suppress(Unreachable):  # The request itself will say so.
             while True:
@@ -138,7 +138,7 @@ class ServerEngine:
                 await asyncio.sleep(ABORT_SECONDS)
 
     def _take(self, sample: Sample, generated: Generated, version: int) -> FinishReason | None:
-        """Our own rule says where a sample ends, so that it is the same for every engine."""
+        """Add a reply's tokens to the sample. Our own stopping rule applies, which is the same for every engine."""
         if None in generated.logprobs or not all(-9999 < value <= 1e-3 for value in generated.logprobs):
             raise RunError("The model's logits are not finite. If it has been training, lower optimizer.lr.")
         known = len(sample.tokens) - 1 if sample.ids else 0

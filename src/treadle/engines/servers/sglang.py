@@ -1,4 +1,4 @@
-"""SGLang's flags and routes."""
+"""SGLang's server API: its flags and HTTP routes."""
 
 import base64
 import json
@@ -117,7 +117,7 @@ class Sglang(ServerApi):
         await self.http.post("/continue_generation")
 
     async def sleep(self, level: int) -> None:
-        weights = ["weights"] if level == 2 or not self.launch.synced else []  # A teacher's wait in host memory.
+        weights = ["weights"] if level == 2 or not self.launch.synced else []  # A teacher's move to host memory.
         await self.http.post("/release_memory_occupation", {"tags": [*_CACHE, *weights]})
 
     async def wake_weights(self) -> None:

@@ -1,4 +1,4 @@
-"""vLLM's flags and routes."""
+"""vLLM's server API: its flags and HTTP routes."""
 
 import base64
 import io
@@ -44,7 +44,7 @@ class Vllm(ServerApi):
         }
 
     def _token_bytes(self) -> int:
-        """Of the cache, on one device."""
+        """The KV cache's bytes for one token, on one device."""
         shape = self.launch.source.config
         heads = getattr(shape, "num_key_value_heads", None) or shape.num_attention_heads
         width = getattr(shape, "head_dim", None) or shape.hidden_size // shape.num_attention_heads

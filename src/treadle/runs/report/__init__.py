@@ -88,7 +88,7 @@ def _lines(path: Path) -> Iterator[Line]:
 
 
 def _episodes(path: Path) -> tuple[list[Line], int]:
-    """Those of every nth step, and n, which doubles until they fit. The first and the last step always stay."""
+    """The episodes of every nth step, and n, which doubles until they fit. The first and the last step always stay."""
     kept: dict[int, tuple[list[Line], int]] = {}
     every, total = 1, 0
     for place, (_, lines) in enumerate(itertools.groupby(_lines(path), lambda line: line["step"])):

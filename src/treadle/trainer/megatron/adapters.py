@@ -16,7 +16,7 @@ from treadle.trainer.megatron.layout import Block, LocalParameter
 
 
 class Adapter(nn.Module):
-    """For one Hugging Face layer. Its factor on the sharded side is sharded alike, and the other is repeated."""
+    """The adapter of one Hugging Face layer. The factor on the sharded side is sharded, and the other replicated."""
 
     def __init__(self, weight: Tensor, blocks: Sequence[Block], by_rows: bool, config: LoraConfig) -> None:
         super().__init__()

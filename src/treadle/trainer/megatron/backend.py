@@ -40,7 +40,7 @@ class MegatronBackend:
         self.device, self._shape, self._config, self._world = device, source.config, config, world
         group, rank = parallel_state.get_context_parallel_group(), parallel_state.get_context_parallel_rank()
         self.context = ContextParallel(group, rank, config.context, multiple=config.tensor)
-        self.model = self.wrapped = build(source.config, config, dtype, device)  # DDP may take the second's place.
+        self.model = self.wrapped = build(source.config, config, dtype, device)  # DDP may replace `wrapped`.
         self.held = layout(self.model, source.config)
         for parameter in self.model.parameters():
             parameter.detach().zero_()
@@ -115,7 +115,7 @@ class MegatronBackend:
         return slice(start, start + each)
 
     def _own_choices(self, packed: PackedBatch, choices: Choices) -> Tensor:
-        """From all the ranks that saw some of its tokens in some of its layers."""
+        """The routers' own choices, gathered from all the ranks that saw some of the tokens in some of the layers."""
         shape = (len(packed.tokens), self._shape.num_hidden_layers, self._shape.num_experts_per_tok)
         own = torch.zeros(shape, dtype=torch.int32, device=self.device)
         own[self._routed(packed), sorted(choices.made)] = choices.own.int()
@@ -125,7 +125,7 @@ class MegatronBackend:
 
 
 def _rope(shape: Any, device: torch.device) -> tuple[Tensor, float]:
-    """Its frequencies, and what it scales queries and keys by."""
+    """RoPE's inverse frequencies, and what it scales queries and keys by."""
     if (kind := shape.rope_parameters["rope_type"]) != "default":
         frequencies, scale = ROPE_INIT_FUNCTIONS[kind](shape)
         return frequencies.to(device), scale

@@ -1,4 +1,4 @@
-"""Which box of which Hugging Face tensor each run of a local parameter's rows is."""
+"""Maps the rows of each of Megatron's local parameters to slices of Hugging Face's tensors."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Block:
 class LocalParameter:
     parameter: Tensor
     blocks: Sequence[Block]
-    repeated: bool = False  # Another rank of the same model replica holds it too, and speaks for it.
+    repeated: bool = False  # Another rank of the same model replica holds it too, and saves it.
     expert: bool = False
 
     def shards(self, flat: Tensor, start: int = 0, prefix: str = "", saved: bool = True) -> Iterator[Shard]:
@@ -52,8 +52,8 @@ class LocalParameter:
 
 
 def layout(model: Any, shape: Any) -> list[LocalParameter]:
-    """Of every parameter of this rank's stage."""
-    held = list(_ends(model, shape))
+    """The mapping of every parameter of this rank's pipeline stage."""
+    held = list(_embeddings_and_head(model, shape))
     for layer in model.decoder.layers:
         name, attention = f"model.layers.{layer.layer_number - 1}", layer.self_attention
         norms = {
@@ -68,25 +68,25 @@ def layout(model: Any, shape: Any) -> list[LocalParameter]:
             for kind, it in attention.linear_qkv.named_parameters()
             if it.numel()
         ]
-        held.append(_columns(attention.linear_proj.weight, f"{name}.self_attn.o_proj.weight", *_tensor_place()))
+        held.append(_columns(attention.linear_proj.weight, f"{name}.self_attn.o_proj.weight", *_tp_rank_and_size()))
         if hasattr(layer.mlp, "router"):
             held += [
                 _whole(layer.mlp.router.weight, f"{name}.mlp.gate.weight"),
                 *_experts(layer.mlp, f"{name}.mlp.experts"),
             ]
         else:
-            held += _mlp(layer.mlp.linear_fc1.weight, layer.mlp.linear_fc2.weight, f"{name}.mlp", *_tensor_place())
+            held += _mlp(layer.mlp.linear_fc1.weight, layer.mlp.linear_fc2.weight, f"{name}.mlp", *_tp_rank_and_size())
     assert {id(it.parameter) for it in held} == {id(it) for it in model.parameters() if it.numel()}
     return held
 
 
-def _tensor_place() -> tuple[int, int]:
+def _tp_rank_and_size() -> tuple[int, int]:
     return parallel_state.get_tensor_model_parallel_rank(), parallel_state.get_tensor_model_parallel_world_size()
 
 
 def _whole(parameter: Tensor, name: str) -> LocalParameter:
     return LocalParameter(
-        parameter, [Block(range(len(parameter)), name, tuple(parameter.shape))], repeated=_tensor_place()[0] > 0
+        parameter, [Block(range(len(parameter)), name, tuple(parameter.shape))], repeated=_tp_rank_and_size()[0] > 0
     )
 
 
@@ -97,9 +97,9 @@ def _columns(parameter: Tensor, name: str, rank: int, size: int, expert: bool = 
     )
 
 
-def _ends(model: Any, shape: Any) -> Iterator[LocalParameter]:
+def _embeddings_and_head(model: Any, shape: Any) -> Iterator[LocalParameter]:
     def vocabulary(parameter: Tensor, name: str, repeated: bool = False) -> LocalParameter:
-        start = _tensor_place()[0] * len(parameter)
+        start = _tp_rank_and_size()[0] * len(parameter)
         rows = range(min(len(parameter), shape.vocab_size - start))  # The rest is padding.
         return LocalParameter(parameter, [Block(rows, name, (shape.vocab_size, shape.hidden_size), start)], repeated)
 
@@ -113,8 +113,8 @@ def _ends(model: Any, shape: Any) -> Iterator[LocalParameter]:
 
 
 def _qkv(parameter: Tensor, name: str, shape: Any) -> LocalParameter:
-    """For each head of keys in turn: its queries, its keys and its values."""
-    rank, size = _tensor_place()
+    """Megatron's fused QKV holds, for each KV head in turn, its queries, its keys and its values."""
+    rank, size = _tp_rank_and_size()
     width, groups = head_width(shape), shape.num_key_value_heads
     heights = {"q_proj": shape.num_attention_heads // groups * width, "k_proj": width, "v_proj": width}
     blocks, at = [], 0

@@ -64,14 +64,14 @@ class PackedGpt(GPTModel):  # type: ignore[misc]
         embedded = None
         if self.pre_process:
             embedded = self.embedding(input_ids=tokens[None], position_ids=None)
-            # As in transformers, reading the padding token teaches its embedding nothing.
+            # As in transformers, the padding token's embedding gets no gradient.
             own = tokens.split(len(embedded))[parallel_state.get_tensor_model_parallel_rank()]
             embedded = torch.where((own == self.padding_id)[:, None, None], embedded.detach(), embedded)
         return self.decoder(hidden_states=embedded, attention_mask=current, rotary_pos_emb=angles[:, None, None])
 
 
 def build(shape: Any, train: TrainConfig, dtype: torch.dtype, device: torch.device) -> Any:
-    """This rank's stage, with nothing in its weights."""
+    """This rank's pipeline stage, with uninitialised weights."""
     config, layers = _config(shape, train, dtype, device), shape.num_hidden_layers
     provider = _provider(device)
     norm = provider.layer_norm(rms_norm=True) if _uses_te(device) else RmsNorm

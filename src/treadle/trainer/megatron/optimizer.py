@@ -44,7 +44,7 @@ class MegatronOptimizer:
     def _find_masters(
         self, trained: Sequence[LocalParameter]
     ) -> Iterator[tuple[LocalParameter, int, Tensor, dict[str, Tensor]]]:
-        """Each run of a parameter's elements that this rank updates: where it starts, its master and Adam's state."""
+        """Each parameter shard that this rank updates: where it starts, its master weights and Adam's state."""
         for part in self._parts:
             for held in (it for it in trained if it.parameter in part.model_param_group_index_map):
                 group, order = part.model_param_group_index_map[held.parameter]

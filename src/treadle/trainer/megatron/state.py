@@ -1,4 +1,4 @@
-"""The Megatron back end's tensors, as `learner.NamedTensors`, and their filling from a Hugging Face folder."""
+"""The Megatron back end's tensors, as `learner.NamedTensors`, and how they are loaded from a Hugging Face folder."""
 
 import contextlib
 import json
@@ -27,7 +27,7 @@ from treadle.trainer.megatron.optimizer import MegatronOptimizer
 
 
 def parameter_shards(held: Iterable[LocalParameter]) -> list[Shard]:
-    """Those of the first data-parallel rank count as saved."""
+    """The parameters as shards. Those of the first data-parallel rank count as saved."""
     dense = parallel_state.get_data_parallel_rank(with_context_parallel=True)
     expert = parallel_state.get_expert_data_parallel_rank()
     return [
@@ -46,7 +46,7 @@ def fill(shards: Iterable[Shard], whole: Callable[[Shard], Any]) -> None:
 
 @contextlib.contextmanager
 def reading(model: str) -> Iterator[Callable[[Shard], Any]]:
-    """From a model's files, of which a rank reads only its own boxes."""
+    """Gives a reader of a model's safetensors files, from which a rank loads only its own slices."""
     index = cached_file(model, "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False)
     places = json.loads(Path(index).read_bytes())["weight_map"] if index else {}
     files: dict[str, Any] = {}
@@ -77,7 +77,7 @@ class MegatronState:
         adapters: LoraConfig | None,
         factors: Specs,
     ) -> None:
-        """`skeleton` is transformers' model with no memory behind it, and `factors` are the adapters' tensors."""
+        """`skeleton` is transformers' model on the meta device, and `factors` are the adapters' tensors."""
         self.first = dist.get_rank() == 0
         self._skeleton, self._lora, self._factors = skeleton, adapters, factors
         self._shapes = {part.name: part.geometry[0] for parts in checkpoint_parts(skeleton).values() for part in parts}
@@ -122,7 +122,7 @@ class MegatronState:
             whole = torch.zeros(shape, dtype=dtype, device=self._like.device)
             for shard in ours[name]:
                 whole[shard.box] = shard.tensor
-            dist.all_reduce(whole.view(torch.uint8))  # One rank has each byte, so this changes no bit.
+            dist.all_reduce(whole.view(torch.uint8))  # One rank has each byte, so the sum is bit-identical.
             return whole
 
         return gather

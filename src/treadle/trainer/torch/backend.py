@@ -78,7 +78,7 @@ class TorchBackend:
         )
 
     def _laid_out(self, values: NDArray[Any], packed: PackedBatch) -> Tensor:
-        """One row of this rank's tokens or, off the fast path, one for each branch. No token looks ahead at padding."""
+        """This rank's tokens as one row or, on the plain path, as a right-padded row for each branch."""
         tensor = upload(values[self.context.own(packed)], self.device)
         if self.packs:
             return tensor[None]

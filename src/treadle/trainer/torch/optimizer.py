@@ -28,7 +28,7 @@ class TorchOptimizer:
         self._copies = [(parameters[name], master) for name, master in masters.items()]
         self.masters = {**parameters, **masters}
         for parameter, master in self._copies:
-            parameter.register_post_accumulate_grad_hook(functools.partial(_hand_over, master))
+            parameter.register_post_accumulate_grad_hook(functools.partial(_accumulate_into, master))
         alike = defaultdict(list)  # One fused step cannot span two meshes.
         for master in self.masters.values():
             alike[master.ndim > 1, getattr(master, "device_mesh", None)].append(master)
@@ -40,14 +40,14 @@ class TorchOptimizer:
             self._adamw.state[master] = {"step": torch.zeros((), device=master.device), **moments}
 
     def allocate_gradients(self) -> None:
-        """On a GPU, those that were made among a pass's activations would pin their blocks of memory down."""
+        """Allocate the gradients up front. On a GPU, those made among a pass's activations would fragment memory."""
         for _, master in self._copies:
             if master.grad is None and not master.is_cpu:
                 master.grad = torch.zeros_like(master)
 
     def zero_grad(self) -> None:
         self._adamw.zero_grad()
-        for parameter, _ in self._copies:  # A backward pass that raised may not have handed it over.
+        for parameter, _ in self._copies:  # A backward pass that raised may have left one here.
             parameter.grad = None
 
     @torch.no_grad()
@@ -99,7 +99,7 @@ class TorchOptimizer:
             parameter.copy_(master)
 
 
-def _hand_over(master: Tensor, parameter: Tensor) -> None:
+def _accumulate_into(master: Tensor, parameter: Tensor) -> None:
     assert parameter.grad is not None
     master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
     parameter.grad = None

@@ -30,7 +30,7 @@ from treadle.runtime.process_groups import World
 
 
 class Ranks:
-    """What the ranks of a trainer must do together. This one is for a single rank, where that is nothing."""
+    """The collectives of a trainer's ranks. This base class is for a single rank, which needs none."""
 
     shards = 1
     averaged = 1  # What FSDP divides the gradients by. We want their sum.
@@ -48,12 +48,12 @@ class Ranks:
         return 1
 
     def settle(self, model: nn.Module) -> None:
-        """Put back what a forward pass gathered, if no backward pass follows."""
+        """Reshard the parameters that a forward pass gathered, if no backward pass follows."""
 
     def load(
         self, source: ModelSource, dtype: torch.dtype, device: torch.device, trains: bool, adapt: Adapt | None = None
     ) -> Policy:
-        """To compute in `dtype`. If its own weights never train, that is all that they are stored in."""
+        """Load a policy that computes in `dtype`. Weights that never train are stored in that dtype alone."""
         policy = load_policy(source, dtype, device, adapt)
         return policy if trains or adapt else policy.requires_grad_(False)
 
@@ -99,7 +99,7 @@ class ShardedRanks(Ranks):
     def load(
         self, source: ModelSource, dtype: torch.dtype, device: torch.device, trains: bool, adapt: Adapt | None = None
     ) -> Policy:
-        """Rank 0 reads the checkpoint into host memory and hands it out. No device ever holds more than its shard."""
+        """Rank 0 reads the checkpoint into host memory and broadcasts it. No device ever holds more than its shard."""
         stored = torch.float32 if trains else dtype
         model = empty_model(source, stored)
         loaded = load_model(source, stored) if self.first else None
@@ -136,7 +136,7 @@ class ShardedRanks(Ranks):
 
 
 def _layers(model: Any) -> list[nn.Module]:
-    """Never empty. Our backward pass starts below the root's output, so only a layer's hook has FSDP reduce at all."""
+    """At least one layer to shard. Our backward starts below the root's output, so only a layer's hook reduces."""
     if declared := declared_layers(model):
         return declared
     if stacks := [it for it in model.modules() if isinstance(it, nn.ModuleList) and len(it)]:

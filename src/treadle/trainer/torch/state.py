@@ -44,9 +44,9 @@ class TorchState:
     def exact(self, adapter: bool) -> tuple[Specs, Stream]:
         return self._whole(self._adapters if adapter else self._masters, None)
 
-    def _whole(self, tensors: Mapping[str, Tensor], travelling: torch.dtype | None) -> tuple[Specs, Stream]:
+    def _whole(self, tensors: Mapping[str, Tensor], wire_dtype: torch.dtype | None) -> tuple[Specs, Stream]:
         dtypes = {
-            name: travelling if travelling and isinstance(it, DTensor) else it.dtype for name, it in tensors.items()
+            name: wire_dtype if wire_dtype and isinstance(it, DTensor) else it.dtype for name, it in tensors.items()
         }
 
         def stream() -> Stream:
