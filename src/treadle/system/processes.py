@@ -71,7 +71,8 @@ class Child:
 
 
 def _supervise(command: Sequence[str], fds: Sequence[int]) -> int:
-    parent, first = os.getppid(), psutil.Process()
+    parent = os.getppid()
+    first = psutil.Process()
     second = os.fork()
     if not second:
         if sys.platform == "linux":  # Orphans become our children. Elsewhere, one that also leaves its group escapes.
@@ -94,12 +95,13 @@ def _end(process: subprocess.Popen[bytes]) -> int:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
     status = process.wait()
-    while descendants := descendants + psutil.Process().children(recursive=True):
+    descendants += psutil.Process().children(recursive=True)
+    while descendants:
         for descendant in descendants:
             with contextlib.suppress(psutil.Error):
                 descendant.kill()
         psutil.wait_procs(descendants, timeout=1)
-        descendants = []
+        descendants = psutil.Process().children(recursive=True)
     return status if status >= 0 else 128 - status
 
 
