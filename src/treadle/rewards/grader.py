@@ -4,20 +4,64 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from treadle.config.rollout import RewardConfig
 from treadle.errors import InputError, RunError, suggest
 from treadle.records import Episode, Group, Prompt, Turn
-from treadle.rewards.pool import RewardPool
-from treadle.rewards.styles import Detokenizer, RewardCall, Score, Signature, columns_of, select, values_of
+from treadle.rewards import styles
+from treadle.rewards.styles import Detokenizer, RewardCall, RewardOptions, Score, Signature
+from treadle.system.pool import ProcessError, ProcessLost, ProcessPool
 
 log = logging.getLogger(__name__)
+
+Result = tuple[list[Score], str | None]  # A score for each sample, or else what went wrong.
+
+
+class RewardPool(ProcessPool):
+    def __init__(self, config: RewardConfig) -> None:
+        arguments = (config.name, RewardOptions(config.args, config.key, config.completions))
+        super().__init__(f"The reward `{config.reference}`", "treadle.rewards.worker", arguments, config.workers)
+        self._config = config
+        # A thread for each worker, so that a call has a worker to itself, and its clock starts only once it has.
+        self._threads = ThreadPoolExecutor(config.workers, "treadle-reward")
+
+    def start(self) -> Signature:
+        """Load the function in every worker."""
+        with contextlib.ExitStack() as stack:
+            workers = [stack.enter_context(self.worker()) for _ in range(self._config.workers)]
+            try:
+                signatures = [worker.wait(worker.loaded) for worker in workers]
+            except ProcessError as error:
+                raise InputError(f"{self.name}: {error}") from None
+        return signatures[0]
+
+    async def call(self, call: RewardCall) -> Result:
+        return await asyncio.wrap_future(self._threads.submit(self._call, call))
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        super().close()
+
+    def _call(self, call: RewardCall, lost: ProcessLost | None = None) -> Result:
+        try:
+            with self.worker(new=lost is not None) as worker:
+                worker.wait(worker.loaded)
+                result: Result = worker.wait(worker.call(call), self._config.timeout), None
+        except ProcessLost as error:
+            return ([], str(error)) if lost else self._call(call, error)  # A call that loses two is itself the cause.
+        except ProcessError as error:
+            result = [], str(error)
+        if lost:
+            log.warning(f"{self.name}: {lost} A new one redid its call.", extra={"event": "reward_worker"})
+        return result
 
 
 class RewardGrader:
     def __init__(self, rewards: Sequence[RewardConfig], decoder: Detokenizer, max_tokens: int, steps: int = 0) -> None:
-        self._max_tokens, self._steps = max_tokens, steps
+        self._max_tokens = max_tokens
+        self._steps = steps
         self._decoder = decoder
         self._rewards = dict(zip(_labels(rewards), rewards, strict=True))
         self._pools: dict[str, RewardPool] = {}
@@ -38,7 +82,8 @@ class RewardGrader:
         """Refuse a file that cannot give some reward what it needs. A column that only some rows lack is None."""
         file = prompts[0].file
         columns = {column: None for prompt in prompts for column in prompt.row}
-        offered = {*columns_of(columns), *values_of(prompts[0], [Turn((), (), (), (), "stop")], self._decoder, 0)}
+        values = styles.values_of(prompts[0], [Turn((), (), (), (), "stop")], self._decoder, 0)
+        offered = {*styles.columns_of(columns), *values}
         unanswered = [prompt.line for prompt in prompts if prompt.answer is None]
         for label, signature in self._signatures.items():
             if missing := signature.required - offered:
@@ -68,16 +113,12 @@ class RewardGrader:
         played = {at: it for at, it in enumerate(group.episodes) if it.turns and "agent" not in it.failures}
         if not (labels and played):
             return group
-        samples = [values_of(group.prompt, it.turns, self._decoder, self._max_tokens) for it in played.values()]
+        samples = [styles.values_of(group.prompt, it.turns, self._decoder, self._max_tokens) for it in played.values()]
         step = min((version for it in played.values() for version in it.turns[0].versions[:1]), default=0)
-        calls = [
-            self._pools[label].call(
-                RewardCall(
-                    [select(values, self._signatures[label]) for values in samples], group.draw, step, self._steps
-                )
-            )
-            for label in labels
-        ]
+        calls = []
+        for label in labels:
+            selected: list[styles.Values] = [styles.select(values, self._signatures[label]) for values in samples]
+            calls.append(self._pools[label].call(RewardCall(selected, group.draw, step, self._steps)))
         for label, (scores, failure) in zip(labels, await asyncio.gather(*calls), strict=True):
             if failure:
                 scores = [self._failed(label, group.prompt, failure)] * len(played)
@@ -95,7 +136,8 @@ class RewardGrader:
         return Episode(episode.turns, None if any(scores[it] is None for it in failures) else reward, scores, failures)
 
     def _failed(self, label: str, prompt: Prompt, failure: str) -> Score:
-        event, policy = f"The reward `{label}` failed on {prompt.file}:{prompt.line}", self._rewards[label].on_failure
+        event = f"The reward `{label}` failed on {prompt.file}:{prompt.line}"
+        policy = self._rewards[label].on_failure
         if policy == "stop":
             raise RunError(f"{event}, and its on_failure is stop.\n{failure}")
         if label not in self._warned:

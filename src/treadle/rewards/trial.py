@@ -32,9 +32,8 @@ def grade(rewards: Sequence[RewardConfig], written: Sequence[tuple[Prompt, str]]
 async def _all(grader: RewardGrader, written: Iterable[tuple[Prompt, str]]) -> list[Episode]:
     async def one(prompt: Prompt, completion: str) -> Episode:
         asked = "\n".join(message["content"] for message in prompt.messages)
-        episode = await grader(
-            prompt, Episode((Turn(tuple(asked.encode()), tuple(completion.encode()), (), (), "stop"),))
-        )
+        turn = Turn(tuple(asked.encode()), tuple(completion.encode()), (), (), "stop")
+        episode = await grader(prompt, Episode((turn,)))
         return (await grader.together(Group(prompt.line, prompt, (episode,)))).episodes[0]
 
     return await asyncio.gather(*itertools.starmap(one, written))
