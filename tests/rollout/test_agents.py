@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -17,7 +18,8 @@ from tests import tiny
 from tests.gateway.scripted import Scripted
 from tests.launch.test_train import again, rows
 from tests.processes import descendants
-from treadle.rollout.agents.doors import make_agent
+from treadle.config.rollout import EpisodeConfig
+from treadle.rollout.agents import AgentPool
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -88,7 +90,7 @@ def test_an_environment_ends_at_its_limit_and_adds_up_with_the_rewards(config):
     assert (line["reward"], line["turns"]) == (11.5, 3) and treadle.evaluate(config)[0]["reward"] == 11.5
 
 
-def test_the_tools_door_hands_back_results_errors_and_malformed_calls():
+def test_the_tool_loop_hands_back_results_errors_and_malformed_calls():
     def add(a: int, b: int = 2) -> int:
         """Adds."""
         return a + b // (a - 7)
@@ -100,25 +102,18 @@ def test_the_tools_door_hands_back_results_errors_and_malformed_calls():
         '{"name": "mul"}',
         "{oops",
     ]
-    with Scripted() as gateway:
-        (session, _), generate, script = (
-            gateway.episode(),
-            gateway.generate,
-            iter([*(f"<tool_call>{it}</tool_call>" for it in calls), "10"]),
-        )
+    script = iter([*(f"<tool_call>{it}</tool_call>" for it in calls), "10"])
+    with Scripted() as gateway, closing(AgentPool("tools", [add], EpisodeConfig())) as pool, pool.worker() as worker:
+        session, _ = gateway.episode()
+        generate = gateway.generate
         gateway.generate = lambda request: gateway.say(next(script)) or generate(request)
-
-        async def play():
-            async with openai.AsyncOpenAI(base_url=gateway.url, api_key="episode-one") as client:
-                await make_agent("tools", [add])({}, HI[:], client)
-
-        asyncio.run(play())
+        worker.wait(worker.call({}, HI, gateway.url, "episode-one"), 60)
     seen = gateway.codec.verbatim(session.turns[5].context)
     for text in (
         '"description": "Adds."',
         "<tool_response>\n10\n",
         "ZeroDivisionError",
-        "Missing required",
+        "Missing required argument [type=missing_argument, input_value={}, input_type=dict]\n</tool_response>",
         "no such tool",
         "could not be read",
     ):

@@ -17,8 +17,7 @@ from treadle.errors import InputError
 from treadle.model.source import ModelSource
 from treadle.protocols import Engine, Environment, Grader, Sessions
 from treadle.records import Service
-from treadle.rollout.agents.environment import AgentEnvironment
-from treadle.rollout.agents.pool import AgentPool
+from treadle.rollout.agents import AgentEnvironment, AgentPool
 from treadle.system.threads import Background
 
 KEY = "TREADLE_API_KEY"

@@ -4,10 +4,13 @@ import asyncio
 import contextlib
 import inspect
 import json
+import math
+import os
+import ssl
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import aiohttp
@@ -20,20 +23,48 @@ from treadle.system.imports import find
 
 Code = str | Callable[..., Any]
 Agent = Callable[[Mapping[str, Any], list[Message], openai.AsyncOpenAI], Awaitable[Any]]
+Scores = dict[str, float | None]
 _MALFORMED = "That tool call could not be read. Write it again, in the format that you were given."
 
 
-def make_agent(door: str, code: Any) -> Agent:
-    if door == "tools":
+def load(entry_point: str, code: Any) -> tuple[Callable[..., Awaitable[Scores]], None]:
+    os.environ["PYDANTIC_ERRORS_INCLUDE_URL"] = "0"  # The model reads a tool's errors, and cannot follow a link.
+    agent = _make_agent(entry_point, code)
+    context = ssl.create_default_context()  # Making one for each episode would take 20 ms.
+
+    async def play(row: Mapping[str, Any], messages: list[Message], url: str, key: str) -> Scores:
+        http = openai.DefaultAsyncHttpxClient(verify=context, trust_env=False)
+        client = openai.AsyncOpenAI(base_url=url, api_key=key, timeout=None, max_retries=0, http_client=http)
+        async with client:
+            return _scores(await agent(row, messages, client))
+
+    return play, None
+
+
+def _scores(result: Any) -> Scores:
+    """`agent` is the reward. A dict's other numbers are only reported."""
+    parts = dict(result) if isinstance(result, Mapping) else {"reward": result}
+    key = "reward" if "reward" in parts else "score"
+    reward = parts.pop(key, "missing")
+    if reward is not None and (not hasattr(reward, "__float__") or math.isinf(reward)):
+        raise TypeError(f"An agent returns a finite number, None or a dict with `reward`, not {result!r:.100}.")
+    others = {str(name): float(it) for name, it in parts.items() if isinstance(it, int | float) and math.isfinite(it)}
+    return others | {"agent": None if reward is None or math.isnan(reward) else float(reward)}
+
+
+def _make_agent(entry_point: str, code: Any) -> Agent:
+    if entry_point == "tools":
         return _ToolLoop([_Tool(_found(tool)) for tool in code])
-    if door == "environment":
-        if not all(hasattr(kind := _found(code), method) for method in ("reset", "step")):
+    if entry_point == "environment":
+        kind = _found(code)
+        if not (hasattr(kind, "reset") and hasattr(kind, "step")):
             raise InputError("it needs a class with the methods `reset` and `step`.")
-        return _EnvironmentLoop(kind)
+        return partial(_play_environment, kind)
     if isinstance(code, str) and code.startswith(("http://", "https://")):
-        return _Remote(code)
+        return partial(_play_remotely, code)
+    function = _found(code)
     try:
-        inspect.signature(function := _found(code)).bind("row", "client")
+        inspect.signature(function).bind("row", "client")
     except TypeError:
         raise InputError("it needs a function like `async def run(row, client)`.") from None
     if not (inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)):
@@ -83,18 +114,13 @@ async def _next_choice(client: openai.AsyncOpenAI, messages: list[Any], **option
         raise
 
 
-@dataclass(frozen=True)
-class _Remote:
-    url: str
-
-    async def __call__(self, row: Mapping[str, Any], _: list[Message], client: openai.AsyncOpenAI) -> Any:
-        body = {"row": row, "base_url": str(client.base_url).rstrip("/"), "api_key": client.api_key}
-        async with aiohttp.request(
-            "POST", self.url, json=body, timeout=aiohttp.ClientTimeout(), allow_redirects=False
-        ) as response:
-            if response.status != 200:
-                raise RuntimeError(f"The agent answered {response.status}: {(await response.text())[:1000]}")
-            return await response.json(content_type=None)
+async def _play_remotely(url: str, row: Mapping[str, Any], _: list[Message], client: openai.AsyncOpenAI) -> Any:
+    body = {"row": row, "base_url": str(client.base_url).rstrip("/"), "api_key": client.api_key}
+    no_limit = aiohttp.ClientTimeout()
+    async with aiohttp.request("POST", url, json=body, timeout=no_limit, allow_redirects=False) as response:
+        if response.status != 200:
+            raise RuntimeError(f"The agent answered {response.status}: {(await response.text())[:1000]}")
+        return await response.json(content_type=None)
 
 
 class _Tool:
@@ -117,7 +143,7 @@ class _Tool:
             result = await _call(self._checked, json.loads(arguments))
             return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         except Exception as error:
-            return f"{type(error).__name__}: {str(error).partition('For further information')[0].strip()[:1000]}"
+            return f"{type(error).__name__}: {str(error).strip()[:1000]}"
 
 
 class _ToolLoop:
@@ -137,36 +163,34 @@ class _ToolLoop:
             elif not choice.message.tool_calls:
                 return
             for call in choice.message.tool_calls or ():
-                tool, unknown = (
-                    self._tools.get(call.function.name),
-                    f"There is no such tool. Use: {', '.join(self._tools)}.",
-                )
-                result = await tool(call.function.arguments) if tool else unknown
-                messages.append(
-                    {"role": "tool", "tool_call_id": call.id, "name": call.function.name, "content": result}
-                )
+                name = call.function.name
+                if name in self._tools:
+                    result = await self._tools[name](call.function.arguments)
+                else:
+                    result = f"There is no such tool. Use: {', '.join(self._tools)}."
+                messages.append({"role": "tool", "tool_call_id": call.id, "name": name, "content": result})
 
 
-@dataclass(frozen=True)
-class _EnvironmentLoop:
-    kind: Callable[[], Any]
-
-    async def __call__(
-        self, row: Mapping[str, Any], messages: list[Message], client: openai.AsyncOpenAI
-    ) -> float | None:
-        environment, rewards, done = await _call(self.kind), [], False
-        async with contextlib.AsyncExitStack() as stack:
-            if hasattr(environment, "close"):
-                stack.push_async_callback(_call, environment.close)
-            first = await _call(environment.reset, row)
-            if first is not None:
-                system = [message for message in messages[:1] if message["role"] == "system"]
-                messages = first[:] if isinstance(first, list) else [*system, *_said(first)]
-            while not done and (choice := await _next_choice(client, messages)):
-                observation, reward, done, *_ = await _call(environment.step, choice.message.content)
-                messages += [{"role": "assistant", "content": choice.message.content}, *_said(observation)]
-                rewards += [] if reward is None else [reward]
-        return sum(rewards) if rewards else None
+async def _play_environment(
+    kind: Callable[[], Any], row: Mapping[str, Any], messages: list[Message], client: openai.AsyncOpenAI
+) -> float | None:
+    environment = await _call(kind)
+    rewards = []
+    async with contextlib.AsyncExitStack() as stack:
+        if hasattr(environment, "close"):
+            stack.push_async_callback(_call, environment.close)
+        first = await _call(environment.reset, row)
+        if first is not None:
+            system = [message for message in messages[:1] if message["role"] == "system"]
+            messages = first[:] if isinstance(first, list) else [*system, *_said(first)]
+        while choice := await _next_choice(client, messages):
+            observation, reward, done, *_ = await _call(environment.step, choice.message.content)
+            messages += [{"role": "assistant", "content": choice.message.content}, *_said(observation)]
+            if reward is not None:
+                rewards.append(reward)
+            if done:
+                break
+    return sum(rewards) if rewards else None
 
 
 def _said(observation: Any) -> list[Message]:

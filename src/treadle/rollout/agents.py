@@ -1,0 +1,120 @@
+"""An episode that an agent plays: a session at the gateway, a worker to run it, and what its result counts as.
+
+A worker plays many episodes at once. If it dies or stops answering, nobody can tell whose fault that was, so each of
+its episodes is played again in a process of its own.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from typing import Any
+
+from treadle.chat.conversation import Conversation, Session
+from treadle.config.rollout import EpisodeConfig
+from treadle.errors import InputError, RunError
+from treadle.protocols import Grader, Sessions
+from treadle.records import Episode, Prompt, Request
+from treadle.system.pool import CallFailed, ProcessError, ProcessLost, ProcessPool, WorkerProcess
+
+log = logging.getLogger(__name__)
+
+CANCEL_SECONDS = 3  # For an episode that is told to end, before its whole process counts as stuck.
+ALONE_AT_ONCE = 4
+Result = tuple[dict[str, float | None], str | None]  # The scores, and what went wrong or None.
+
+
+class AgentPool(ProcessPool):
+    def __init__(self, entry_point: str, code: Any, config: EpisodeConfig) -> None:
+        super().__init__(entry_point, "treadle.rollout.entry_points", (entry_point, code), config.workers)
+        self._alone = asyncio.Semaphore(ALONE_AT_ONCE)
+
+    async def check(self) -> None:
+        async with self.loaded_worker(alone=False):
+            pass
+
+    @contextlib.asynccontextmanager
+    async def loaded_worker(self, alone: bool) -> AsyncIterator[WorkerProcess]:
+        async with self._alone if alone else contextlib.nullcontext():
+            with self.worker(new=alone) as worker:
+                if alone:
+                    worker.retired = True
+                try:
+                    await asyncio.wrap_future(worker.loaded)
+                except ProcessError as error:
+                    raise InputError(f"{self.name}: {error}") from None
+                yield worker
+
+
+class AgentEnvironment:
+    def __init__(
+        self,
+        pool: AgentPool,
+        gateway: Sessions,
+        conversation: Callable[[], Conversation],
+        grader: Grader,
+        config: EpisodeConfig,
+    ) -> None:
+        self._pool = pool
+        self._gateway = gateway
+        self._conversation = conversation
+        self._grader = grader
+        self._config = config
+        self._room = asyncio.Semaphore(config.concurrency)
+        self._warned = False
+
+    async def __call__(self, prompt: Prompt, template: Request) -> Episode:
+        async with self._room:
+            session, (scores, failure) = await self._attempt(prompt, template, alone=False)
+        turns = tuple(turn for _, turn in sorted(session.turns.items()))
+        if failure:
+            self._report(prompt, failure)
+            policy = self._config.on_failure
+            reward = None if isinstance(policy, str) else policy
+            return Episode(turns, reward, {"agent": reward}, {"agent": failure})
+        return await self._grader(prompt, Episode(turns, scores["agent"], scores))
+
+    async def _attempt(self, prompt: Prompt, template: Request, alone: bool) -> tuple[Session, Result]:
+        try:
+            async with self._pool.loaded_worker(alone) as worker:
+                session = Session(self._conversation(), template, self._config)
+                with self._gateway.episode(session) as key:
+                    call = worker.call(prompt.row, prompt.messages, self._gateway.url, key)
+                    result = await self._result(worker, call, session)
+        except ProcessLost as lost:
+            if not alone:
+                return await self._attempt(prompt, template, alone=True)
+            result = {}, str(lost)
+        if session.broken:
+            raise session.broken
+        return session, result
+
+    async def _result(self, worker: WorkerProcess, call: Future[Any], session: Session) -> Result:
+        limit = self._config.seconds
+        reply = asyncio.wrap_future(call)
+        late = ""
+        try:
+            while not reply.done() and session.seconds < limit:  # The session's clock stops while the model works.
+                await asyncio.wait([reply], timeout=max(limit - session.seconds, 0.1))
+            if not reply.done():
+                late = f"It did not end within the {limit:g} seconds of episode.seconds."
+                worker.cancel(call)
+                await asyncio.wait([reply], timeout=CANCEL_SECONDS)
+            if not reply.done():
+                await asyncio.to_thread(worker.close, ProcessLost(late))
+            scores = await reply
+            return ({}, late) if late else (scores, None)
+        except CallFailed as error:
+            return {}, f"{late}\n{error}".lstrip()
+        finally:
+            reply.cancel()  # If we were cancelled, asyncio would log the call's error as never retrieved.
+
+    def _report(self, prompt: Prompt, failure: str) -> None:
+        event = f"An episode failed on {prompt.file}:{prompt.line}"
+        policy = self._config.on_failure
+        if policy == "stop":
+            raise RunError(f"{event}, and episode.on_failure is stop.\n{failure}")
+        if not self._warned:
+            self._warned = True
+            log.warning(f"{event} (episode.on_failure: {policy}). More failures are only counted.\n{failure}")
