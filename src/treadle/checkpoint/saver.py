@@ -1,15 +1,11 @@
 """The copy of a rank's state that its writer reads. Making it is all that a save costs the training."""
 
 import asyncio
-import contextlib
 import math
-import sys
-import threading
-import time
+import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from multiprocessing import Pipe
 from pathlib import Path
 
 import torch
@@ -19,7 +15,7 @@ from treadle.accelerator.transfers import SharedBuffer
 from treadle.checkpoint.manifest import Corrupt
 from treadle.checkpoint.tensors import Shape, Shard, Stored
 from treadle.errors import RunError
-from treadle.system.processes import Child
+from treadle.system.pool import TimedOut, WorkerProcess
 
 _ALIGNMENT = 64
 
@@ -54,13 +50,14 @@ class CheckpointBuffer:
 
     def __init__(self, shards: Sequence[Shard]) -> None:
         self.staged: list[Staged] = []
+        end = 0
         for shard in shards:
-            start = -(-self.staged[-1].end // _ALIGNMENT) * _ALIGNMENT if self.staged else 0
-            self.staged.append(
-                Staged(shard.name, shard.shape, shard.offsets, (*shard.tensor.shape,), shard.tensor.dtype, start)
-            )
+            start = end + -end % _ALIGNMENT
+            sizes = tuple(shard.tensor.shape)
+            self.staged.append(Staged(shard.name, shard.shape, shard.offsets, sizes, shard.tensor.dtype, start))
+            end = self.staged[-1].end
         self._device = shards[0].tensor.device
-        self.buffer = SharedBuffer(self.staged[-1].end, self._device)
+        self.buffer = SharedBuffer(end, self._device)
         self._places = [self.buffer.bytes[it.start : it.end].view(it.dtype).view(it.sizes) for it in self.staged]
 
     @torch.no_grad()
@@ -70,45 +67,11 @@ class CheckpointBuffer:
         synchronize(self._device)
 
 
-START_SECONDS = 300  # For a writer to import torch.
-
-
-class _Writer:
-    def __init__(self, buffer: int) -> None:
-        self._connection, theirs = Pipe()
-        with theirs:
-            fds = [theirs.fileno(), buffer]
-            self.child = Child([sys.executable, "-P", "-m", "treadle.checkpoint.writer", *map(str, fds)], fds)
-        self._started = False
-
-    def write(self, job: WriteJob, silence: float) -> None:
-        sent = heard = time.monotonic()
-        # WeightSender can block for as long as the writer does not read.
-        threading.Thread(target=self._send, args=(job,), daemon=True).start()
-        try:
-            while (now := time.monotonic()) - sent < job.seconds:
-                if self._connection.poll(0.5):
-                    heard, self._started = time.monotonic(), True
-                    if problem := self._connection.recv():
-                        raise RunError(problem)
-                    if problem is not None:
-                        return
-                elif now - heard > silence and (self._started or self.child.stopped or now - heard > START_SECONDS):
-                    raise RunError("Its writer froze.")
-        except (EOFError, OSError):
-            raise RunError(f"Its writer died, with exit status {self.child.kill()}.") from None
-        raise RunError("It was not written within checkpoint.timeout.")
-
-    def _send(self, job: WriteJob) -> None:
-        with contextlib.suppress(OSError):  # The reader finds out why.
-            self._connection.send(job)
-
-
 class CheckpointSaver(ABC):
     """What a trainer rank inherits to have checkpoints. Every rank gets every call. `protocols.State` explains them."""
 
     _staging: CheckpointBuffer | None = None
-    _writer: _Writer | None = None
+    _writer: WorkerProcess | None = None
     place = (0, 1)  # This rank, and how many there are.
 
     @abstractmethod
@@ -128,17 +91,30 @@ class CheckpointSaver(ABC):
 
     def write(self, folder: Path, seconds: float, silence: float) -> None:
         assert self._staging is not None
-        self._writer = self._writer or _Writer(self._staging.buffer.descriptor)
-        self._writer.write(WriteJob(folder, self._staging.staged, seconds, *self.place), silence)
+        writer = self._writer
+        if writer is None:
+            fds = (self._staging.buffer.descriptor,)
+            writer = WorkerProcess(
+                "treadle.checkpoint.writer", pickle.dumps(fds), "Its writer", heartbeats=True, pass_fds=fds
+            )
+            self._writer = writer
+        job = WriteJob(folder, self._staging.staged, seconds, *self.place)
+        try:
+            problem = writer.wait(writer.call(job), seconds, silence)
+        except TimedOut:
+            problem = "It was not written within checkpoint.timeout."
+        if problem:
+            raise RunError(problem)
 
     async def write_aside(self, folder: Path, seconds: float, silence: float) -> None:
         """`write`, on a worker that goes on taking other calls."""
         await asyncio.to_thread(self.write, folder, seconds, silence)
 
     def stop_writing(self) -> None:
-        writer, self._writer = self._writer, None
+        writer = self._writer
+        self._writer = None
         if writer:
-            writer.child.kill()
+            writer.close()
 
     async def stop_writing_aside(self) -> None:
         await asyncio.to_thread(self.stop_writing)
@@ -155,6 +131,7 @@ class CheckpointSaver(ABC):
 
     def close(self) -> None:
         self.stop_writing()
-        staging, self._staging = self._staging, None
+        staging = self._staging
+        self._staging = None
         if staging:
             staging.buffer.close()

@@ -1,4 +1,4 @@
-"""The program that writes one rank's staged shards, while training goes on.
+"""The worker process that writes one rank's staged shards, while training goes on.
 
 The ranks' writers plan together through torch's distributed checkpoint, which writes a replicated shard once and checks
 that the shards tile each tensor. Only its storage is ours, to stream, to checksum, and to keep pickles off the disk.
@@ -9,14 +9,12 @@ import gc
 import json
 import os
 import signal
-import sys
 import warnings
 import zlib
 from collections import Counter
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterator
 from datetime import timedelta
-from multiprocessing.connection import Connection
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,7 +29,6 @@ from treadle.checkpoint.tensors import CODES, INDEX, header
 from treadle.errors import summary
 from treadle.runtime.communicators import reach_store
 
-BEAT_SECONDS = 0.5
 _BLOCK = 4 << 20
 
 
@@ -45,9 +42,8 @@ class _Planner(dcp.DefaultSavePlanner):
         for staged in self._job.staged:
             chunk = dcp.ChunkStorageMetadata(torch.Size(staged.offsets), torch.Size(staged.sizes))
             data = TensorWriteData(chunk, TensorProperties(staged.dtype), torch.Size(staged.shape))
-            items.append(
-                dcp.WriteItem(MetadataIndex(staged.name, staged.offsets), WriteItemType.SHARD, tensor_data=data)
-            )
+            index = MetadataIndex(staged.name, staged.offsets)
+            items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
         return dcp.SavePlan(items)
 
 
@@ -57,22 +53,26 @@ class _Storage(dcp.StorageWriter):
         self._buffer = buffer
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future[list[WriteResult]]:
-        results, path = [], self._job.folder / f"rank-{self._job.rank:05}.safetensors"
+        results = []
+        path = self._job.folder / f"rank-{self._job.rank:05}.safetensors"
         by_place = {MetadataIndex(it.name, it.offsets): it for it in self._job.staged}
         ours = [(item.index, by_place[item.index]) for item in plan.items]
         uses = Counter(staged.name for _, staged in ours)
         with path.open("wb") as file:
             file.write(header((it.name + f"@{it.offsets}" * (uses[it.name] > 1), it.sizes, it.dtype) for _, it in ours))
             for index, staged in ours:
-                start, crc = file.tell(), 0
+                start = file.tell()
+                crc = 0
                 for at in range(staged.start, staged.end, _BLOCK):
-                    file.write(block := os.pread(self._buffer, min(_BLOCK, staged.end - at), at))
+                    block = os.pread(self._buffer, min(_BLOCK, staged.end - at), at)
+                    file.write(block)
                     crc = zlib.crc32(block, crc)
                 place = {"offsets": staged.offsets, "sizes": staged.sizes, "file": path.name, "start": start}
                 results.append(WriteResult(index, staged.end - staged.start, place | {"crc32": crc}))
             file.flush()
             os.fsync(file.fileno())
-        (done := torch.futures.Future[list[WriteResult]]()).set_result(results)
+        done = torch.futures.Future[list[WriteResult]]()
+        done.set_result(results)
         return done
 
     def finish(self, metadata: Any, results: list[list[WriteResult]]) -> None:
@@ -125,22 +125,13 @@ def _save(job: WriteJob, buffer: int) -> str:
         return summary(next(iter(error.failures.values()))[0])
     except Exception as error:
         return summary(error)
+    finally:
+        gc.collect()
     return ""
 
 
-def serve(connection: Connection, buffer: int) -> None:
-    """Answers each job with text, and until then with None as a sign of life."""
-    thread = ThreadPoolExecutor(1)
-    while True:
-        saving = thread.submit(_save, connection.recv(), buffer)
-        while wait([saving], BEAT_SECONDS).not_done:
-            connection.send(None)
-        connection.send(saving.result())
-        gc.collect()
-
-
-if __name__ == "__main__":
+def load(buffer: int) -> tuple[Callable[[WriteJob], str], None]:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Sent to every process of a job, it means that we are needed.
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
-    with contextlib.suppress(EOFError, ConnectionError):
-        serve(Connection(int(sys.argv[1])), int(sys.argv[2]))
+    gc.freeze()  # So that a collection does not search all of torch.
+    return partial(_save, buffer=buffer), None
