@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -11,15 +12,15 @@ from treadle.doctor import checks, runner, several_devices
 
 
 def test_it_goes_on_past_every_kind_of_failure(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.setattr(runner, "SECONDS", 4)
     found = {it.name: (it.status, it.detail) for it in runner.run_checks(module="tests.doctor.faulty")}
     assert found.pop("raises")[1].endswith("ZeroDivisionError: division by zero")
     assert found == {
         "right": ("passed", "the error is 0.1"),
         "wrong": ("failed", "the error is nan, and rounding explains 1"),
-        "dies": ("failed", "its process died, with exit status 137\nlast words"),
-        "hangs": ("failed", "it did not finish within 4 seconds"),
+        "dies": ("failed", "The worker died, with exit status 137.\nlast words"),
+        "hangs": ("failed", "The worker gave no answer within 4 seconds, and was killed."),
         "falls back": ("failed", "No kernel."),
         "skips": ("skipped", "it lacks something"),
     }

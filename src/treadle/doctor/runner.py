@@ -4,18 +4,17 @@ import importlib
 import logging
 import logging.handlers
 import os
-import sys
+import pickle
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from multiprocessing import Pipe
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Literal
 
 from treadle.errors import InputError
-from treadle.system.processes import Child
+from treadle.system.pool import ProcessError, WorkerProcess
 
 
 @dataclass(frozen=True)
@@ -46,42 +45,32 @@ Check = Callable[[Path], str]  # It is given a folder that all the checks share.
 
 def run_checks(only: Sequence[str] = (), module: str = "treadle.doctor.checks") -> Iterator[Verdict]:
     """Of `module.CHECKS`, those whose names hold one of `only`."""
-    done, finished = 0, False
+    names = ["starting"]  # Until a worker has listed them.
+    done = 0
     with tempfile.TemporaryDirectory(prefix="treadle-") as folder:
-        while not finished:
-            for verdict in _from_one_child([module, folder, str(done), *only]):
-                if finished := verdict is None:
-                    break
-                done += 1
-                finished = verdict.name == "starting"
-                yield verdict
+        arguments = pickle.dumps((module, Path(folder), only))
+        environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+        while done < len(names):
+            with (
+                tempfile.TemporaryFile("w+", errors="replace") as output,
+                closing(WorkerProcess(__name__, arguments, environment=environment, output=output.fileno())) as worker,
+            ):
+                name = "starting"
+                try:
+                    names = worker.wait(worker.loaded)
+                    for name in names[done:]:
+                        done += 1
+                        verdict = worker.wait(worker.call(name), SECONDS)
+                        yield verdict
+                        if verdict.status == "failed":
+                            break
+                except ProcessError as error:
+                    output.seek(0)
+                    yield Verdict(name, "failed", f"{error}\n{output.read()[-TAIL:]}".strip())
+                    if name == "starting":
+                        return
     if not done:
         raise InputError(f"--only: no check has {' or '.join(only)} in its name. Run `treadle doctor` to see them all.")
-
-
-def _from_one_child(arguments: Sequence[str]) -> Iterator[Verdict | None]:
-    """None comes after the last check."""
-    ours, theirs = Pipe()
-    with ours, tempfile.TemporaryFile("w+", errors="replace") as output:
-        with theirs:
-            command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), *arguments]
-            child = Child(command, [theirs.fileno()], os.environ | {"HF_HUB_OFFLINE": "1"}, output.fileno())
-        name = "starting"
-        try:
-            while ours.poll(SECONDS):
-                if isinstance(message := ours.recv(), str):
-                    name = message
-                    continue
-                yield message
-                if message and message.status == "failed":
-                    return
-            problem = f"it did not finish within {SECONDS} seconds"
-        except EOFError:
-            problem = f"its process died, with exit status {child.kill()}"
-        finally:
-            child.kill()
-        output.seek(0)
-        yield Verdict(name, "failed", f"{problem}\n{output.read()[-TAIL:]}".strip())
 
 
 def judge(name: str, check: Check, folder: Path) -> Verdict:
@@ -107,15 +96,11 @@ def judge(name: str, check: Check, folder: Path) -> Verdict:
             logger.removeHandler(notes)
 
 
-def _serve(descriptor: str, module: str, folder: str, done: str, *only: str) -> None:
-    parent, checks = Connection(int(descriptor)), importlib.import_module(module).CHECKS
+def load(module: str, folder: Path, only: Sequence[str]) -> tuple[Callable[[str], Verdict], list[str]]:
+    try:
+        checks = importlib.import_module(module).CHECKS
+    except Exception:
+        traceback.print_exc()  # All of it helps with a broken installation.
+        raise
     names = [name for name in checks if not only or any(text.lower() in name.lower() for text in only)]
-    for name in names[int(done) :]:
-        parent.send(name)
-        parent.send(judge(name, checks[name], Path(folder)))
-    parent.send(None)
-    parent.poll(SECONDS)  # The parent ends this process.
-
-
-if __name__ == "__main__":
-    _serve(*sys.argv[1:])
+    return lambda name: judge(name, checks[name], folder), names
