@@ -16,9 +16,6 @@ if options.fault == "dies":
     sys.exit("Out of memory while loading.")
 if options.fault == "hangs":
     time.sleep(1000)
-if options.fault == "clashes" and not (mark := Path(sys.argv[0]).with_name("clashed")).exists():
-    mark.touch()
-    sys.exit("[Errno 98] Address already in use")
 
 
 class Handler(BaseHTTPRequestHandler):

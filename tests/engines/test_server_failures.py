@@ -1,6 +1,7 @@
 """What goes wrong with servers, on a fake one."""
 
 import shutil
+import socket
 import sys
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 import treadle
 from tests.engines.test_contract import SHORT, Rig
 from tests.processes import descendants
+from treadle.engines.servers.process import ServerProcess
 from treadle.errors import WorkerLost
 
 
@@ -42,12 +44,29 @@ def test_a_server_that_does_not_start_gives_the_end_of_its_log_without_the_key(f
         Rig(tmp_path, *fake(), f"rollout.args.fault={fault}", "rollout.args.some_list=[1, a b]", "ray.timeout=3")
     for text in (str(error.value), (tmp_path / "logs/rollout-0.log").read_text()):
         assert '"admin-api-key": "[key]"' in text and text.count("[key]") == 2 and "'--some-list', '1', 'a b'" in text
+    assert text.count("Starting with") == 1
+
+
+def test_a_server_whose_port_was_taken_starts_again_on_another(fake, tmp_path, monkeypatch):
+    start = ServerProcess._start
+    ports = []
+
+    def take_the_first_port(self, port, *others):
+        if not ports:
+            rival.bind(("127.0.0.1", port))
+        ports.append(port)
+        start(self, port, *others)
+
+    monkeypatch.setattr(ServerProcess, "_start", take_the_first_port)
+    with socket.socket() as rival:
+        Rig(tmp_path, *fake()).server.close()
+    assert len(set(ports)) == 2
 
 
 @pytest.mark.parametrize(
     ("fault", "kind", "message"),
     [
-        ("clashes", treadle.RunError, "did not load every weight"),
+        ("none", treadle.RunError, "did not load every weight"),
         ("refuses", treadle.RunError, "No such loader"),
         ("crashes", WorkerLost, "Segmentation fault"),
     ],

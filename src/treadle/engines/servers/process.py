@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import errno
 import json
 import os
 import secrets
@@ -53,7 +54,7 @@ class ServerProcess:
                     ending = self.close()
                     if not isinstance(error, RunError):
                         raise
-                    if attempt == ATTEMPTS or "address already in use" not in ending.lower():
+                    if attempt == ATTEMPTS or not _is_taken(port):
                         raise RunError(f"{error}\n{ending}") from None
 
     def close(self) -> str:
@@ -63,7 +64,9 @@ class ServerProcess:
         return "".join([f"The end of its log, {self._log}:\n", *self._tail]).rstrip()
 
     def _start(self, port: int, gpus: str, private: Path) -> None:
-        api, launch, python = self.api, self.api.launch, python_of(self.api.launch.role)
+        api = self.api
+        launch = api.launch
+        python = python_of(launch.role)
         flags = {"host": "127.0.0.1", "port": port, "dtype": launch.dtype, **api.flags(private)}
         flags |= {
             "load-format": "dummy" if launch.synced else None,
@@ -85,7 +88,8 @@ class ServerProcess:
     def _copy_log(self, descriptor: int, key: str) -> None:
         with os.fdopen(descriptor, errors="replace") as lines:
             for line in lines:
-                self._tail.append((line := line.replace(key, "[key]"))[-1000:])
+                line = line.replace(key, "[key]")
+                self._tail.append(line[-1000:])
                 with contextlib.suppress(OSError):  # A full disk must not stop the reading, or the server would block.
                     self._log.parent.mkdir(exist_ok=True)
                     with self._log.open("a") as file:
@@ -93,7 +97,8 @@ class ServerProcess:
 
 
 async def wait_until_ready(api: ServerApi, seconds: float, child: Child | None = None) -> None:
-    deadline, name = time.monotonic() + seconds, api.launch.role.engine
+    deadline = time.monotonic() + seconds
+    name = api.launch.role.engine
     while child is None or child.status is None:
         try:
             await api.load(timeout=min(seconds, 10))
@@ -105,6 +110,14 @@ async def wait_until_ready(api: ServerApi, seconds: float, child: Child | None =
     raise RunError(f"The {name} server ended while it was starting, with exit status {child.status}.")
 
 
+def _is_taken(port: int) -> bool:
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError as error:
+        return error.errno == errno.EADDRINUSE
+    return False
+
+
 def _flag(key: str) -> str:
     return key.lstrip("-").replace("_", "-")
 
@@ -113,5 +126,6 @@ def _words(flags: Mapping[str, Any]) -> Iterator[str]:
     for flag, value in flags.items():
         if value is not None and value is not False:
             yield f"--{flag}"
-            for item in [] if value is True else value if isinstance(value, list) else [value]:
+        if value is not None and not isinstance(value, bool):
+            for item in value if isinstance(value, list) else [value]:
                 yield json.dumps(item) if isinstance(item, dict) else str(item)
