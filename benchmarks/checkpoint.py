@@ -22,7 +22,7 @@ from treadle.config import load_config
 from treadle.launch.workers import trainer_spec
 from treadle.model.loading import describe
 from treadle.model.source import find_model
-from treadle.records import Position
+from treadle.records import Progress
 from treadle.runs.logs import Logs
 from treadle.trainer.torch.rank import TrainerRank
 
@@ -36,10 +36,10 @@ def rounds(trainer, manager, folder, count):
         for copy, tensor in zip(copies, state.values(), strict=True):
             copy.copy_(tensor)
         copied = time.perf_counter()
-        with manager.awaited():
-            manager.stage(step, Position())
-            manager.write()
-            stalled = time.perf_counter()
+        manager.stage(Progress(step))
+        manager.write()
+        stalled = time.perf_counter()
+        manager.finish()
         durable = time.perf_counter()
         assert manager.saved == step
         dcp.save(state, storage_writer=dcp.FileSystemWriter(folder / "synchronous", sync_files=True))

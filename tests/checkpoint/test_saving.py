@@ -21,7 +21,7 @@ from treadle.checkpoint.store import CheckpointStore
 from treadle.checkpoint.tensors import Shard, Stored
 from treadle.config.schema import CheckpointConfig
 from treadle.errors import InputError
-from treadle.records import Position
+from treadle.records import Position, Progress
 from treadle.runs.logs import Logs
 
 
@@ -48,17 +48,19 @@ def manager_of(trainer, folder, silence=60, **config):
 
 
 def save(manager, trainer, step, meanwhile=lambda: None):
-    with manager.awaited():
-        trainer.fill(step)
-        manager.stage(step, Position(step, (0,)))
-        manager.write()
-        meanwhile()
+    trainer.fill(step)
+    manager.stage(Progress(step, Position(step, (0,)), {"loop": {"at": step}}))
+    manager.write()
+    meanwhile()
+    manager.finish()
 
 
 def restored(folder):
     trainer = Trainer()
-    step, position = manager_of(trainer, folder).restore()
-    assert position == Position(step, (0,)) and all((tensor == step).all() for tensor in trainer.tensors.values())
+    progress = manager_of(trainer, folder).restore()
+    step = progress.step
+    assert progress == Progress(step, Position(step, (0,)), {"loop": {"at": step}})
+    assert all((tensor == step).all() for tensor in trainer.tensors.values())
     return step
 
 

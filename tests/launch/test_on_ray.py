@@ -126,3 +126,21 @@ def test_a_users_algorithm_lora_and_replay_on_two_ranks(cluster, config, model_o
     assert_same_run(result, again(config, "embedded", *options))
     export(result.output_dir, None, tmp_path / "merged")
     torch.testing.assert_close(weights(tmp_path / "merged"), weights(result.model_dir))
+
+
+def test_evaluation_uses_the_engines_replicas_or_says_why_not(cluster, resumable, monkeypatch, caplog):
+    expected, started = treadle.evaluate(resumable), []
+    start = roles.start_workers
+    monkeypatch.setattr(roles, "start_workers", lambda *given: (started.append(given[1]), start(*given))[1])
+    assert treadle.evaluate(resumable, ["runtime=ray", "train.devices=8", "ray.device=cpu"]) == expected
+    assert started == ["rollout"] and "one process" not in caplog.text
+    for layout, reason in [
+        (["rollout.engine=vllm"], "does not have"),
+        (["rollout.engine=sglang", "rollout.urls=http://127.0.0.1:1"], "other weights"),
+        (["rollout.devices=4096"], "no GPU"),
+        (["runtime=ray", "ray.device=gpu"], "too small"),
+    ]:
+        caplog.clear()
+        assert treadle.evaluate(resumable, layout) == expected
+        assert "in one process" in caplog.text and reason in caplog.text
+    assert started == ["rollout"] and not Path(resumable["output_dir"]).exists()

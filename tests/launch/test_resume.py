@@ -168,3 +168,12 @@ def test_a_run_of_format_1_exports_and_resumes(tmp_path, monkeypatch):
     Path("run/run.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(treadle.InputError, match="has format 2"):
         treadle.train("config.yaml")
+
+
+def test_a_folder_without_locks_works(config, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    result = treadle.train(config, ["steps=1"])
+    assert len(result.metrics) == 1 and not list(result.output_dir.glob(".*"))

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 import treadle
 from tests import tiny
 from tests.processes import descendants
-from treadle.launch import embedded
+from treadle.launch import training
 
 
 def rows(result, log):
@@ -194,7 +194,7 @@ def test_a_run_that_never_trained_can_start_again(config, tmp_path):
     ],
 )
 def test_bad_input_is_refused_before_any_weights_load(config, override, message, monkeypatch):
-    monkeypatch.setattr(embedded, "start_roles", None)
+    monkeypatch.setattr(training, "start_roles", None)
     before = descendants()
     with pytest.raises(treadle.InputError, match=message):
         treadle.train(config, [override])
