@@ -18,6 +18,17 @@ if TYPE_CHECKING:
     from treadle.runs.folder import Result
     from treadle.runtime.ray import Cluster
 
+_HOMES = {
+    "algorithms.base": ["BaseAlgorithm"],
+    "algorithms.grpo": ["Algorithm"],
+    "algorithms.registry": ["register_algorithm"],
+    "config": ["Config"],
+    "errors": ["InputError", "RunError"],
+    "launch": ["Run", "Step", "evaluate", "train"],
+    "records": ["Batch", "Outcome"],
+    "runs.folder": ["Result"],
+    "runtime.ray": ["Cluster"],
+}
 __all__ = [
     "Algorithm",
     "BaseAlgorithm",
@@ -35,25 +46,9 @@ __all__ = [
     "train",
 ]
 
-_HOMES = {
-    "Algorithm": "algorithms.grpo",
-    "BaseAlgorithm": "algorithms.base",
-    "Batch": "records",
-    "Cluster": "runtime.ray",
-    "Config": "config",
-    "InputError": "errors",
-    "Outcome": "records",
-    "Result": "runs.folder",
-    "Run": "launch",
-    "RunError": "errors",
-    "Step": "launch",
-    "evaluate": "launch",
-    "register_algorithm": "algorithms.registry",
-    "train": "launch",
-}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'treadle' has no attribute {name!r}")
-    return getattr(import_module(f"treadle.{_HOMES[name]}"), name)
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"treadle.{module}"), name)
+    raise AttributeError(f"module 'treadle' has no attribute {name!r}")

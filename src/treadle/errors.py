@@ -1,7 +1,8 @@
 """The ways that a run ends badly. Any other exception is a bug, and keeps its traceback."""
 
+import contextlib
 import re
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from difflib import get_close_matches
 
 
@@ -64,3 +65,12 @@ def summary(error: BaseException) -> str:
 def printable(text: str) -> str:
     """Text from a user or a model, with its control characters spelt out so that a terminal does not obey them."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+@contextlib.contextmanager
+def at_line(file: str, line: int) -> Iterator[None]:
+    """Put that place before the message of any `InputError` from the block."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{file}:{line}: {error}") from None

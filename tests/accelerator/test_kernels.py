@@ -133,7 +133,7 @@ def test_the_grouped_matmul(randn, tokens, top_k, experts, inputs, outputs):
     # The first expert is everyone's choice, and the second nobody's.
     scores = randn(tokens, experts) + torch.tensor([99, -99, *[0] * (experts - 2)], device=bias.device)
     chosen = scores.topk(top_k).indices.flatten()
-    routes = grouped_matmul.Routes.of(chosen, experts)
+    routes = grouped_matmul.ExpertRoutes.of(chosen, experts)
     for x, matrices, added in [
         (randn(tokens, inputs), weight, bias),
         (randn(len(chosen), inputs), weight.contiguous(), None),

@@ -85,7 +85,7 @@ def make_groups(config):
 
 def watch(rank):
     """Has a trainer rank remember each update's gradient. Weights would not do: Adam hides a wrong scale."""
-    optimizer, step, rank.seen = rank.learner.optimizer, rank.learner.optimizer.step, []
+    optimizer, step, rank.seen = rank.optimizer, rank.optimizer.step, []
 
     def remember(lr):
         grads = {name: master.grad for name, master in optimizer.masters.items() if master.grad is not None}

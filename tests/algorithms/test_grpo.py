@@ -19,7 +19,7 @@ from treadle.records import Batch, Episode, Group
 def watched(folder, budget=1000, lr=0.0):
     """A learner that remembers each update's batch and gradient."""
     rank = naive.watch(rank_of(folder, f"train.micro_batch_tokens={budget}", optimizer={"lr": lr, "eps": 1e-3}))
-    learner, backward = rank.learner, rank.learner.backward
+    learner, backward = rank, rank.backward
     learner.batches, learner.gradients = [], rank.seen
     learner.backward = lambda batch, loss: learner.batches.append(batch) or backward(batch, loss)
     return learner

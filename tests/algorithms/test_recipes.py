@@ -16,7 +16,7 @@ from treadle.trainer.torch.rank import TrainerRank
 
 def step(config):
     rank = naive.watch(TrainerRank(trainer_spec(config, 1)))
-    return naive.real_step(config, rank.learner, rank.frozen.get("reference"), rank.frozen.get("teacher")), rank.seen
+    return naive.real_step(config, rank, rank.frozen.get("reference"), rank.frozen.get("teacher")), rank.seen
 
 
 @pytest.mark.parametrize("budget", [1, 1000])

@@ -44,7 +44,7 @@ def test_the_optimizer_loads_whole_even_while_gradients_exist(config, tmp_path):
     saver.stage()
     saver.write(tmp_path, 60, 60)
     saver.close()
-    loader.learner.backward(BATCH, logprob)
+    loader.backward(BATCH, logprob)
     assert loader.load(tmp_path) is None and state(loader)["updates"] == 3
     assert saver.update(BATCH, logprob, 4).grad_norm == loader.update(BATCH, logprob, 4).grad_norm
     torch.testing.assert_close(state(loader), state(saver), atol=0, rtol=0)

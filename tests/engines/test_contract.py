@@ -60,7 +60,7 @@ class Rig:
                 await self.replica.load(number, [self.ticket])
         self.replica.verify(sums, version := next(self.versions))
         if self.server:
-            self.replica.expect(make_probe(self.trainer.learner, LONG.context)())
+            self.replica.expect(make_probe(self.trainer, LONG.context)())
         await self.replica.resume(version)
         return version
 

@@ -5,6 +5,7 @@ import contextlib
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -22,6 +23,8 @@ from treadle.config import load_config
 from treadle.engines.servers.api import HttpClient, Launch
 from treadle.engines.servers.process import ServerProcess
 from treadle.engines.servers.server import SERVER_APIS
+from treadle.launch.inputs import Lengths
+from treadle.launch.workers import engine_spec
 from treadle.model.source import find_model
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
@@ -139,8 +142,10 @@ def test_r3_from_sglang(cluster, config, tmp_path):
 
 @EACH
 def test_attaching_to_a_server_that_already_runs(cluster, config, engine, tmp_path, monkeypatch):
-    role = load_config(config, real.launching(engine)).rollout
-    launch = Launch(find_model(config["model"]), role, "float32", False, 100, False, False, temperature=0.7)
+    spec = engine_spec(
+        load_config(config, [*real.launching(engine), "colocate=[]"]), "rollout", Lengths(100, 100), False
+    )
+    launch = Launch(replace(spec, temperature=0.7), find_model(config["model"]), "float32", False)
     with contextlib.closing(ServerProcess(SERVER_APIS[engine], launch, "", tmp_path / "log", 600)) as server:
         attach = [f"rollout.engine={engine}", f"rollout.urls={server.api.http.url}"]
         with pytest.raises(treadle.InputError, match="put that in TREADLE_ENGINE_KEY"):

@@ -57,13 +57,13 @@ def test_after_sleep_and_a_sync_it_serves_the_trainers_weights_and_no_old_prefix
             replica.receive(number)
         replica.verify(sums, version)
         trainer.sleep()
-        held = [*trainer.policy.parameters(), *trainer.learner.optimizer.state()]
+        held = [*trainer.policy.parameters(), *trainer.optimizer.state()]
         assert not any(tensor.untyped_storage().nbytes() for tensor in held)
         await replica.resume(version)
         turn = await replica.engine.generate(REQUEST)
         trainer.wake()
         assert set(turn.versions) == {version}
-        np.testing.assert_allclose(turn.logprobs, trainer.learner.score([turn]).logprob, atol=1e-4)
+        np.testing.assert_allclose(turn.logprobs, trainer.score([turn]).logprob, atol=1e-4)
         return turn.logprobs
 
     async def twice():

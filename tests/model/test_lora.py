@@ -49,12 +49,12 @@ def test_gradients_the_adapter_and_the_synced_weights_are_pefts(config, model_of
     theirs = peft.PeftModel.from_pretrained(tiny.stock(model_of(family)), tmp_path, is_trainable=True).eval()
 
     reference = rank.frozen["reference"].score(TURNS).logprob
-    _, scores = rank.learner.backward(BATCH, logprob)()
+    _, scores = rank.backward(BATCH, logprob)()
 
     (expected := logprobs_of(theirs)).backward(torch.from_numpy(WEIGHTS))
     np.testing.assert_allclose(scores.logprob, expected.detach(), atol=1e-4)
     gradients = {name.replace(".default", ""): p.grad for name, p in theirs.named_parameters() if p.requires_grad}
-    assert relative_error({name: m.grad for name, m in rank.learner.optimizer.masters.items()}, gradients) < 1e-4
+    assert relative_error({name: m.grad for name, m in rank.optimizer.masters.items()}, gradients) < 1e-4
     assert rank.frozen["reference"].backend.policy is rank.policy and np.abs(reference - scores.logprob).mean() > 0.1
     np.testing.assert_allclose(reference, logprobs_of(tiny.stock(model_of(family))).detach(), atol=1e-4)
     theirs.merge_and_unload().save_pretrained(tmp_path / "merged")
@@ -95,6 +95,6 @@ def test_a_run_learns_stores_only_adapters_resumes_and_exports_both_ways(resumab
 
 def test_targets(config, model_of):
     rank, _ = trained(config, model_of("llama"), "train.lora.targets=[q_proj, mlp.up_proj]")
-    assert {name.split(".")[-3] for name in rank.learner.optimizer.masters} == {"q_proj", "up_proj"}
+    assert {name.split(".")[-3] for name in rank.optimizer.masters} == {"q_proj", "up_proj"}
     with pytest.raises(treadle.InputError, match=r"has `qproj`.*Did you mean `q_proj`"):
         treadle.train(config, ["train.lora.targets=qproj"])

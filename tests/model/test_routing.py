@@ -28,7 +28,7 @@ def rank_of(config, folder, *overrides):
 
 
 def recorded(rank, turns):
-    experts = rank.learner.score(turns, HeadOutputs(experts=True)).experts
+    experts = rank.score(turns, HeadOutputs(experts=True)).experts
     return tuple(replace(turn, experts=chosen) for turn, chosen in zip(turns, experts, strict=True))
 
 
@@ -61,28 +61,28 @@ def stock_with_experts(model, turn, monkeypatch):
 def test_recorded_experts_overrule_a_changed_router_which_still_learns(config, model_of, family, option, monkeypatch):
     rank, stock = rank_of(config, model_of(family), option), tiny.stock(model_of(family))
     turns = recorded(rank, TURNS)
-    assert not rank.learner.score(turns).rerouted.any()
+    assert not rank.score(turns).rerouted.any()
     perturb(rank.policy)
     perturb(stock)
 
-    _, scores = rank.learner.backward(Batch(turns, {"weight": WEIGHTS}), lambda scores, _: scores.logprob)()
+    _, scores = rank.backward(Batch(turns, {"weight": WEIGHTS}), lambda scores, _: scores.logprob)()
 
     expected = torch.cat([stock_with_experts(stock, turn, monkeypatch) for turn in turns])
     (expected * torch.from_numpy(WEIGHTS)).sum().backward()
     np.testing.assert_allclose(scores.logprob, expected.detach(), atol=1e-4, rtol=0)
-    ours = {name: master.grad for name, master in rank.learner.optimizer.masters.items()}
+    ours = {name: master.grad for name, master in rank.optimizer.masters.items()}
     assert relative_error(ours, {name: p.grad for name, p in stock.named_parameters()}) < 1e-4
     assert all(next(router.parameters()).grad.abs().max() > 1e-4 for router in routers(rank.policy))
     assert 0.1 < scores.rerouted.mean() < 1
-    assert np.abs(rank.learner.score(TURNS).logprob - scores.logprob).max() > 0.01
+    assert np.abs(rank.score(TURNS).logprob - scores.logprob).max() > 0.01
 
 
 def test_a_prefix_that_was_routed_in_two_ways_is_not_shared(config, model_of):
     rank = rank_of(config, model_of("qwen3_moe"))
     (turn,) = recorded(rank, [tiny.turn([5, 6, 7], [8, 9])])
     turns = [turn, replace(turn, experts=(turn.experts + 1) % 4)]
-    apart = np.concatenate([rank.learner.score([one]).logprob for one in turns])
-    np.testing.assert_allclose(rank.learner.score(turns).logprob, apart, atol=1e-5)
+    apart = np.concatenate([rank.score([one]).logprob for one in turns])
+    np.testing.assert_allclose(rank.score(turns).logprob, apart, atol=1e-5)
 
 
 @pytest.mark.parametrize(("family", "cache"), [("qwen3_moe", 1000), ("qwen3_moe", 70), ("qwen2_moe", 1000)])

@@ -28,7 +28,7 @@ def rank_of(folder, *overrides, **keys):
 
 
 def gradients(folder, precision="fp32", **train):
-    learner = rank_of(folder, f"sampling.temperature={TEMPERATURE}", precision=precision, train=train).learner
+    learner = rank_of(folder, f"sampling.temperature={TEMPERATURE}", precision=precision, train=train)
     _, scores = learner.backward(Batch(TURNS, {"weight": WEIGHTS}), lambda scores, _: scores.logprob)()
     np.testing.assert_allclose(learner.score(TURNS).logprob, scores.logprob, atol=1e-5)
     return scores, {name: master.grad.cpu() for name, master in learner.optimizer.masters.items()}

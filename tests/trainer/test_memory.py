@@ -48,7 +48,7 @@ def test_an_update_that_runs_out_of_memory_is_redone_in_smaller_pieces(model_of,
 
 def test_then_it_recomputes_and_at_last_says_what_does_not_fit(model_of, caplog):
     ours, whole = rank_of(model_of("qwen3")), rank_of(model_of("qwen3"))
-    updated(whole, 1), run_out(ours, lambda _: ours.learner.scorer.backend.can_recompute), updated(ours, 1)
+    updated(whole, 1), run_out(ours, lambda _: ours.scorer.backend.can_recompute), updated(ours, 1)
     torch.testing.assert_close(updated(ours), updated(whole), atol=1e-4, rtol=1e-4)
     assert "train.activation_checkpointing=true" in caplog.messages[-1]
     run_out(ours, lambda _: True)
@@ -62,9 +62,9 @@ def test_scoring_is_redone_too(model_of):
             raise torch.OutOfMemoryError
 
     rank = rank_of(model_of("llama"))
-    expected = rank.learner.score(TURNS).logprob
+    expected = rank.score(TURNS).logprob
     rank.policy.model.model.norm.register_forward_pre_hook(limit)
-    np.testing.assert_allclose(rank.learner.score(TURNS).logprob, expected, atol=1e-5)
+    np.testing.assert_allclose(rank.score(TURNS).logprob, expected, atol=1e-5)
 
 
 @pytest.mark.gpu
@@ -126,7 +126,7 @@ def test_the_estimate_of_a_tokens_activations_against_what_autograd_keeps(tmp_pa
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             batch = Batch((tiny.turn([5], [6] * tokens),), {"weight": np.ones(tokens, np.float32)})
-            rank.learner.backward(batch, lambda scores, _: scores.logprob)
+            rank.backward(batch, lambda scores, _: scores.logprob)
         return sum(storages.values())
 
     train = TrainConfig(lora={} if settings else None)

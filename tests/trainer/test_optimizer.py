@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from treadle.config.schema import OptimizerConfig
-from treadle.trainer.learner import learning_rate
+from treadle.trainer.rank import learning_rate
 from treadle.trainer.torch.optimizer import TorchOptimizer
 
 

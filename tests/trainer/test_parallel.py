@@ -71,9 +71,7 @@ def alone(config):
     single = {"devices": 1, "backend": "torch", "tensor": 1, "pipeline": 1, "context": 1, "expert": 1}
     config = config.model_copy(update={"train": config.train.model_copy(update=single)})
     rank = TrainerRank(trainer_spec(config, 20))
-    return naive.real_step(config, rank.learner, rank.frozen.get("reference"), rank.frozen.get("teacher")), dict(
-        rank.stream()
-    )
+    return naive.real_step(config, rank, rank.frozen.get("reference"), rank.frozen.get("teacher")), dict(rank.stream())
 
 
 def assert_same_step(ranks, config, tolerance=1e-4):

@@ -32,8 +32,8 @@ class Holder:
         self.rank = start_rank(trainer_spec(config, 20))
 
     def gradients(self, batch):
-        self.rank.learner.backward(batch, logprob)
-        return {name: master.grad.full_tensor() for name, master in self.rank.learner.optimizer.masters.items()}
+        self.rank.backward(batch, logprob)
+        return {name: master.grad.full_tensor() for name, master in self.rank.optimizer.masters.items()}
 
     def __getattr__(self, name):
         return getattr(vars(self)["rank"], name)

@@ -38,49 +38,43 @@ class Contents:
     description: Mapping[str, bytes]
 
 
+@dataclass
 class CheckpointManager:
-    def __init__(
-        self,
-        config: CheckpointConfig,
-        silence: float,
-        store: CheckpointStore,
-        state: State,
-        contents: Contents,
-        logs: RunLogs,
-    ) -> None:
-        self._config = config
-        self._silence = silence
-        self._store = store
-        self._state = state
-        self._contents = contents
-        self._logs = logs
+    config: CheckpointConfig
+    silence: float
+    store: CheckpointStore
+    state: State
+    contents: Contents
+    logs: RunLogs
+    saved: int = 0  # The step of the newest checkpoint.
+
+    def __post_init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "treadle-checkpoint")
         self._saving: Future[None] | None = None
         self._staged: Progress | None = None
         self._closed = False
-        self.saved = 0  # The step of the newest checkpoint.
 
     def restore(self) -> Progress:
         """Load the newest sound checkpoint into the trainer. Without any, the run is at its start."""
-        progress = self._store.newest(self._load) or Progress()
+        progress = self.store.newest(self._load) or Progress()
         self.saved = progress.step
-        self._store.tidy(self.saved)
+        self.store.tidy(self.saved)
         return progress
 
     def _load(self, checkpoint: Checkpoint) -> Progress:
-        if problem := self._state.load(checkpoint.path):
+        if problem := self.state.load(checkpoint.path):
             raise Corrupt(problem)
         return checkpoint.progress
 
     def due(self, step: int, evaluated: bool) -> bool:
-        every = self._config.every
-        return (every > 0 and step % every == 0) or (evaluated and self._config.best)
+        every = self.config.every
+        return (every > 0 and step % every == 0) or (evaluated and self.config.best)
 
     def stage(self, progress: Progress) -> None:
         """Copy the trainer's state, once the last save is done with the buffers. The trainer must be awake."""
         self.wait()
-        if self._config.keep and progress.step > self.saved:
-            self._state.stage()
+        if self.config.keep and progress.step > self.saved:
+            self.state.stage()
             self._staged = progress
 
     def write(self) -> None:
@@ -95,8 +89,8 @@ class CheckpointManager:
 
     def best(self) -> int | None:
         """With `checkpoint.best`, the step of the checkpoint that did best in evaluation."""
-        rewards = self._logs.held_out() if self._config.best else {}
-        return max((step for step in self._store.steps() if step in rewards), key=rewards.__getitem__, default=None)
+        rewards = self.logs.held_out() if self.config.best else {}
+        return max((step for step in self.store.steps() if step in rewards), key=rewards.__getitem__, default=None)
 
     def close(self) -> None:
         """Whatever is still being written is given up, once the trainer goes."""
@@ -112,7 +106,7 @@ class CheckpointManager:
             saving.result()
 
     def _save(self, progress: Progress) -> None:
-        deadline = time.monotonic() + self._config.timeout
+        deadline = time.monotonic() + self.config.timeout
         for attempt in range(1, ATTEMPTS + 1):
             try:
                 self._attempt(progress, deadline - time.monotonic())
@@ -136,19 +130,19 @@ class CheckpointManager:
         return None
 
     def _attempt(self, progress: Progress, seconds: float) -> None:
-        with self._store.adding(progress.step) as draft:
-            write_files(draft / "model", self._contents.description)
+        with self.store.adding(progress.step) as draft:
+            write_files(draft / "model", self.contents.description)
             try:
-                self._state.write(draft, seconds, self._silence)
+                self.state.write(draft, seconds, self.silence)
             except WorkerLost:
                 raise
             except RunError:
-                self._state.stop_writing()  # All of them: the others may be waiting for the one that failed.
+                self.state.stop_writing()  # All of them: the others may be waiting for the one that failed.
                 raise
-            self._logs.sync()  # Or a crash could lose lines of steps that will not be run again.
-            seal(draft, progress, self._contents.run)
+            self.logs.sync()  # Or a crash could lose lines of steps that will not be run again.
+            seal(draft, progress, self.contents.run)
 
     def _retain(self) -> None:
-        if self._config.keep:
+        if self.config.keep:
             with contextlib.suppress(OSError):  # The next save tries again.
-                self._store.keep_only({*self._store.steps()[-self._config.keep :], self.best() or 0})
+                self.store.keep_only({*self.store.steps()[-self.config.keep :], self.best() or 0})

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from treadle.system.allocator import glibc
 
 
-class _Resolver(ctypes.Structure):
+class _ResolverState(ctypes.Structure):
     """The start of resolv.h's `_res`. Each thread has its own."""
 
     _fields_ = [("retrans", ctypes.c_int), ("retry", ctypes.c_int)]
@@ -27,7 +27,7 @@ def without_name_servers(host: str) -> Iterator[None]:
         return
     libc["__res_init"]()
     state = libc["__res_state"]
-    state.restype = ctypes.POINTER(_Resolver)
+    state.restype = ctypes.POINTER(_ResolverState)
     resolver = state().contents
     stderr = os.dup(2)
     attempts, resolver.retry = resolver.retry, 0

@@ -15,7 +15,7 @@ from treadle.config.data import DataConfig
 from treadle.data import layouts
 from treadle.data.columns import Row
 from treadle.data.rows import Rows, as_json, permutation
-from treadle.errors import InputError
+from treadle.errors import InputError, at_line
 from treadle.records import Prompt
 
 log = logging.getLogger(__name__)
@@ -55,14 +55,12 @@ class PromptReader:
 
     def one(self, index: int) -> Prompt:
         file, line = self.rows.place(index)
-        try:
+        with at_line(file, line):
             return self._prompt(self.rows.read(index), file, line)
-        except InputError as error:
-            raise InputError(f"{file}:{line}: {error}") from None
 
     def given(self, row: object, number: int) -> Prompt:
         """From a row that a user's loop supplies. Text stands for a row with just that prompt."""
-        try:
+        with at_line(GIVEN, number):
             if isinstance(row, str):
                 row = {self.data.columns.prompt or "prompt": row}
             if not isinstance(row, Mapping | Prompt):
@@ -73,8 +71,6 @@ class PromptReader:
                     f"this prompt of {len(prompt.ids)} tokens is over data.max_prompt_tokens, "
                     "or the context less sampling.max_tokens."
                 )
-        except InputError as error:
-            raise InputError(f"{GIVEN}:{number}: {error}") from None
         return prompt
 
     def needed(self, prompt: Prompt) -> int:

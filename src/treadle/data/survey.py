@@ -1,6 +1,5 @@
 """Rows as they are understood, with no model at hand: for `treadle data` and `treadle score`."""
 
-import contextlib
 import statistics
 from array import array
 from collections import Counter
@@ -12,7 +11,7 @@ from treadle.data import layouts
 from treadle.data.columns import column, normal
 from treadle.data.messages import as_messages
 from treadle.data.rows import Rows
-from treadle.errors import InputError
+from treadle.errors import InputError, at_line
 from treadle.records import Prompt
 
 _SHOWN_ROWS, _SHOWN_CHARACTERS = 3, 600
@@ -20,7 +19,7 @@ _SHOWN_ROWS, _SHOWN_CHARACTERS = 3, 600
 
 def understood(rows: Rows, data: DataConfig) -> Iterator[Prompt]:
     for prompt in _bare(rows):
-        with _with_location(prompt):
+        with at_line(prompt.file, prompt.line):
             messages, answer = layouts.understand(dict(prompt.row), data.columns, data.system)
         yield replace(prompt, messages=messages, answer=answer)
 
@@ -28,7 +27,7 @@ def understood(rows: Rows, data: DataConfig) -> Iterator[Prompt]:
 def with_completions(rows: Rows, data: DataConfig) -> Iterator[tuple[Prompt, str]]:
     """A row needs no prompt here, and its completion is never taken for its answer."""
     for prompt in _bare(rows):
-        with _with_location(prompt):
+        with at_line(prompt.file, prompt.line):
             name = data.columns.response or "completion"
             row = {key: value for key, value in prompt.row.items() if normal(key) != normal(name)}
             if len(row) == len(prompt.row):
@@ -75,17 +74,9 @@ def summary(rows: Rows, data: DataConfig) -> Iterator[str]:
 def _bare(rows: Rows) -> Iterator[Prompt]:
     for index in map(int, rows.chosen):
         prompt = Prompt((), [], None, {}, *rows.place(index))
-        with _with_location(prompt):
+        with at_line(prompt.file, prompt.line):
             row = rows.read(index)
         yield replace(prompt, row=row)
-
-
-@contextlib.contextmanager
-def _with_location(prompt: Prompt) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{prompt.file}:{prompt.line}: {error}") from None
 
 
 def _short(text: str) -> str:

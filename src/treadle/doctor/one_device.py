@@ -108,7 +108,7 @@ def gradients(family: str, precision: str, folder: Path, settings: tuple[str, ..
 
     def ours() -> dict[str, Tensor]:
         rank = TrainerRank(trainer_spec(config, steps=1))
-        rank.learner.backward(Batch(turns, {"weight": weights}), lambda scores, _: scores.logprob)
+        rank.backward(Batch(turns, {"weight": weights}), lambda scores, _: scores.logprob)
         return {name: it.grad.cpu() for name, it in rank.optimizer.masters.items() if it.grad is not None}
 
     stock = stock_model(model)

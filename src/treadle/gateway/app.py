@@ -8,7 +8,7 @@ import secrets
 import socket
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import uvicorn
@@ -24,7 +24,7 @@ from treadle.chat.conversation import ContextTooLong, LimitReached, Session
 from treadle.errors import InputError, RunError, summary
 from treadle.gateway import responses
 from treadle.gateway.bodies import ChatBody, RequestBody, TextBody
-from treadle.gateway.completions import Completions, Progress
+from treadle.gateway.completions import ChoiceProgress, Completions
 from treadle.records import Service
 from treadle.system.threads import Background
 
@@ -32,21 +32,16 @@ MAX_BODY = 16 << 20
 EPISODE_KEY = "episode-"  # How every episode's key starts.
 
 
+@dataclass
 class Routes:
-    def __init__(
-        self,
-        completions: Completions,
-        model: str,
-        key: str,
-        max_requests: int,
-        services: Callable[[], Sequence[Service]],
-    ) -> None:
+    completions: Completions
+    model: str
+    key: str = field(repr=False)
+    max_requests: int
+    services: Callable[[], Sequence[Service]]
+
+    def __post_init__(self) -> None:
         self.sessions: dict[str, Session] = {}
-        self._completions = completions
-        self._model = model
-        self._key = key
-        self._max_requests = max_requests
-        self._services = services
         self._open: dict[asyncio.Task[None], Session | None] = {}
         self._statuses: Counter[int] = Counter()
         self.app = app = FastAPI(openapi_url=None)
@@ -77,12 +72,12 @@ class Routes:
         self._admit(request)
         body = kind.model_validate_json(await _read(request))
         session = self._admit(request)  # Again, since its episode may have ended meanwhile.
-        if session is None and sum(owner is None for owner in self._open.values()) >= self._max_requests:
+        if session is None and sum(owner is None for owner in self._open.values()) >= self.max_requests:
             raise HTTPException(429, "Too many requests are open. Try again soon.", {"Retry-After": "1"})
-        choices = self._completions.plan(body, session)
-        builder = responses.ResponseBuilder(body, self._model, self._completions.codec)
-        updates: asyncio.Queue[Progress | None] = asyncio.Queue()
-        task = asyncio.create_task(self._completions.run(choices, session, updates.put_nowait, body.stream))
+        choices = self.completions.plan(body, session)
+        builder = responses.ResponseBuilder(body, self.model, self.completions.codec)
+        updates: asyncio.Queue[ChoiceProgress | None] = asyncio.Queue()
+        task = asyncio.create_task(self.completions.run(choices, session, updates.put_nowait, body.stream))
         watcher = asyncio.create_task(_cancel_on_disconnect(request, task))
         self._open[task] = session
 
@@ -108,7 +103,7 @@ class Routes:
             return self.sessions[given]
         if given.startswith(EPISODE_KEY):
             raise HTTPException(401, "This key's episode has ended.")
-        if self._key and not hmac.compare_digest(given.encode(), self._key.encode()):
+        if self.key and not hmac.compare_digest(given.encode(), self.key.encode()):
             raise HTTPException(401, "The API key is missing or wrong.")
         return None
 
@@ -136,12 +131,12 @@ class Routes:
 
     async def _models(self, request: Request) -> Response:
         self._admit(request)
-        model = {"id": self._model, "object": "model", "created": 0, "owned_by": "treadle"}
+        model = {"id": self.model, "object": "model", "created": 0, "owned_by": "treadle"}
         return JSONResponse(model if request.path_params else {"object": "list", "data": [model]})
 
     async def _list_services(self, request: Request) -> Response:
         self._admit(request)
-        return JSONResponse({"object": "list", "data": [asdict(service) for service in self._services()]})
+        return JSONResponse({"object": "list", "data": [asdict(service) for service in self.services()]})
 
     async def _health(self, request: Request) -> Response:
         return JSONResponse({"status": "ok"})
@@ -152,7 +147,7 @@ class Routes:
 
     def collect(self) -> Iterator[Metric]:
         """The metrics, as a Prometheus collector."""
-        counts, replicas = self._completions.counts, self._services()
+        counts, replicas = self.completions.counts, self.services()
         yield GaugeMetricFamily("treadle_requests_open", "Requests under way.", len(self._open))
         yield GaugeMetricFamily("treadle_episodes_open", "Episodes under way.", len(self.sessions))
         labelled: list[tuple[str, str, Mapping[Any, int]]] = [
@@ -188,16 +183,16 @@ async def _cancel_on_disconnect(request: Request, task: asyncio.Task[None]) -> N
     task.cancel()
 
 
-async def _drain(updates: asyncio.Queue[Progress | None], first_only: bool) -> list[Progress]:
-    received: list[Progress] = []
+async def _drain(updates: asyncio.Queue[ChoiceProgress | None], first_only: bool) -> list[ChoiceProgress]:
+    received: list[ChoiceProgress] = []
     while not (received and first_only) and (progress := await updates.get()):
         received.append(progress)
     return received
 
 
 async def _events(
-    received: list[Progress],
-    updates: asyncio.Queue[Progress | None],
+    received: list[ChoiceProgress],
+    updates: asyncio.Queue[ChoiceProgress | None],
     task: asyncio.Task[None],
     builder: responses.ResponseBuilder,
     body: RequestBody,

@@ -23,7 +23,7 @@ FIRST_PIECE, LARGEST_PIECE = 2, 16  # Tokens. A stream is a request that is exte
 
 
 @dataclass(frozen=True)
-class Progress:
+class ChoiceProgress:
     """All that one choice has so far."""
 
     index: int
@@ -76,7 +76,7 @@ class Completions:
         ]
 
     async def run(
-        self, choices: list[Choice], session: Session | None, report: Callable[[Progress], None], stream: bool
+        self, choices: list[Choice], session: Session | None, report: Callable[[ChoiceProgress], None], stream: bool
     ) -> None:
         """The choices join the engine together. Cancelling this aborts them all."""
         with contextlib.ExitStack() as stack:
@@ -100,8 +100,8 @@ class Completions:
             report(last)
 
     async def _sample(
-        self, index: int, choice: Choice, request: Request, report: Callable[[Progress], None], stream: bool
-    ) -> Progress:
+        self, index: int, choice: Choice, request: Request, report: Callable[[ChoiceProgress], None], stream: bool
+    ) -> ChoiceProgress:
         turn = None
         piece = FIRST_PIECE if stream else request.max_tokens
         while True:
@@ -109,8 +109,8 @@ class Completions:
             turn = await self.engine.generate(replace(request, max_tokens=limit, begun=turn))
             text = choice.opening + self.codec.text([token for token in turn.ids if token not in request.stop_ids])
             if turn.finish_reason != "length" or limit == request.max_tokens:
-                return Progress(index, turn, choice.reader.whole(text), done=True)
-            report(Progress(index, turn, choice.reader.so_far(text), done=False))
+                return ChoiceProgress(index, turn, choice.reader.whole(text), done=True)
+            report(ChoiceProgress(index, turn, choice.reader.so_far(text), done=False))
             piece = min(piece + 1, LARGEST_PIECE)
 
     def _parser_for(self, body: ChatBody, stop: tuple[str, ...]) -> tuple[ReplyParser, str]:

@@ -1,4 +1,4 @@
-"""Progress, as the JSON of OpenAI's responses and of their streamed chunks."""
+"""A request's choices, as the JSON of OpenAI's responses and of their streamed chunks."""
 
 import itertools
 import json
@@ -11,11 +11,11 @@ from typing import Any
 from treadle.chat.replies import Reply
 from treadle.chat.tokenizer import ChatTokenizer
 from treadle.gateway.bodies import ChatBody, RequestBody
-from treadle.gateway.completions import Progress
+from treadle.gateway.completions import ChoiceProgress
 from treadle.records import Turn
 
 Json = dict[str, Any]
-_NOTHING = Progress(0, Turn((), (), (), (), "length"), Reply(""), done=False)
+_NOTHING = ChoiceProgress(0, Turn((), (), (), (), "length"), Reply(""), done=False)
 
 
 def error(message: str, status: int, param: str | None = None, code: str | None = None) -> Json:
@@ -32,25 +32,25 @@ class ResponseBuilder:
         self._body = body
         self._tokenizer = codec
         self._chat = isinstance(body, ChatBody)
-        self._sent: dict[int, Progress] = {}
+        self._sent: dict[int, ChoiceProgress] = {}
         chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
         kind = chat_kind if self._chat else "text_completion"
         name = f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._head = {"id": name, "object": kind, "created": int(time.time()), "model": model}
 
-    def response(self, choices: Sequence[Progress]) -> Json:
+    def response(self, choices: Sequence[ChoiceProgress]) -> Json:
         """A whole response or, in a stream, a chunk of what is new."""
         shaped = [self._choice(choice, self._sent.get(choice.index, _NOTHING)) for choice in choices]
         self._sent |= {choice.index: choice for choice in choices}
         return self._head | {"choices": shaped} | ({} if choices and self._body.stream else {"usage": self._usage()})
 
-    def chunks(self, progress: Progress) -> Iterator[Json]:
+    def chunks(self, progress: ChoiceProgress) -> Iterator[Json]:
         """Clients expect a choice's first chunk to hold its role alone."""
         if self._chat and progress.index not in self._sent:
             yield self.response([replace(_NOTHING, index=progress.index)])
         yield self.response([progress])
 
-    def _choice(self, now: Progress, before: Progress) -> Json:
+    def _choice(self, now: ChoiceProgress, before: ChoiceProgress) -> Json:
         ending = "length" if now.turn.finish_reason == "length" else "stop"
         reason = "tool_calls" if now.reply.calls else ending
         choice: Json = {"index": now.index, "finish_reason": reason if now.done else None, "logprobs": None}

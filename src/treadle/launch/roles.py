@@ -25,7 +25,6 @@ from treadle.model.loading import describe
 from treadle.protocols import Replicas, Scorer, WeightSync
 from treadle.runs.folder import SharedFolderCheck
 from treadle.runtime.in_process import InProcess
-from treadle.runtime.ray import Cluster
 from treadle.runtime.workers import Pool, Restarts, Runtime, WorkerGroup
 from treadle.system.threads import Background
 from treadle.trainer.client import RemoteScorer, RemoteTrainer
@@ -94,7 +93,11 @@ def start_roles(
 
 
 def _launcher(config: Config, on_ray: bool) -> Runtime:
-    return Cluster(config.ray.address, device=config.ray.device, wait=config.ray.wait) if on_ray else InProcess()
+    if not on_ray:
+        return InProcess()
+    from treadle.runtime.ray import Cluster  # Ray takes a second to import.
+
+    return Cluster(config.ray.address, device=config.ray.device, wait=config.ray.wait)
 
 
 def _reserve(config: Config, placed: Sequence[Role], runtime: Runtime) -> dict[str, Pool]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from treadle.accelerator.choice import Results, noise, trusted
 from treadle.accelerator.kernels import layers
-from treadle.accelerator.kernels.grouped_matmul import Routes, grouped_matmul
+from treadle.accelerator.kernels.grouped_matmul import ExpertRoutes, grouped_matmul
 from treadle.compat.torch import is_wrapped, replacing_forwards
 from treadle.compat.transformers import apply_gate, are_gated_experts
 from treadle.model.attention import Layer, Plan
@@ -121,7 +121,7 @@ def _attention(
 
 
 def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    routes = Routes.of(top_k_index, len(module.down_proj))
+    routes = ExpertRoutes.of(top_k_index, len(module.down_proj))
 
     def project(x: Tensor, name: str) -> Tensor:
         weight = getattr(module, name)

@@ -9,6 +9,7 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any
 
 from treadle.chat.conversation import Conversation, Session
@@ -47,21 +48,16 @@ class AgentPool(ProcessPool):
                 yield worker
 
 
+@dataclass
 class AgentEnvironment:
-    def __init__(
-        self,
-        pool: AgentPool,
-        gateway: Sessions,
-        conversation: Callable[[], Conversation],
-        grader: Grader,
-        config: EpisodeConfig,
-    ) -> None:
-        self._pool = pool
-        self._gateway = gateway
-        self._conversation = conversation
-        self._grader = grader
-        self._config = config
-        self._room = asyncio.Semaphore(config.concurrency)
+    pool: AgentPool
+    gateway: Sessions
+    conversation: Callable[[], Conversation]
+    grader: Grader
+    config: EpisodeConfig
+
+    def __post_init__(self) -> None:
+        self._room = asyncio.Semaphore(self.config.concurrency)
         self._warned = False
 
     async def __call__(self, prompt: Prompt, template: Request) -> Episode:
@@ -70,17 +66,17 @@ class AgentEnvironment:
         turns = tuple(turn for _, turn in sorted(session.turns.items()))
         if failure:
             self._report(prompt, failure)
-            policy = self._config.on_failure
+            policy = self.config.on_failure
             reward = None if isinstance(policy, str) else policy
             return Episode(turns, reward, {"agent": reward}, {"agent": failure})
-        return await self._grader(prompt, Episode(turns, scores["agent"], scores))
+        return await self.grader(prompt, Episode(turns, scores["agent"], scores))
 
     async def _attempt(self, prompt: Prompt, template: Request, alone: bool) -> tuple[Session, Result]:
         try:
-            async with self._pool.loaded_worker(alone) as worker:
-                session = Session(self._conversation(), template, self._config)
-                with self._gateway.episode(session) as key:
-                    call = worker.call(prompt.row, prompt.messages, self._gateway.url, key)
+            async with self.pool.loaded_worker(alone) as worker:
+                session = Session(self.conversation(), template, self.config)
+                with self.gateway.episode(session) as key:
+                    call = worker.call(prompt.row, prompt.messages, self.gateway.url, key)
                     result = await self._result(worker, call, session)
         except ProcessLost as lost:
             if not alone:
@@ -91,7 +87,7 @@ class AgentEnvironment:
         return session, result
 
     async def _result(self, worker: WorkerProcess, call: Future[Any], session: Session) -> Result:
-        limit = self._config.seconds
+        limit = self.config.seconds
         reply = asyncio.wrap_future(call)
         late = ""
         try:
@@ -112,7 +108,7 @@ class AgentEnvironment:
 
     def _report(self, prompt: Prompt, failure: str) -> None:
         event = f"An episode failed on {prompt.file}:{prompt.line}"
-        policy = self._config.on_failure
+        policy = self.config.on_failure
         if policy == "stop":
             raise RunError(f"{event}, and episode.on_failure is stop.\n{failure}")
         if not self._warned:

@@ -13,12 +13,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from treadle.accelerator.device import gpu_count
 from treadle.errors import InputError, RunError, Unavailable, summary
 from treadle.runtime.host import CallResult, Host, RankInfo
 from treadle.runtime.private_ray import MARK, private_ray
 from treadle.runtime.waiting import Process
 from treadle.runtime.workers import DEFAULT_TIMEOUT, Pool, WorkerSpec
 from treadle.system.imports import pickled
+
+with contextlib.suppress(ImportError):  # `Cluster` then says what to install.
+    import ray
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 PLACE_SECONDS = 5  # Enough for Ray to place what fits, even just after an earlier run let it go.
 _CONNECT_SECONDS = 5
@@ -42,15 +47,13 @@ class Cluster:
         """`wait` is how many seconds devices may take to appear. `files` can be imported on every worker."""
         if importlib.util.find_spec("ray") is None:
             raise Unavailable("This needs Ray, which is not installed. Install Treadle with its `ray` extra.")
-        import ray
-
         shipped = {Path(file).name: Path(file).read_bytes() for file in files}
         environment = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
         address = address or os.environ.get("RAY_ADDRESS")
         with contextlib.ExitStack() as stack:
             if not ray.is_initialized():
                 if address in (None, "", "local"):
-                    address = stack.enter_context(private_ray(device == "cpu" or not _has_gpu()))
+                    address = stack.enter_context(private_ray(device == "cpu" or not gpu_count()))
                 stack.callback(ray.shutdown)
                 _connect(str(address))
             if private := MARK in ray.cluster_resources():
@@ -78,15 +81,7 @@ class Cluster:
         self.close()
 
 
-def _has_gpu() -> bool:
-    from treadle.accelerator.device import gpu_count
-
-    return gpu_count() > 0
-
-
 def _connect(address: str) -> None:
-    import ray
-
     if "://" in address:
         raise InputError(f"The Ray address {address} is a URL. Run Treadle on a node of the cluster, with host:port.")
     try:
@@ -129,9 +124,6 @@ class RayPool(Pool):
         self._nodes = _nodes()
 
     def spawn(self, spec: WorkerSpec, rank: int) -> Process:
-        import ray
-        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-
         _require_connection()
         strategy = PlacementGroupSchedulingStrategy(self._placement, self._slots[rank].bundle)
         actor = ray.remote(Worker).options(num_cpus=0, scheduling_strategy=strategy).remote()
@@ -167,16 +159,12 @@ class RayPool(Pool):
 
 def _require_connection() -> None:
     """Any use of Ray after its shutdown would start a new one."""
-    import ray
-
     if not ray.is_initialized():
         raise RunError("The cluster is closed.")
 
 
 def _nodes() -> dict[str, Any]:
     """Those that are alive, by id."""
-    import ray
-
     _require_connection()
     return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
 
@@ -188,8 +176,6 @@ def in_rank_order(slots: Sequence[Slot]) -> list[Slot]:
 
 
 def reserve(cluster: ClusterState, name: str, devices: int, nodes: int | None) -> Pool:
-    import ray
-
     sizes = [devices // nodes] * nodes if nodes else [1] * devices
     resource, share = ("GPU", 1.0) if cluster.gpu else ("CPU", 0.001 if cluster.private else 1.0)
     roomy = [node["Resources"].get(resource, 0) >= devices * share for node in _nodes().values()]
@@ -212,9 +198,6 @@ def reserve(cluster: ClusterState, name: str, devices: int, nodes: int | None) -
 
 def _gpus(placement: Any, sizes: Sequence[int]) -> Sequence[Sequence[str | None]]:
     """Which GPUs each bundle holds. Workers then ask Ray for none, so any number of roles can share them."""
-    import ray
-    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-
     ask = ray.remote(lambda: [str(gpu) for gpu in ray.get_gpu_ids()])
     asked = [
         ask.options(num_cpus=0, num_gpus=size, scheduling_strategy=PlacementGroupSchedulingStrategy(placement, bundle))
@@ -224,8 +207,6 @@ def _gpus(placement: Any, sizes: Sequence[int]) -> Sequence[Sequence[str | None]
 
 
 def _shortage(cluster: ClusterState, name: str, resource: str, devices: int, nodes: int | None) -> str:
-    import ray
-
     totals = [int(node["Resources"].get(resource, 0)) for node in _nodes().values()]
     asked = f"{devices} {resource}s" + (f" on {nodes} nodes" if nodes else "")
     ours = f", after {cluster.held.total()} for other roles" if cluster.held else ""
@@ -266,8 +247,6 @@ class _Actor:
         return self._ask(self._actor.stack)
 
     def kill(self) -> None:
-        import ray
-
         with self._lock:
             self._killed = True
         for future in list(self._open):

@@ -1,6 +1,6 @@
-"""What a back end supplies: a model on this rank that micro-batches pass through, perhaps with recomputation."""
+"""What a back end supplies: a model that micro-batches pass through, an optimizer, and their tensors by name."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from treadle.checkpoint.export import Specs
+from treadle.checkpoint.tensors import Shard
 from treadle.compat.torch import wrap_forward
 from treadle.model.context import ContextParallel
 from treadle.model.head import Head
@@ -16,6 +18,7 @@ from treadle.trainer.budget import Budget, Remedy
 
 # It is given the hidden states that predict this rank's pairs, and returns what to run the backward pass from, if any.
 Finish = Callable[[PackedBatch, Tensor, Head], Tensor | None]
+Stream = Iterator[tuple[str, Tensor]]
 
 
 class ModelBackend(Protocol):
@@ -51,3 +54,39 @@ def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+
+
+class Optimizer(Protocol):
+    """An optimizer on fp32 master weights."""
+
+    def step(self, lr: float) -> float:
+        """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
+
+    def allocate_gradients(self) -> None:
+        """Before the passes of an update."""
+
+    def zero_grad(self) -> None: ...
+
+    def state(self) -> list[Tensor]:
+        """The masters and moments, other than the model's own parameters. No pass reads them."""
+
+    def buffers(self) -> list[Tensor]:
+        """What it keeps for gradients. Between two updates, their contents do not matter."""
+
+    def loaded(self) -> None:
+        """After its shards have been overwritten."""
+
+
+class NamedTensors(Protocol):
+    """A learner's tensors under the names that they have on disk, so that neither layout nor back end shows."""
+
+    first: bool  # Whether this rank writes the files.
+
+    def shards(self) -> list[Shard]:
+        """This rank's part of all that training changes."""
+
+    def served(self) -> tuple[Specs, Stream]:
+        """The model in the compute precision, with any adapters merged in. All ranks must read the whole stream."""
+
+    def exact(self, adapter: bool) -> tuple[Specs, Stream]:
+        """The same from the master weights, or else the adapters alone."""

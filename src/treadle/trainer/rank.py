@@ -1,6 +1,8 @@
-"""One rank of the trainer, on any back end: its models, and their side of sleep, sync and checkpoints."""
+"""One rank of the trainer, on any back end: a batch and a loss move its weights. It also sleeps, syncs and saves."""
 
+import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,20 +14,25 @@ from torch import Tensor
 
 from treadle.accelerator import matmul
 from treadle.accelerator.choice import use_triton
-from treadle.accelerator.device import release_device_memory
+from treadle.accelerator.device import pick_dtype, release_device_memory
 from treadle.accelerator.offload import Offload
+from treadle.accelerator.repeatable import repeatable
+from treadle.accelerator.transfers import Download, upload
+from treadle.checkpoint.export import write_adapter, write_weights
 from treadle.checkpoint.saver import CheckpointSaver
 from treadle.checkpoint.tensors import Shard
 from treadle.config.roles import ModelSpec, TrainConfig
 from treadle.config.schema import OptimizerConfig
+from treadle.errors import InputError
 from treadle.protocols import Loss
-from treadle.records import Batch, HeadOutputs, Scores, Turn, Update
+from treadle.records import LOGPROBS_ONLY, Batch, HeadOutputs, PackedBatch, Scores, Turn, Update
 from treadle.runtime.process_groups import World
-from treadle.trainer.backend import ModelBackend
-from treadle.trainer.learner import LocalLearner
+from treadle.trainer.backend import ModelBackend, NamedTensors, Optimizer
 from treadle.trainer.scorer import LocalScorer, offloaded
 from treadle.weight_sync.buckets import Spec
 from treadle.weight_sync.endpoints import WeightSender
+
+LazyResult = Callable[[], tuple[float, Scores[NDArray[Any]]]]  # Waits for the loss and the scores.
 
 
 @dataclass(frozen=True)
@@ -58,65 +65,125 @@ def frozen_models(
 
 class Rank(WeightSender, CheckpointSaver):
     def __init__(
-        self, learner: LocalLearner, frozen: dict[str, LocalScorer], dtype: torch.dtype, world: World | None
+        self,
+        spec: TrainerSpec,
+        backend: ModelBackend,
+        optimizer: Optimizer,
+        tensors: NamedTensors,
+        frozen: dict[str, LocalScorer],
+        world: World | None,
     ) -> None:
-        self.learner, self.frozen, self._dtype, self._world = learner, frozen, dtype, world
-        self._backend = learner.scorer.backend
-        self.device = self._backend.device
+        self.backend, self.optimizer, self.tensors, self.frozen = backend, optimizer, tensors, frozen
+        self.scorer = LocalScorer(backend, spec.temperature, frozen=frozen)
+        self.device = backend.device
         self.place = (world.rank, world.size) if world else (0, 1)
-        learner.scorer.frozen = frozen
-        self._model, self._gradients = Offload(keep=True), Offload(keep=False)
+        self._spec = spec
+        self._world = world
+        self._optimizer_state = Offload(keep=True)
+        self._model = Offload(keep=True)
+        self._gradients = Offload(keep=False)
+        self._offload_optimizer()
 
     def facts(self) -> dict[str, Any]:
         """What was chosen for this machine, and can change the rounding."""
+        dtype = pick_dtype(self._spec.model.precision, self.device)
         return {
             "device": self.device.type,
-            "precision": "bf16" if self._dtype == torch.bfloat16 else "fp32",
-            "path": "fast" if self._backend.packs else "plain",
-            "kernels": "triton" if use_triton(self.device, self._dtype) else "torch",
-            "micro_batch_tokens": self._backend.budget.tokens,
+            "precision": "bf16" if dtype == torch.bfloat16 else "fp32",
+            "path": "fast" if self.backend.packs else "plain",
+            "kernels": "triton" if use_triton(self.device, dtype) else "torch",
+            "micro_batch_tokens": self.backend.budget.tokens,
             "threads": torch.get_num_threads(),
             **({"matmul": matmul.choice()} if self.device.type == "cpu" else {}),
         }
 
-    def update(self, batch: Batch, loss: Loss, step: int) -> Update:
-        return self.learner.update(batch, loss, step)
-
-    def score(self, turns: Sequence[Turn], ask: HeadOutputs, role: str | None) -> Scores[NDArray[Any]]:
-        return (self.frozen[role] if role else self.learner.scorer).score(turns, ask)
-
-    def export(self, folder: Path, adapter: bool) -> OSError | None:
-        """A full disk is the driver's to explain."""
+    @contextlib.contextmanager
+    def resident(self) -> Iterator[None]:
+        """Around whatever touches the optimizer's state."""
+        self._optimizer_state.restore()
         try:
-            self.learner.export(folder, adapter)
+            yield
+        finally:
+            self._offload_optimizer()
+
+    def _offload_optimizer(self) -> None:
+        if self._spec.train.offload is True:
+            self._optimizer_state.release(self.optimizer.state())
+
+    def score(
+        self, turns: Sequence[Turn], ask: HeadOutputs = LOGPROBS_ONLY, role: str | None = None
+    ) -> Scores[NDArray[Any]]:
+        return (self.frozen[role] if role else self.scorer).score(turns, ask)
+
+    def update(self, batch: Batch, loss: Loss, step: int) -> Update:
+        """The host waits once, for the gradient's norm. By then the loss and the scores have arrived."""
+        with torch.enable_grad():
+            result = self.scorer.fitting(batch.turns, lambda: self.backward(batch, loss), self.optimizer.zero_grad)
+        lr = learning_rate(self._spec.optimizer, step, self._spec.steps)
+        with self.resident():
+            norm = self.optimizer.step(lr)
+        value, scores = result()
+        return Update(value, norm, lr, scores)
+
+    def backward(self, batch: Batch, loss: Loss) -> LazyResult:
+        """Add the batch's gradient to the master weights' own."""
+        self.optimizer.allocate_gradients()
+        total = torch.zeros((), dtype=torch.float64, device=self.device)
+
+        def weighted(packed: PackedBatch, scores: Scores[Tensor]) -> Tensor:
+            value = _weighted(loss, scores, batch, packed)
+            total.add_(value.detach())
+            return value
+
+        with torch.enable_grad(), repeatable():
+            scores = self.scorer.run(batch.turns, batch.ask, weighted)
+        summed = Download(total)
+        return lambda: (float(summed.arrays()[0]), scores())
+
+    def export(self, folder: Path, adapter: bool = False) -> OSError | None:
+        """In fp32, because the updates of a short run are smaller than bf16 can show. The driver explains an error."""
+        with self.resident():
+            return self._export(folder, adapter)
+
+    def _export(self, folder: Path, adapter: bool) -> OSError | None:
+        specs, tensors = self.tensors.exact(adapter)
+        specs = {
+            name: (shape, torch.float32 if kind.is_floating_point else kind) for name, (shape, kind) in specs.items()
+        }
+        try:
+            if self.tensors.first:
+                (write_adapter if adapter else write_weights)(folder, specs, lambda _: next(tensors)[1])
         except OSError as error:
             return error
+        finally:
+            for _ in tensors:  # Every rank takes part in every gather, even after a full disk.
+                pass
         return None
 
     def shards(self) -> list[Shard]:
-        return self.learner.state.shards()
+        return self.tensors.shards()
 
     def loaded(self) -> None:
-        self.learner.optimizer.loaded()
+        self.optimizer.loaded()
 
     def stage(self) -> None:
-        with self.learner.resident():
+        with self.resident():
             super().stage()
 
     def load(self, folder: Path) -> str | None:
-        with self.learner.resident():
+        with self.resident():
             return super().load(folder)
 
     def release_gradients(self) -> None:
         """Until `wake`. With them goes all that torch's allocator has kept of the update."""
-        self._gradients.release(self.learner.optimizer.buffers())
+        self._gradients.release(self.optimizer.buffers())
         release_device_memory(self.device)
 
     def sleep(self) -> None:
         """Unless it offloads, there is room for its weights and its communicators to stay."""
         self.release_gradients()
-        if self.learner.offloads:
-            self._model.release(self._backend.parameters())
+        if self._spec.train.offload is True:
+            self._model.release(self.backend.parameters())
             if self._world:
                 self._world.sleep()
 
@@ -125,10 +192,32 @@ class Rank(WeightSender, CheckpointSaver):
             self._world.wake()
         self._model.restore()
         self._gradients.restore()
-        self.learner.optimizer.zero_grad()
+        self.optimizer.zero_grad()
 
     def specs(self) -> list[Spec]:
-        return [Spec(name, *spec) for name, spec in self.learner.state.served()[0].items()]
+        return [Spec(name, *spec) for name, spec in self.tensors.served()[0].items()]
 
     def stream(self) -> Iterator[tuple[str, Tensor]]:
-        return self.learner.state.served()[1]
+        return self.tensors.served()[1]
+
+
+def _weighted(loss: Loss, scores: Scores[Tensor], batch: Batch, packed: PackedBatch) -> Tensor:
+    if not packed.members:  # Padding, which a user's loss need not expect.
+        return scores.logprob.sum()
+    device = scores.logprob.device
+    columns = {name: upload(all[packed.places], device) for name, all in batch.columns.items()}
+    values = loss(scores, columns)
+    shape = getattr(values, "shape", None)
+    if shape != scores.logprob.shape:
+        raise InputError(f"A loss returns a value for each token, but this one gave {shape} for {len(packed.places)}.")
+    return (values * columns["weight"]).sum()
+
+
+def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
+    """`step` counts from 1. The fall would reach `min_lr` just after the last step, so no step has a rate of 0."""
+    warmup = math.ceil(round(config.warmup * steps, 6) if config.warmup < 1 else config.warmup)
+    if step <= warmup:
+        return config.lr * step / warmup
+    done = (step - 1 - warmup) / (steps - warmup)
+    left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.schedule]
+    return config.min_lr + (config.lr - config.min_lr) * left

@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,22 +29,17 @@ T = TypeVar("T")
 TeacherOutputs = tuple[Head, Tensor]  # A teacher's whole head, and its hidden state for each token, in host memory.
 
 
+@dataclass
 class LocalScorer:
-    def __init__(
-        self,
-        backend: ModelBackend,
-        temperature: float,
-        in_use: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext,
-    ) -> None:
-        """`in_use` surrounds each call, to bring the model in or to switch its adapters off."""
-        self.backend = backend
-        self.frozen: Mapping[str, LocalScorer] = {}  # On this rank, by role: those that it can be compared with.
-        self._temperature = temperature
-        self._in_use = in_use
+    backend: ModelBackend
+    temperature: float
+    # It surrounds each call, to bring the model in or to switch its adapters off.
+    in_use: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
+    frozen: Mapping[str, "LocalScorer"] = field(default_factory=dict)  # By role: those that it can be compared with.
 
     def score(self, turns: Sequence[Turn], ask: HeadOutputs = LOGPROBS_ONLY) -> Scores[NDArray[Any]]:
         """Like `run`, it is empty on a rank that has no part of the head."""
-        with torch.no_grad(), self._in_use():
+        with torch.no_grad(), self.in_use():
             return self.fitting(turns, lambda: self.run(turns, ask, lambda packed, scores: None))()
 
     def fitting(self, turns: Sequence[Turn], attempt: Callable[[], T], undo: Callable[[], None] = lambda: None) -> T:
@@ -83,7 +78,7 @@ class LocalScorer:
         micro_batches, kept = self._micro_batches(turns), []
 
         def finish(packed: PackedBatch, hidden: Tensor, head: Head) -> Tensor | None:
-            head = replace(head, temperature=ask.temperature or self._temperature)
+            head = replace(head, temperature=ask.temperature or self.temperature)
             scores = self._answer(packed, hidden, head, ask, teacher_outputs)
             columns = scores.columns()
             kept.append((list(columns), Download(*columns.values())))
@@ -102,14 +97,14 @@ class LocalScorer:
 
     def teacher_outputs(self, turns: Sequence[Turn]) -> TeacherOutputs | None:
         """As a teacher, which may be offloaded afterwards."""
-        with torch.no_grad(), self._in_use():
+        with torch.no_grad(), self.in_use():
             return self.fitting(turns, lambda: self._teacher_outputs(turns))
 
     def _teacher_outputs(self, turns: Sequence[Turn]) -> TeacherOutputs | None:
         micro_batches, heads, hiddens = self._micro_batches(turns), list[Head](), []
 
         def finish(packed: PackedBatch, hidden: Tensor, head: Head) -> None:
-            heads.append(heads[0] if heads else replace(head.whole_copy(), temperature=self._temperature))
+            heads.append(heads[0] if heads else replace(head.whole_copy(), temperature=self.temperature))
             hiddens.append(Download(self.backend.context.join(hidden, packed)))
 
         self.backend.run(micro_batches, finish)

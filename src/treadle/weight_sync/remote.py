@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 from treadle.errors import WorkerLost
@@ -27,23 +28,17 @@ class EngineWorker(Protocol):
     async def resume(self, version: int) -> None: ...
 
 
+@dataclass
 class RemoteSync:
     """Roles apart never sleep. Colocated, one is awake at a time, and only a sync has both models on a device."""
 
-    def __init__(
-        self,
-        engines: WorkerGroup[EngineWorker],
-        connect: Callable[[], Transfer] | None,
-        sleeping_trainer: WorkerGroup[TrainerWorker] | None,
-        sleep_level: int,
-        restarts: Restarts,
-    ) -> None:
-        """Without `connect`, the engines keep the weights that they loaded. A `sleeping_trainer` starts out asleep."""
-        self._engines = engines
-        self._connect = connect
-        self._trainer = sleeping_trainer
-        self._sleep_level = sleep_level
-        self._restarts = restarts
+    engines: WorkerGroup[EngineWorker]
+    connect: Callable[[], Transfer] | None  # Without it, the engines keep the weights that they loaded.
+    trainer: WorkerGroup[TrainerWorker] | None  # If it takes turns with the engines. It then starts out asleep.
+    sleep_level: int
+    restarts: Restarts
+
+    def __post_init__(self) -> None:
         self._transfer: Transfer | None = None
         self._version = 0
         self._trainer_awake = False
@@ -77,28 +72,28 @@ class RemoteSync:
         self._closed = True
 
     def _release(self) -> None:
-        if self._trainer and not self._trainer_awake:
-            self._engines.call(EngineWorker.pause)
-            self._engines.call(EngineWorker.release, self._sleep_level)
-            self._trainer.call(TrainerWorker.wake)
+        if self.trainer and not self._trainer_awake:
+            self.engines.call(EngineWorker.pause)
+            self.engines.call(EngineWorker.release, self.sleep_level)
+            self.trainer.call(TrainerWorker.wake)
             self._trainer_awake = True
 
     def _publish(self) -> None:
-        if self._trainer:
+        if self.trainer:
             self._release()
-            self._trainer.call(TrainerWorker.release_gradients)
-            self._engines.call(EngineWorker.wake_weights)
-        elif self._connect:
-            self._engines.call(EngineWorker.pause)
-        if self._connect:
-            self._transfer = self._transfer or self._connect()
+            self.trainer.call(TrainerWorker.release_gradients)
+            self.engines.call(EngineWorker.wake_weights)
+        elif self.connect:
+            self.engines.call(EngineWorker.pause)
+        if self.connect:
+            self._transfer = self._transfer or self.connect()
             self._transfer.run(self._version)
         self._put_trainer_to_sleep()
-        self._engines.call(EngineWorker.resume, self._version)
+        self.engines.call(EngineWorker.resume, self._version)
 
     def _put_trainer_to_sleep(self) -> None:
-        if self._trainer and self._trainer_awake:
-            self._trainer.call(TrainerWorker.sleep)
+        if self.trainer and self._trainer_awake:
+            self.trainer.call(TrainerWorker.sleep)
             self._trainer_awake = False
 
     def _despite_losses(self, action: Callable[[], None], lost: WorkerLost | None = None) -> None:
@@ -112,11 +107,11 @@ class RemoteSync:
 
     def _replace(self, lost: WorkerLost) -> None:
         workers = {*lost.lost, *lost.stuck}
-        ranks = sorted(rank for role, rank in workers if role == self._engines.role)
-        if len(ranks) < len(workers) or not self._engines.can_replace(ranks):
+        ranks = sorted(rank for role, rank in workers if role == self.engines.role)
+        if len(ranks) < len(workers) or not self.engines.can_replace(ranks):
             raise lost  # A trainer rank is lost or caught in a collective, or a node has gone. All must start again.
-        self._restarts.allow(lost, "the engine is replaced, and its requests are redone.")
-        self._engines.replace(ranks)
+        self.restarts.allow(lost, "the engine is replaced, and its requests are redone.")
+        self.engines.replace(ranks)
         self._put_trainer_to_sleep()  # The new engine needs the device to load.
-        self._engines.ready()
+        self.engines.ready()
         self._transfer = None

@@ -11,17 +11,17 @@ import triton.language as tl
 from torch import Tensor
 
 
-class Routes(NamedTuple):
+class ExpertRoutes(NamedTuple):
     order: Tensor  # [S] The pairs, sorted by expert.
     bounds: Tensor  # [E + 1] Where each expert's are in that order.
 
     @classmethod
-    def of(cls, chosen: Tensor, experts: int) -> "Routes":
+    def of(cls, chosen: Tensor, experts: int) -> "ExpertRoutes":
         ids, order = chosen.flatten().sort(stable=True)
         return cls(order, torch.searchsorted(ids, torch.arange(experts + 1, device=ids.device)))
 
 
-def grouped_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, routes: Routes) -> Tensor:
+def grouped_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, routes: ExpertRoutes) -> Tensor:
     """[S, N], in the pairs' own order. `x` has a row for each token or for each pair, and `weight` is [E, K, N]."""
     pairs, (experts, inputs, outputs) = len(routes.order), weight.shape
     output = x.new_empty(pairs, outputs)

@@ -5,16 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import aiohttp
-import numpy as np
-from numpy.typing import NDArray
 
-from treadle.config.roles import EngineConfig
+from treadle.engines.replica import EngineSpec
 from treadle.errors import RunError, summary
 from treadle.model.source import ModelSource
-from treadle.records import FinishReason, Ids, Request, TopLogprobs
+from treadle.records import Ids, Request, TopLogprobs, Turn
+
+Post = tuple[str, dict[str, Any]]
 
 
 class Unreachable(RunError):
@@ -57,35 +57,30 @@ class HttpClient:
 class Launch:
     """What a server is to be."""
 
+    spec: EngineSpec
     source: ModelSource
-    role: EngineConfig
     dtype: str  # As torch names it.
     cuda: bool
-    longest: int  # The most tokens in a request.
-    sleeps: bool
-    synced: bool  # Its weights come from the trainer, so it need not load any.
-    temperature: float = 1.0
-    top_k: int = 0  # As a teacher.
-    experts: bool = False
-
-    @property
-    def memory(self) -> float:
-        return self.role.share(self.sleeps)
 
     @property
     def cache_tokens(self) -> int | None:
         """On a CPU, a share of all the memory would be far more than a run can use."""
-        enough = max(min(self.role.max_running * self.longest, 1 << 15), 2 * self.longest, 1024)
-        return self.role.cache_tokens or (None if self.cuda or self.role.memory != "auto" else enough)
+        role, longest = self.spec.section, self.spec.longest
+        enough = max(min(role.max_running * longest, 1 << 15), 2 * longest, 1024)
+        return role.cache_tokens or (None if self.cuda or role.memory != "auto" else enough)
 
 
-@dataclass(frozen=True)
-class Generated:
-    ids: Ids
-    logprobs: tuple[float, ...]
-    finish_reason: FinishReason
-    experts: NDArray[np.int16] | None
-    alternatives: list[TopLogprobs]
+class Control(NamedTuple):
+    """A server's routes that change its state, each with the body to post."""
+
+    flush: Post
+    pause: Post
+    unpause: Post
+    sleep: dict[int, Post]  # By level.
+    wake_weights: Post
+    wake_cache: Post
+    begin_update: Post
+    end_update: Post
 
 
 def ranked(logprobs: Iterable[tuple[int, float]], count: int) -> TopLogprobs:
@@ -96,9 +91,12 @@ class ServerApi(ABC):
     module: ClassVar[tuple[str, ...]]  # What `python -m` runs.
     owned: ClassVar[frozenset[str]]  # The flags that `args` may not set.
 
-    def __init__(self, link: HttpClient, launch: Launch) -> None:
-        self.http = link
+    def __init__(self, http: HttpClient, launch: Launch) -> None:
+        self.http = http
         self.launch = launch
+
+    @abstractmethod
+    def control(self) -> Control: ...
 
     @abstractmethod
     def flags(self, private: Path) -> dict[str, Any]:
@@ -112,7 +110,8 @@ class ServerApi(ABC):
         """How many requests it holds. It raises unless the server is ready, and takes our key."""
 
     @abstractmethod
-    async def generate(self, name: str, request: Request) -> Generated: ...
+    async def generate(self, name: str, request: Request) -> Turn:
+        """It has no versions."""
 
     @abstractmethod
     async def abort(self, name: str) -> None: ...
@@ -122,32 +121,8 @@ class ServerApi(ABC):
         """For each id, at a temperature of 1."""
 
     @abstractmethod
-    async def flush(self) -> None: ...
-
-    @abstractmethod
-    async def pause(self) -> None: ...
-
-    @abstractmethod
-    async def unpause(self) -> None: ...
-
-    @abstractmethod
-    async def sleep(self, level: int) -> None: ...
-
-    @abstractmethod
-    async def wake_weights(self) -> None: ...
-
-    @abstractmethod
-    async def wake_cache(self) -> None: ...
-
-    @abstractmethod
-    async def begin_update(self) -> None: ...
-
-    @abstractmethod
     async def update(self, bucket: dict[str, Any]) -> None:
         """Load what `guest.treadle_bucket` makes of this."""
-
-    @abstractmethod
-    async def end_update(self) -> None: ...
 
     @abstractmethod
     async def reload(self, folder: Path) -> None:

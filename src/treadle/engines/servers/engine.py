@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.engines.sample import Detokenize, Sample, check_request
-from treadle.engines.servers.api import Generated, ServerApi, Unreachable
+from treadle.engines.servers.api import ServerApi, Unreachable
 from treadle.errors import RunError
 from treadle.records import FinishReason, Request, Scores, Turn
 
@@ -36,13 +36,15 @@ class ServerEngine:
         self._sent: set[_OpenRequest] = set()
         self._version: int | None = None  # While it admits requests.
         self._changed = asyncio.Condition()
-        self._limit = 2 * api.launch.role.max_running  # Enough that the server's own queue is never empty.
+        self._limit = 2 * api.launch.spec.section.max_running  # Enough that the server's own queue is never empty.
         self._tasks: set[asyncio.Task[Turn]] = set()
         self.passes = 0
 
     async def generate(self, request: Request) -> Turn:
         launch = self._api.launch
-        check_request(request, self._version is not None, self._open, launch.source.config.vocab_size, launch.longest)
+        check_request(
+            request, self._version is not None, self._open, launch.source.config.vocab_size, launch.spec.longest
+        )
         self._open[request.id] = entry = _OpenRequest(Sample(request))
         task = asyncio.create_task(self._complete(entry))
         self._tasks.add(task)
@@ -61,7 +63,7 @@ class ServerEngine:
 
     async def flush(self) -> None:
         if self._version is not None and not self._open:  # A busy server refuses.
-            await self._api.flush()
+            await self._api.http.post(*self._api.control().flush)
 
     async def hold(self, drain: float = 0) -> None:
         """Stop admitting. What has not finished in `drain` seconds is set aside, with its tokens, until `serve`."""
@@ -116,7 +118,7 @@ class ServerEngine:
     def _has_room(self) -> bool:
         return self._version is not None and len(self._sent) < self._limit
 
-    async def _send(self, entry: _OpenRequest) -> Generated:
+    async def _send(self, entry: _OpenRequest) -> Turn:
         sample, name = entry.sample, secrets.token_hex(16)  # Of one length, since SGLang aborts by prefix.
         rest = replace(sample.request, context=sample.tokens, max_tokens=sample.request.max_tokens - len(sample.ids))
         entry.interrupt.clear()
@@ -137,7 +139,7 @@ class ServerEngine:
                 await self._api.abort(name)
                 await asyncio.sleep(ABORT_SECONDS)
 
-    def _take(self, sample: Sample, generated: Generated, version: int) -> FinishReason | None:
+    def _take(self, sample: Sample, generated: Turn, version: int) -> FinishReason | None:
         """Add a reply's tokens to the sample. Our own stopping rule applies, which is the same for every engine."""
         if None in generated.logprobs or not all(-9999 < value <= 1e-3 for value in generated.logprobs):
             raise RunError("The model's logits are not finite. If it has been training, lower optimizer.lr.")
@@ -146,7 +148,7 @@ class ServerEngine:
         for token, logprob in zip(generated.ids, generated.logprobs, strict=True):
             if reason := sample.add(token, logprob, version, self._detokenize):
                 break
-        sample.alternatives = (sample.alternatives + generated.alternatives)[: len(sample.ids)]
+        sample.alternatives = [*sample.alternatives, *generated.alternatives][: len(sample.ids)]
         if (experts := generated.experts) is not None:
             layers = self._routed_layers if experts.shape[1] > len(self._routed_layers) else slice(None)
             sample.experts.append(experts[known : len(sample.tokens) - 1][:, layers])

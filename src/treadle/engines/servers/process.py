@@ -66,13 +66,13 @@ class ServerProcess:
     def _start(self, port: int, gpus: str, private: Path) -> None:
         api = self.api
         launch = api.launch
-        python = python_of(launch.role)
+        python = python_of(launch.spec.section)
         flags = {"host": "127.0.0.1", "port": port, "dtype": launch.dtype, **api.flags(private)}
         flags |= {
-            "load-format": "dummy" if launch.synced else None,
+            "load-format": "dummy" if launch.spec.synced else None,
             "trust-remote-code": launch.source.trust_remote_code,
         }
-        flags |= {_flag(key): value for key, value in launch.role.args.items()}
+        flags |= {_flag(key): value for key, value in launch.spec.section.args.items()}
         environment = own_environment() | _QUIET | api.environment()
         environment |= {"CUDA_VISIBLE_DEVICES": gpus or "-1", "PYTHONPATH": os.pathsep.join(_GUESTS)}
         environment |= {"PYTHONUNBUFFERED": "1", "PATH": f"{Path(python).parent}:{os.environ.get('PATH', '')}"}
@@ -98,7 +98,7 @@ class ServerProcess:
 
 async def wait_until_ready(api: ServerApi, seconds: float, child: Child | None = None) -> None:
     deadline = time.monotonic() + seconds
-    name = api.launch.role.engine
+    name = api.launch.spec.section.engine
     while child is None or child.status is None:
         try:
             await api.load(timeout=min(seconds, 10))

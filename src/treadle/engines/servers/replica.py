@@ -185,7 +185,7 @@ class ServerScorer(ServerWorker):
         return scores if scores.at_ids is None else replace(scores, at_ids=scores.at_ids / self._temperature)
 
     async def _rest(self) -> None:
-        if self.server and self.server.api.launch.sleeps:
+        if self.server and self.server.api.launch.spec.sleeps:
             await self.server.sleep(1)
 
 

@@ -27,8 +27,9 @@ class Server:
     def __init__(self, api: ServerApi, process: ServerProcess | None) -> None:
         self.api = api
         self.process = process
+        self._control = api.control()
         self.exact = process is not None and api.launch.dtype == "float32"
-        self._tempers = process is not None or api.launch.temperature == 1
+        self._tempers = process is not None or api.launch.spec.temperature == 1
         self._paused = self._cache_away = self._weights_away = self._updating = False
 
     @property
@@ -38,27 +39,27 @@ class Server:
     async def pause(self) -> None:
         if not self._paused:
             self._paused = True
-            await self.api.pause()
+            await self.api.http.post(*self._control.pause)
 
     async def sleep(self, level: int) -> None:
         await self.pause()
         if not self._cache_away:
-            await self.api.sleep(level)
+            await self.api.http.post(*self._control.sleep[level])
             self._cache_away = self._weights_away = True
 
     async def wake_weights(self) -> None:
         if self._weights_away:
-            await self.api.wake_weights()
+            await self.api.http.post(*self._control.wake_weights)
             self._weights_away = False
 
     async def wake(self) -> None:
         await self.wake_weights()
         if self._cache_away:
-            await self.api.wake_cache()
+            await self.api.http.post(*self._control.wake_cache)
             self._cache_away = False
         if self._paused:
-            await self.api.flush()
-            await self.api.unpause()
+            await self.api.http.post(*self._control.flush)
+            await self.api.http.post(*self._control.unpause)
             self._paused = False
 
     async def check_tempering(self, context: Ids) -> None:
@@ -75,11 +76,11 @@ class Server:
 
     async def update(self, bucket: dict[str, Any], first: bool, last: bool) -> None:
         if first and not self._updating:  # A sync that was given up left its session open.
-            await self.api.begin_update()
+            await self.api.http.post(*self._control.begin_update)
             self._updating = True
         await self.api.update(bucket)
         if last:
-            await self.api.end_update()
+            await self.api.http.post(*self._control.end_update)
             self._updating = False
 
     def close(self) -> str:
@@ -93,18 +94,8 @@ def start_server(spec: EngineSpec, source: ModelSource, device: torch.device) ->
     rank = int(os.environ.get("RANK", 0))
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    launch = Launch(
-        source,
-        role,
-        str(pick_dtype(spec.model.precision, device)).removeprefix("torch."),
-        cuda=device.type == "cuda",
-        longest=spec.longest,
-        sleeps=spec.sleeps,
-        synced=spec.synced,
-        temperature=spec.temperature,
-        top_k=spec.top_k,
-        experts=spec.experts,
-    )
+    dtype = str(pick_dtype(spec.model.precision, device)).removeprefix("torch.")
+    launch = Launch(spec, source, dtype, cuda=device.type == "cuda")
     if role.urls:
         return _attach(spec.key, role.urls[rank], launch, spec.timeout)
     if local_size % role.span:
@@ -122,7 +113,9 @@ def start_server(spec: EngineSpec, source: ModelSource, device: torch.device) ->
 
 
 def _attach(name: str, url: str, launch: Launch, timeout: float) -> Server:
-    api = SERVER_APIS[launch.role.engine](HttpClient(url, os.environ.get("TREADLE_ENGINE_KEY", ""), timeout), launch)
+    api = SERVER_APIS[launch.spec.section.engine](
+        HttpClient(url, os.environ.get("TREADLE_ENGINE_KEY", ""), timeout), launch
+    )
     try:
         asyncio.run(wait_until_ready(api, ATTACH_SECONDS))
     except RuntimeError as error:

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from treadle.engines.servers.api import Generated, ServerApi, ranked
-from treadle.records import Ids, Request, TopLogprobs
+from treadle.engines.servers.api import Control, ServerApi, ranked
+from treadle.records import Ids, Request, TopLogprobs, Turn
 
 _CACHE = ["kv_cache", "cuda_graph"]
 _ON_A_CPU = {
@@ -27,7 +27,7 @@ class Sglang(ServerApi):
     owned = frozenset({"model-path", "config", "admin-api-key", "tp", "tp-size", "dp", "dp-size", "ep-size", "pp-size"})
 
     def flags(self, private: Path) -> dict[str, Any]:
-        launch, role = self.launch, self.launch.role
+        launch, role = self.launch, self.launch.spec.section
         keys = private / "keys.yaml"
         keys.write_text(json.dumps({"api-key": self.http.key, "admin-api-key": self.http.key}))
         return {
@@ -36,13 +36,13 @@ class Sglang(ServerApi):
             "tp-size": role.span,
             "attn-dp-size": role.data if role.data > 1 else None,
             "ep-size": role.expert,
-            "mem-fraction-static": launch.memory,
+            "mem-fraction-static": role.share(launch.spec.sleeps),
             "max-total-tokens": launch.cache_tokens,
             "max-running-requests": role.max_running,
             "enable-fp32-lm-head": launch.dtype != "float32",
-            "enable-memory-saver": launch.sleeps and launch.cuda,
-            "enable-weights-cpu-backup": launch.sleeps and launch.cuda and not launch.synced,
-            "enable-return-routed-experts": launch.experts,
+            "enable-memory-saver": launch.spec.sleeps and launch.cuda,
+            "enable-weights-cpu-backup": launch.spec.sleeps and launch.cuda and not launch.spec.synced,
+            "enable-return-routed-experts": launch.spec.experts,
             "custom-weight-loader": "treadle_bucket.load_into",
             "sampling-defaults": "openai",
             "skip-server-warmup": True,  # Its greedy request would change the seeded draws that run beside it.
@@ -58,7 +58,7 @@ class Sglang(ServerApi):
         loads = (await self.http.get("/v1/loads?include=core", timeout))["loads"]
         return sum(rank["num_running_reqs"] + rank["num_waiting_reqs"] for rank in loads)
 
-    async def generate(self, name: str, request: Request) -> Generated:
+    async def generate(self, name: str, request: Request) -> Turn:
         sampling = {
             "max_new_tokens": request.max_tokens,
             "min_new_tokens": 0,
@@ -78,7 +78,7 @@ class Sglang(ServerApi):
         wanted = {
             "return_logprob": True,
             "top_logprobs_num": request.alternatives,
-            "return_routed_experts": self.launch.experts,
+            "return_routed_experts": self.launch.spec.experts,
         }
         body = {"rid": name, "input_ids": request.context, "sampling_params": sampling, **wanted}
         reply = await self.http.post("/generate", body)
@@ -86,10 +86,10 @@ class Sglang(ServerApi):
         ids = tuple(reply.get("output_ids") or ())
         logprobs = tuple(entry[0] for entry in (facts.get("output_token_logprobs") or ())[: len(ids)])
         experts = None
-        if ids and self.launch.experts:
+        if ids and self.launch.spec.experts:
             experts = self._experts(facts["routed_experts"], len(request.context) + len(ids) - 1)
         tops = [_ranked(top) for top in facts.get("output_top_logprobs") or ()] if request.alternatives else []
-        return Generated(ids, logprobs, facts["finish_reason"]["type"], experts, tops)
+        return Turn(request.context, ids, logprobs, (), facts["finish_reason"]["type"], experts, tuple(tops))
 
     def _experts(self, text: str, tokens: int) -> NDArray[np.int16]:
         shape = self.launch.source.config
@@ -107,36 +107,25 @@ class Sglang(ServerApi):
         rows = zip(facts["input_token_logprobs"][1:], tops, strict=True)
         return [(own[0], _ranked(top)) for own, top in rows]
 
-    async def flush(self) -> None:
-        await self.http.post(f"/flush_cache?timeout={min(self.http.timeout, 60)}")
-
-    async def pause(self) -> None:
-        await self.http.post("/pause_generation", {"mode": "abort"})
-
-    async def unpause(self) -> None:
-        await self.http.post("/continue_generation")
-
-    async def sleep(self, level: int) -> None:
-        weights = ["weights"] if level == 2 or not self.launch.synced else []  # A teacher's move to host memory.
-        await self.http.post("/release_memory_occupation", {"tags": [*_CACHE, *weights]})
-
-    async def wake_weights(self) -> None:
-        await self.http.post("/resume_memory_occupation", {"tags": ["weights"]})
-
-    async def wake_cache(self) -> None:
-        await self.http.post("/resume_memory_occupation", {"tags": _CACHE})
-
-    async def begin_update(self) -> None:
-        await self.http.post("/begin_weight_update")
+    def control(self) -> Control:
+        release, resume = "/release_memory_occupation", "/resume_memory_occupation"
+        everything = {"tags": [*_CACHE, "weights"]}  # A scorer's weights move to host memory even at level 1.
+        return Control(
+            flush=(f"/flush_cache?timeout={min(self.http.timeout, 60)}", {}),
+            pause=("/pause_generation", {"mode": "abort"}),
+            unpause=("/continue_generation", {}),
+            sleep={1: (release, {"tags": _CACHE} if self.launch.spec.synced else everything), 2: (release, everything)},
+            wake_weights=(resume, {"tags": ["weights"]}),
+            wake_cache=(resume, {"tags": _CACHE}),
+            begin_update=("/begin_weight_update", {}),
+            end_update=("/end_weight_update", {}),
+        )
 
     async def update(self, bucket: dict[str, Any]) -> None:
         # The route takes (name, tensor) pairs for each rank. Ours is one name, which says where the real ones are.
         payload = base64.b64encode(pickle.dumps([(json.dumps(bucket), torch.empty(0))])).decode()
-        body = {"serialized_named_tensors": [payload] * self.launch.role.span, "flush_cache": False}
+        body = {"serialized_named_tensors": [payload] * self.launch.spec.section.span, "flush_cache": False}
         await self.http.post("/update_weights_from_tensor", body | {"load_format": "treadle_bucket.load_into"})
-
-    async def end_update(self) -> None:
-        await self.http.post("/end_weight_update")
 
     async def reload(self, folder: Path) -> None:
         await self.http.post("/update_weights_from_disk", {"model_path": str(folder), "load_format": "auto"})

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from treadle.engines.servers.api import Generated, ServerApi, ranked
-from treadle.records import Ids, Request, TopLogprobs
+from treadle.engines.servers.api import Control, ServerApi, ranked
+from treadle.records import Ids, Request, TopLogprobs, Turn
 
 _LOAD = re.compile(r"^vllm:num_requests_(?:running|waiting)\{.*\} (\S+)$", re.MULTILINE)
 
@@ -20,22 +20,22 @@ class Vllm(ServerApi):
     owned = frozenset({"logprobs-mode", "uds", "middleware", "worker-extension-cls", "weight-transfer-config"})
 
     def flags(self, private: Path) -> dict[str, Any]:
-        launch, role = self.launch, self.launch.role
+        launch, role = self.launch, self.launch.spec.section
         return {
             "model": launch.source.name,
             "tensor-parallel-size": role.tensor,
             "data-parallel-size": role.data,
             "enable-expert-parallel": role.expert > 1,
-            "max-model-len": launch.longest + 1,
+            "max-model-len": launch.spec.longest + 1,
             "max-num-seqs": role.max_running,
-            "gpu-memory-utilization": launch.memory if launch.cuda or role.memory != "auto" else None,
+            "gpu-memory-utilization": role.share(launch.spec.sleeps) if launch.cuda or role.memory != "auto" else None,
             "kv-cache-memory-bytes": launch.cache_tokens and launch.cache_tokens * self._token_bytes(),
             "hf-overrides": {"head_dtype": "float32"} if launch.cuda else None,
-            "logprobs-mode": "raw_logprobs" if launch.temperature == 1 else "processed_logprobs",
-            "max-logprobs": max(launch.top_k, 20),
+            "logprobs-mode": "raw_logprobs" if launch.spec.temperature == 1 else "processed_logprobs",
+            "max-logprobs": max(launch.spec.top_k, 20),
             "generation-config": "vllm",
-            "enable-sleep-mode": launch.sleeps and launch.cuda,
-            "enable-return-routed-experts": launch.experts,
+            "enable-sleep-mode": launch.spec.sleeps and launch.cuda,
+            "enable-return-routed-experts": launch.spec.experts,
             "enforce-eager": not launch.cuda,
             "middleware": "treadle_key.RequireKey",
             "worker-extension-cls": "treadle_vllm.Extension",
@@ -48,7 +48,7 @@ class Vllm(ServerApi):
         shape = self.launch.source.config
         heads = getattr(shape, "num_key_value_heads", None) or shape.num_attention_heads
         width = getattr(shape, "head_dim", None) or shape.hidden_size // shape.num_attention_heads
-        values = 2 * shape.num_hidden_layers * max(heads // self.launch.role.tensor, 1) * width
+        values = 2 * shape.num_hidden_layers * max(heads // self.launch.spec.section.tensor, 1) * width
         return values * getattr(torch, self.launch.dtype).itemsize
 
     def environment(self) -> dict[str, str]:
@@ -60,7 +60,7 @@ class Vllm(ServerApi):
         await self.http.get("/health", timeout)
         return int(sum(map(float, _LOAD.findall(await self.http.get("/metrics", timeout)))))
 
-    async def generate(self, name: str, request: Request) -> Generated:
+    async def generate(self, name: str, request: Request) -> Turn:
         sampling = {
             "max_tokens": request.max_tokens,
             "min_tokens": 0,
@@ -85,9 +85,10 @@ class Vllm(ServerApi):
         rows = choice["logprobs"]["content"] if ids else []
         count = request.alternatives
         tops = [ranked(((it["token_id"], it["logprob"]) for it in row["top_logprobs"]), count) for row in rows if count]
-        if ids and self.launch.experts:
+        if ids and self.launch.spec.experts:
             experts = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"]))).astype(np.int16)
-        return Generated(ids, tuple(row["logprob"] for row in rows), choice["finish_reason"], experts, tops)
+        logprobs = tuple(row["logprob"] for row in rows)
+        return Turn(request.context, ids, logprobs, (), choice["finish_reason"], experts, tuple(tops))
 
     async def abort(self, name: str) -> None:
         await self.http.post("/abort_requests", {"request_ids": [f"generate-tokens-{name}"]})
@@ -103,32 +104,20 @@ class Vllm(ServerApi):
             for own, row in rows
         ]
 
-    async def flush(self) -> None:
-        await self.http.post("/reset_prefix_cache?reset_running_requests=true")
-
-    async def pause(self) -> None:
-        await self.http.post("/pause?mode=abort&clear_cache=true")
-
-    async def unpause(self) -> None:
-        await self.http.post("/resume")
-
-    async def sleep(self, level: int) -> None:
-        await self.http.post(f"/sleep?level={level}")
-
-    async def wake_weights(self) -> None:
-        await self.http.post("/wake_up?tags=weights")
-
-    async def wake_cache(self) -> None:
-        await self.http.post("/wake_up?tags=kv_cache")
-
-    async def begin_update(self) -> None:
-        await self.http.post("/start_weight_update")
+    def control(self) -> Control:
+        return Control(
+            flush=("/reset_prefix_cache?reset_running_requests=true", {}),
+            pause=("/pause?mode=abort&clear_cache=true", {}),
+            unpause=("/resume", {}),
+            sleep={level: (f"/sleep?level={level}", {}) for level in (1, 2)},
+            wake_weights=("/wake_up?tags=weights", {}),
+            wake_cache=("/wake_up?tags=kv_cache", {}),
+            begin_update=("/start_weight_update", {}),
+            end_update=("/finish_weight_update", {}),
+        )
 
     async def update(self, bucket: dict[str, Any]) -> None:
         await self.http.post("/update_weights", {"update_info": bucket})
-
-    async def end_update(self) -> None:
-        await self.http.post("/finish_weight_update")
 
     async def reload(self, folder: Path) -> None:
         await self.http.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})

@@ -1,4 +1,4 @@
-"""Megatron's DDP and distributed optimizer, as a `learner.Optimizer`."""
+"""Megatron's DDP and distributed optimizer, as a `backend.Optimizer`."""
 
 import math
 from collections.abc import Iterator, Sequence

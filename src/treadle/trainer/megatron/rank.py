@@ -11,13 +11,11 @@ from treadle.model.loading import empty_model
 from treadle.model.source import find_model
 from treadle.runtime.process_groups import World
 from treadle.trainer.backend import recompute
-from treadle.trainer.learner import LocalLearner
 from treadle.trainer.megatron.adapters import adapt
 from treadle.trainer.megatron.backend import MegatronBackend
 from treadle.trainer.megatron.optimizer import MegatronOptimizer
 from treadle.trainer.megatron.state import MegatronState, fill, parameter_shards, reading
 from treadle.trainer.rank import Rank, TrainerSpec, frozen_models
-from treadle.trainer.scorer import LocalScorer
 
 
 class MegatronRank(Rank):
@@ -50,9 +48,7 @@ class MegatronRank(Rank):
         optimizer.loaded()
         factors = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in initial.items()}
         state = MegatronState(skeleton, backend.held, adapters, optimizer, train.lora, factors)
-        scorer = LocalScorer(backend, spec.temperature)
-        learner = LocalLearner(scorer, optimizer, state, spec.optimizer, spec.steps, train.offload is True)
-        super().__init__(learner, frozen_models(spec, backend, load), dtype, world)
+        super().__init__(spec, backend, optimizer, state, frozen_models(spec, backend, load), world)
 
 
 def _make_groups(train: TrainConfig) -> None:

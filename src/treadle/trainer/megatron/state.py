@@ -1,4 +1,4 @@
-"""The Megatron back end's tensors, as `learner.NamedTensors`, and how they are loaded from a Hugging Face folder."""
+"""The Megatron back end's tensors, as `backend.NamedTensors`, and how they are loaded from a Hugging Face folder."""
 
 import contextlib
 import json
@@ -21,7 +21,7 @@ from treadle.config.roles import LoraConfig
 from treadle.errors import InputError
 from treadle.model import lora
 from treadle.model.names import checkpoint_parts
-from treadle.trainer.learner import Stream
+from treadle.trainer.backend import Stream
 from treadle.trainer.megatron.layout import LocalParameter
 from treadle.trainer.megatron.optimizer import MegatronOptimizer
 

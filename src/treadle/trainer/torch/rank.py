@@ -19,7 +19,6 @@ from treadle.model.routing import Routing
 from treadle.model.source import ModelSource, find_model
 from treadle.records import HeadOutputs, Scores, Turn
 from treadle.runtime.process_groups import World
-from treadle.trainer.learner import LocalLearner
 from treadle.trainer.rank import Rank, TrainerSpec, frozen_models
 from treadle.trainer.scorer import LocalScorer, offloaded
 from treadle.trainer.torch.backend import TorchBackend
@@ -29,6 +28,8 @@ from treadle.trainer.torch.state import TorchState
 
 
 class TrainerRank(Rank):
+    optimizer: TorchOptimizer
+
     def __init__(self, spec: TrainerSpec, world: World | None = None) -> None:
         train = spec.train
         device = prepare_device()
@@ -49,11 +50,8 @@ class TrainerRank(Rank):
             backend.recompute()
         frozen = frozen_models(spec, backend, lambda model: load_frozen(model, train, ranks))
         trained = {lora.stored_name(name): it for name, it in policy.model.named_parameters() if it.requires_grad}
-        optimizer = self.optimizer = TorchOptimizer(trained, _masters(source, trained), spec.optimizer, ranks)
-        state = TorchState(policy, optimizer, ranks, train.lora)
-        scorer = LocalScorer(backend, spec.temperature)
-        learner = LocalLearner(scorer, optimizer, state, spec.optimizer, spec.steps, train.offload is True)
-        super().__init__(learner, frozen, dtype, world)
+        optimizer = TorchOptimizer(trained, _masters(source, trained), spec.optimizer, ranks)
+        super().__init__(spec, backend, optimizer, TorchState(policy, optimizer, ranks, train.lora), frozen, world)
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"shards": self._ranks.shards}

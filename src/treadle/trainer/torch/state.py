@@ -1,4 +1,4 @@
-"""The PyTorch back end's tensors, as `learner.NamedTensors`."""
+"""The PyTorch back end's tensors, as `backend.NamedTensors`."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,7 @@ from treadle.config.roles import LoraConfig
 from treadle.model import lora
 from treadle.model.names import Part, boxes, checkpoint_parts, stored_tensors
 from treadle.model.policy import Policy
-from treadle.trainer.learner import Stream
+from treadle.trainer.backend import Stream
 from treadle.trainer.torch.optimizer import TorchOptimizer
 from treadle.trainer.torch.sharding import Ranks
 
