@@ -19,11 +19,10 @@ import torch.distributed.checkpoint as dcp
 from treadle.checkpoint.manager import CheckpointManager, Contents
 from treadle.checkpoint.store import CheckpointStore
 from treadle.config import load_config
-from treadle.launch.workers import trainer_spec
-from treadle.model.loading import describe
-from treadle.model.source import find_model
+from treadle.launch.roles import trainer_spec
+from treadle.model.loading import describe, find_model
 from treadle.records import Progress
-from treadle.runs.logs import Logs
+from treadle.runs.folder import Logs
 from treadle.trainer.torch.rank import TrainerRank
 
 

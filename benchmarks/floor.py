@@ -8,7 +8,7 @@ import workloads
 
 from treadle.accelerator.device import pick_device, synchronize
 from treadle.launch.plan.sizes import measure
-from treadle.model.source import find_model
+from treadle.model.loading import find_model
 
 
 def flops(name, model, rows, sampled):

@@ -29,11 +29,10 @@ from treadle.doctor.models import save_random_model
 from treadle.engines.builtin.engine import BuiltinEngine
 from treadle.engines.sample import Sample
 from treadle.launch.inputs import read_inputs
-from treadle.launch.plan.planning import fit, settings
+from treadle.launch.plan import fit, settings
 from treadle.launch.plan.sizes import measure, this_machine
-from treadle.launch.workers import trainer_spec
-from treadle.model.loading import load_policy
-from treadle.model.source import find_model
+from treadle.launch.roles import trainer_spec
+from treadle.model.loading import find_model, load_policy
 from treadle.records import Batch, Request, Turn
 from treadle.trainer.torch.rank import TrainerRank
 

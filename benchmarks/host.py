@@ -19,8 +19,7 @@ import torch
 from treadle.config.roles import RolloutConfig
 from treadle.doctor.models import tiny_model
 from treadle.engines.builtin.engine import BuiltinEngine
-from treadle.model.loading import load_policy
-from treadle.model.source import find_model
+from treadle.model.loading import find_model, load_policy
 from treadle.records import Request
 from treadle.system.threads import Background
 

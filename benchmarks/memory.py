@@ -14,7 +14,7 @@ import workloads
 import treadle
 from treadle.cli.questions import data_files
 from treadle.config import load_config
-from treadle.launch.plan.planning import make_plan
+from treadle.launch.plan import make_plan
 
 RUNS = {
     "the quickstart": [],

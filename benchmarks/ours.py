@@ -13,8 +13,8 @@ import treadle
 from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config import load_config
 from treadle.engines.builtin.engine import BuiltinEngine
-from treadle.launch.workers import model_spec
-from treadle.model.source import find_model
+from treadle.launch.roles import model_spec
+from treadle.model.loading import find_model
 from treadle.records import Request
 from treadle.system.threads import Background
 from treadle.trainer.torch.rank import load_frozen

@@ -18,11 +18,11 @@ from treadle.accelerator.device import release_memory, synchronize
 from treadle.config import load_config
 from treadle.engines.replica import BuiltinReplica
 from treadle.launch.inputs import Lengths
-from treadle.launch.workers import engine_spec, trainer_spec
+from treadle.launch.roles import engine_spec, trainer_spec
 from treadle.trainer.torch.rank import start_rank
-from treadle.weight_sync import buckets, endpoints
+from treadle.weight_sync import channels, endpoints
 from treadle.weight_sync.channels import TransferSettings
-from treadle.weight_sync.transfer import BucketTransfer
+from treadle.weight_sync.driver import BucketTransfer
 
 
 def seconds(work):
@@ -42,7 +42,7 @@ def plain_copy(rank):
 
 
 def use_checksums(_, on):
-    endpoints.checksum = buckets.checksum if on else lambda tensor: torch.zeros((), dtype=torch.int64)
+    endpoints.checksum = channels.checksum if on else lambda tensor: torch.zeros((), dtype=torch.int64)
 
 
 def peak(worker, reset=False):

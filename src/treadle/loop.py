@@ -12,8 +12,8 @@ from typing import Any
 from pydantic import JsonValue, TypeAdapter, ValidationError
 
 from treadle.algorithms.base import BaseAlgorithm
-from treadle.algorithms.metrics import held_out_divergence
 from treadle.algorithms.models import Models
+from treadle.algorithms.updates import held_out_divergence
 from treadle.checkpoint.manager import CheckpointManager
 from treadle.errors import InputError
 from treadle.protocols import WeightSync

@@ -12,7 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from treadle.accelerator.kernels import grouped_matmul, head, layers, paged_attention, sampling
+from treadle.accelerator.kernels import head, layers, paged_attention, sampling
 
 
 def launch_everything(dtype):
@@ -39,8 +39,8 @@ def launch_everything(dtype):
     for gelu in (False, True):
         layers.gated(empty(8, 9728), empty(8, 9728), gelu)
     for tokens, weight, bias in [(8, empty(32, 1536, 2048).mT, None), (512, empty(32, 2880, 576), empty(32, 576))]:
-        routes = grouped_matmul.ExpertRoutes(ids(4 * tokens), ids(33))
-        grouped_matmul.grouped_matmul(empty(tokens, weight.shape[1]), weight, bias, routes)
+        routes = layers.ExpertRoutes(ids(4 * tokens), ids(33))
+        layers.grouped_matmul(empty(tokens, weight.shape[1]), weight, bias, routes)
     for form in [head.Form(None, 1.0, None, 1.0), head.Form(empty(4096), 0.5, 30.0, 0.7)]:
         head.moments(empty(9, 4096), ids(9), form)
         head.to_gradient(empty(9, 4096), ids(9), form, empty(4, 9, dtype=torch.float32))

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 pytest.importorskip("triton")
 
 from treadle import RunError
-from treadle.accelerator.kernels import grouped_matmul, layers, paged_attention, sampling
+from treadle.accelerator.kernels import layers, paged_attention, sampling
 from treadle.engines.builtin import paged, sampler
 from treadle.engines.builtin.paged_plan import decode_ranges
 from treadle.model import head
@@ -133,14 +133,14 @@ def test_the_grouped_matmul(randn, tokens, top_k, experts, inputs, outputs):
     # The first expert is everyone's choice, and the second nobody's.
     scores = randn(tokens, experts) + torch.tensor([99, -99, *[0] * (experts - 2)], device=bias.device)
     chosen = scores.topk(top_k).indices.flatten()
-    routes = grouped_matmul.ExpertRoutes.of(chosen, experts)
+    routes = layers.ExpertRoutes.of(chosen, experts)
     for x, matrices, added in [
         (randn(tokens, inputs), weight, bias),
         (randn(len(chosen), inputs), weight.contiguous(), None),
     ]:
         by_pair = x.repeat_interleave(len(chosen) // len(x), 0).double()
         expected = torch.einsum("sk,skn->sn", by_pair, weight[chosen].double()) + (0 if added is None else bias[chosen])
-        assert_close(grouped_matmul.grouped_matmul(x, matrices, added, routes), expected)
+        assert_close(layers.grouped_matmul(x, matrices, added, routes), expected)
 
 
 @pytest.mark.parametrize(("biased", "scale", "softcap"), [(False, 1, None), (True, 0.5, 2)])

@@ -11,7 +11,7 @@ from tests import tiny
 from treadle.algorithms.models import FrozenModel, Models
 from treadle.algorithms.registry import make_algorithm
 from treadle.config import load_config
-from treadle.model.source import find_model
+from treadle.model.loading import find_model
 from treadle.records import Episode, Group, Prompt
 
 TEMPERATURE, MAX_TOKENS, LR = 0.7, 9, 0.02

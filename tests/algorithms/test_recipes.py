@@ -9,8 +9,8 @@ from tests import tiny
 from tests.algorithms import naive
 from treadle.algorithms import advantages
 from treadle.algorithms.divergence import jsd_terms
-from treadle.launch.workers import trainer_spec
-from treadle.model import head, probe
+from treadle.launch.roles import trainer_spec
+from treadle.model import head, policy
 from treadle.trainer.torch.rank import TrainerRank
 
 
@@ -38,7 +38,7 @@ def test_heads_with_caps_and_biases_and_the_plain_path(model_of, student, teache
 
 
 def test_heads_of_unknown_form(model_of, monkeypatch):
-    monkeypatch.setattr(probe, "_head_form", lambda *_: None)
+    monkeypatch.setattr(policy, "_head_form", lambda *_: None)
     config = naive.configure(model_of("llama"), model_of("qwen3"), "jsd")
     naive.assert_equals_naive(config, *step(config))
 

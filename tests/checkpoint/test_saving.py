@@ -15,14 +15,13 @@ from safetensors.torch import load_file
 
 from tests.processes import alive, eventually, running
 from treadle.checkpoint.manager import CheckpointManager, Contents
-from treadle.checkpoint.manifest import Corrupt, open_checkpoint
 from treadle.checkpoint.saver import CheckpointSaver
-from treadle.checkpoint.store import CheckpointStore
+from treadle.checkpoint.store import CheckpointStore, Corrupt, open_checkpoint
 from treadle.checkpoint.tensors import Shard, Stored
 from treadle.config.schema import CheckpointConfig
 from treadle.errors import InputError
 from treadle.records import Position, Progress
-from treadle.runs.logs import Logs
+from treadle.runs.folder import Logs
 
 
 class Trainer(CheckpointSaver):

@@ -12,10 +12,9 @@ from tests import tiny
 from treadle.checkpoint import export
 from treadle.checkpoint.tensors import Shard
 from treadle.config import load_config
-from treadle.launch.workers import trainer_spec
-from treadle.model.loading import describe
+from treadle.launch.roles import trainer_spec
+from treadle.model.loading import describe, find_model
 from treadle.model.names import checkpoint_parts, stored_tensors
-from treadle.model.source import find_model
 from treadle.records import Batch
 from treadle.system.files import write_files
 from treadle.trainer.torch.rank import TrainerRank

@@ -13,7 +13,7 @@ from treadle import InputError
 from treadle.config import load_config
 from treadle.config.reading import load_with_account
 from treadle.config.serialize import as_yaml
-from treadle.config.swift.keys import DEFAULTS, ONLY
+from treadle.config.swift.account import DEFAULTS, ONLY
 
 GRPO = """
 rlhf_type: grpo

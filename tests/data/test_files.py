@@ -65,7 +65,7 @@ def test_symbols_are_no_reason_to_misread_a_file(encoding, words, data):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252", "gbk"])
 @pytest.mark.parametrize("plain_rows", range(0, 40, 7))
 def test_a_large_file_is_judged_by_its_first_accents_and_a_guess_is_named(encoding, plain_rows, monkeypatch, caplog):
-    monkeypatch.setattr("treadle.system.text._BLOCK", 64)
+    monkeypatch.setattr("treadle.system.files._BLOCK", 64)
     rows = [("plain", "1")] * plain_rows + [("é à è é à", "2")] * 20
     assert read(saved(table(rows=rows).encode(encoding)), encoding="gbk" if encoding == "gbk" else None) == rows
     assert ("read as Windows-1252" in caplog.text) == (encoding == "cp1252")

@@ -8,7 +8,7 @@ import torch
 
 from tests.conftest import ROOT
 from treadle import InputError
-from treadle.doctor import checks, runner, several_devices
+from treadle.doctor import checks, runner
 
 
 def test_it_goes_on_past_every_kind_of_failure(monkeypatch):
@@ -68,6 +68,6 @@ def test_a_wrong_attention_kernel_fails_it(tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", list(checks.CHECKS)[list(checks.CHECKS).index("NCCL and sleep") :])
 def test_the_checks_of_several_gpus_pass_on_gloo(cluster, name, tmp_path, monkeypatch):
-    monkeypatch.setattr(several_devices, "_devices", lambda least: 2)
+    monkeypatch.setattr(checks, "_devices", lambda least: 2)
     verdict = runner.judge(name, checks.CHECKS[name], tmp_path)
     assert verdict.status == "passed", verdict.detail

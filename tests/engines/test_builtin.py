@@ -10,10 +10,9 @@ from tests import tiny
 from treadle import InputError
 from treadle.accelerator import matmul
 from treadle.config.roles import RolloutConfig
-from treadle.engines.builtin import block_table, cache_plan
+from treadle.engines.builtin import kv_cache, packed
 from treadle.engines.builtin.engine import BuiltinEngine
-from treadle.model.loading import load_policy
-from treadle.model.source import find_model
+from treadle.model.loading import find_model, load_policy
 from treadle.records import Request
 
 BOTH_PATHS = pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
@@ -78,9 +77,9 @@ def test_greedy_is_stock_generate(model_of, family):
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text"])
 def test_a_small_batch_or_cache_changes_no_sample(model_of, family, options, monkeypatch):
     roomy = Bench(model_of(family)).generate(mixed_requests())
-    monkeypatch.setattr(block_table, "HEADROOM", 1)
-    monkeypatch.setattr(block_table, "PREFILL_TOKENS", 8)
-    monkeypatch.setattr(cache_plan, "SHORT_ROW", 1)
+    monkeypatch.setattr(kv_cache, "HEADROOM", 1)
+    monkeypatch.setattr(kv_cache, "PREFILL_TOKENS", 8)
+    monkeypatch.setattr(packed, "SHORT_ROW", 1)
     cramped = Bench(model_of(family), longest=46, **options).generate(mixed_requests())
     assert [turn.ids for turn in cramped] == [turn.ids for turn in roomy]
     assert_stock_logprobs(model_of(family), cramped, 0.7)

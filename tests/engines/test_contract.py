@@ -15,12 +15,12 @@ from treadle.config import load_config
 from treadle.engines.replica import BuiltinReplica
 from treadle.engines.servers.replica import ServerReplica
 from treadle.launch.inputs import Lengths
-from treadle.launch.workers import engine_spec, trainer_spec
-from treadle.model.source import find_model
+from treadle.launch.roles import engine_spec, trainer_spec
+from treadle.model.loading import find_model
 from treadle.records import Request
 from treadle.trainer.torch.rank import TrainerRank
 from treadle.weight_sync.channels import TransferSettings
-from treadle.weight_sync.transfer import make_probe
+from treadle.weight_sync.driver import make_probe
 
 TEMPERATURE = 0.7
 SHORT = Request("short", (5, 6, 7), 3, 40, TEMPERATURE)

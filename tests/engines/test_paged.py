@@ -15,7 +15,7 @@ from tests import tiny
 from tests.accelerator import devices
 from tests.engines.test_builtin import Bench, assert_stock_logprobs
 from treadle.accelerator.kernels import layers, paged_attention, sampling
-from treadle.engines.builtin import block_table, paged
+from treadle.engines.builtin import kv_cache, paged
 from treadle.engines.builtin.packed import PackedRunner
 from treadle.engines.sample import Sample
 from treadle.records import Request
@@ -98,8 +98,8 @@ def test_a_tight_cache_and_chunked_prefill_change_no_sample(benches, model_of, m
     ours, plain = benches(longest=14, cache_tokens=14)
     requests = [replace(request, max_tokens=4, top_p=0.9) for request in few_requests()]
     expected, admitted = plain.generate(requests), []
-    monkeypatch.setattr(block_table, "HEADROOM", 1)
-    monkeypatch.setattr(block_table, "PREFILL_TOKENS", 3)
+    monkeypatch.setattr(kv_cache, "HEADROOM", 1)
+    monkeypatch.setattr(kv_cache, "PREFILL_TOKENS", 3)
     seat = ours.engine.runner._seat
     monkeypatch.setattr(ours.engine.runner, "_seat", lambda samples: (admitted.extend(samples), seat(samples)))
     turns = ours.generate(requests)

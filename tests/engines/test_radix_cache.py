@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.engines.builtin.radix_cache import RadixCache
+from treadle.engines.builtin.kv_cache import RadixCache
 
 CAPACITY = 12
 actions = st.lists(st.lists(st.integers(0, 1), max_size=7).map(tuple) | st.integers(0, 5), max_size=60)

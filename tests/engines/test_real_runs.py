@@ -24,8 +24,8 @@ from treadle.engines.servers.api import HttpClient, Launch
 from treadle.engines.servers.process import ServerProcess
 from treadle.engines.servers.server import SERVER_APIS
 from treadle.launch.inputs import Lengths
-from treadle.launch.workers import engine_spec
-from treadle.model.source import find_model
+from treadle.launch.roles import engine_spec
+from treadle.model.loading import find_model
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
 EACH = pytest.mark.parametrize("engine", ["sglang", "vllm"])

@@ -9,7 +9,7 @@ import treadle
 from tests.launch.test_on_ray import assert_same_run
 from tests.launch.test_train import again, rows
 from treadle.config import load_config
-from treadle.launch.plan.planning import make_plan
+from treadle.launch.plan import make_plan
 
 
 class Anchored(treadle.Algorithm):

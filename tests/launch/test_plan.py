@@ -11,10 +11,9 @@ import treadle
 from tests import tiny
 from treadle import InputError
 from treadle.config import load_config
-from treadle.launch.plan import sizes
+from treadle.launch.plan import make_plan, sizes
 from treadle.launch.plan.memory import Estimate, Work
-from treadle.launch.plan.planning import make_plan
-from treadle.launch.plan.settling import could_fit, settle
+from treadle.launch.plan.search import could_fit, settle
 from treadle.launch.plan.sizes import Machine, Sizes
 
 GIB = 1 << 30

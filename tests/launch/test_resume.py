@@ -18,7 +18,7 @@ from tests.launch.test_train import rows, untimed, weights
 from treadle.checkpoint.store import CheckpointStore
 from treadle.launch import training
 from treadle.launch.export import export
-from treadle.runs.logs import Logs
+from treadle.runs.folder import Logs
 from treadle.runs.recorder import Recorder
 
 

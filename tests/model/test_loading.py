@@ -9,9 +9,8 @@ from transformers import GenerationConfig, T5Config
 
 from tests import tiny
 from treadle import InputError
-from treadle.model import probe
-from treadle.model.loading import load_policy
-from treadle.model.source import find_model
+from treadle.model.attention import TreePlan
+from treadle.model.loading import find_model, load_policy
 
 
 def load(folder, dtype=torch.float32):
@@ -30,7 +29,7 @@ def test_the_path_that_a_family_takes(model_of, family, dtype, caplog):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_layers_that_mix_samples_are_caught_even_if_the_config_hides_them(model_of, dtype, monkeypatch, caplog):
-    monkeypatch.setattr(probe, "_declared_obstacle", lambda _: None)
+    monkeypatch.setattr("treadle.model.policy._declared_obstacle", lambda _: None)
     assert not load(model_of("qwen3_5_text"), dtype).capabilities.packs
     assert re.search(r"because a pack of samples gives logits that are [\d.]+ from the stock ones", caplog.text)
 
@@ -39,7 +38,7 @@ def test_a_fast_path_that_raises_says_with_what_and_a_full_device_is_no_fault_of
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(probe.TreePlan, "attend", fail)
+    monkeypatch.setattr(TreePlan, "attend", fail)
     error = TypeError("an unexpected keyword")
     assert not load(model_of("llama"), torch.float32).capabilities.packs
     assert "because a pack of samples fails with TypeError: an unexpected keyword" in caplog.text

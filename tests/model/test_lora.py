@@ -14,8 +14,8 @@ from treadle.checkpoint.tensors import Stored
 from treadle.config import load_config
 from treadle.launch.checks import check_model
 from treadle.launch.export import export
-from treadle.launch.workers import trainer_spec
-from treadle.model.source import find_model
+from treadle.launch.roles import trainer_spec
+from treadle.model.loading import find_model
 from treadle.records import Batch
 from treadle.system.files import write_files
 from treadle.trainer.torch.rank import TrainerRank

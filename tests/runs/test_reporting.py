@@ -9,9 +9,8 @@ from treadle import RunError
 from treadle.config.rollout import EvalConfig
 from treadle.records import Episode, Group
 from treadle.runs.display import Display
-from treadle.runs.health import Health
-from treadle.runs.logs import to_json
-from treadle.runs.metrics import describe_eval, pass_at
+from treadle.runs.folder import to_json
+from treadle.runs.metrics import Health, describe_eval, pass_at
 
 SETTINGS = {"updates": 1, "max_tokens": 256, "rewarded": True, "needs_rewards": True, "has_teacher": False}
 FINE = {"step": 1, "reward": 0.5, "flat_groups": 0.5, "truncated": 0.5, "logprob_gap": 1e-5}

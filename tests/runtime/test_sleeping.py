@@ -12,8 +12,7 @@ import treadle
 from treadle.config.roles import TrainConfig
 from treadle.errors import InputError
 from treadle.runtime import process_groups
-from treadle.runtime.communicators import require_distinct
-from treadle.runtime.process_groups import World
+from treadle.runtime.process_groups import World, require_distinct
 from treadle.trainer.megatron import start as megatron
 
 

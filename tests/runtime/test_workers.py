@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 import treadle
 from tests.processes import alive, descendants, eventually
+from treadle.compat import glibc
 from treadle.runtime.ray import _connect
-from treadle.system import allocator
 from treadle.system.processes import Child
 
 
@@ -137,13 +137,13 @@ def test_a_workers_children_end_with_it_although_ray_goes_on(cluster):
 
 
 def tensor_is_in_the_kept_heap(_):
-    allocator.keep_freed_memory()
+    glibc.keep_freed_memory()
     tensor = torch.empty(1 << 20, device="cpu")
     heaps = [it.addr.split("-") for it in psutil.Process().memory_maps(grouped=False) if it.path == "[heap]"]
     return any(int(start, 16) <= tensor.data_ptr() < int(end, 16) for start, end in heaps)
 
 
-@pytest.mark.skipif(not allocator.glibc(), reason="needs glibc")
+@pytest.mark.skipif(not glibc.glibc(), reason="needs glibc")
 def test_a_worker_on_a_cpu_keeps_freed_memory(cluster):
     with started(cluster, 1) as group:
         assert group.run(tensor_is_in_the_kept_heap) == [True]

@@ -10,14 +10,15 @@ import torch
 from tests.processes import alive, eventually
 from treadle import InputError
 from treadle.accelerator import matmul
-from treadle.system import allocator, processes
+from treadle.compat import glibc
+from treadle.system import processes
 
 
 def test_without_glibc_the_allocator_is_left_alone(monkeypatch):
     monkeypatch.setattr(platform, "libc_ver", lambda: ("", ""))
-    monkeypatch.setattr(allocator.ctypes, "CDLL", None)
-    assert not allocator.keep_freed_memory()
-    allocator.return_freed_memory()
+    monkeypatch.setattr(glibc.ctypes, "CDLL", None)
+    assert not glibc.keep_freed_memory()
+    glibc.return_freed_memory()
 
 
 @pytest.fixture

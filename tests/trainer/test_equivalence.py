@@ -12,8 +12,8 @@ from tests import tiny
 from treadle.accelerator import attention as kernels
 from treadle.accelerator import matmul
 from treadle.config import load_config
-from treadle.launch.workers import trainer_spec
-from treadle.model import attention, probe
+from treadle.launch.roles import trainer_spec
+from treadle.model import attention
 from treadle.records import Batch
 from treadle.trainer.torch.rank import TrainerRank
 
@@ -94,7 +94,7 @@ def test_each_matmul_library(model_of, choice, monkeypatch):
 
 @pytest.mark.parametrize("family", ["granite", "qwen3_5_text"])
 def test_a_head_of_unknown_form_falls_back_to_whole_logits(model_of, family, monkeypatch, caplog):
-    monkeypatch.setattr(probe, "itertools", SimpleNamespace(product=lambda *_: [(3.0, None)]))
+    monkeypatch.setattr("treadle.model.policy.itertools", SimpleNamespace(product=lambda *_: [(3.0, None)]))
     assert_equals_stock(model_of(family))
     assert "whole logits are held" in caplog.text
 

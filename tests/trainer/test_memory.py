@@ -7,10 +7,10 @@ import torch
 from tests import tiny
 from tests.trainer.test_equivalence import TURNS, WEIGHTS, rank_of
 from treadle import RunError
-from treadle.accelerator import offload
+from treadle.accelerator import transfers
 from treadle.config.roles import TrainConfig
 from treadle.records import Batch
-from treadle.trainer.budget import token_bytes
+from treadle.trainer.backend import token_bytes
 
 BATCH = Batch(TURNS, {"weight": WEIGHTS})
 
@@ -99,9 +99,9 @@ def test_an_offloaded_optimizer_is_away_during_the_passes_and_changes_no_bit(mod
 
 def test_offloaded_tensors_share_one_buffer_of_their_own_size(monkeypatch):
     monkeypatch.setenv("TREADLE_REHEARSE", "1")
-    sizes, make = [], offload.SharedBuffer
-    monkeypatch.setattr(offload, "SharedBuffer", lambda size, device: sizes.append(size) or make(size, device))
-    tensors, away = [torch.rand(64 * 17), torch.rand(64 * 33)], offload.Offload(keep=True)
+    sizes, make = [], transfers.SharedBuffer
+    monkeypatch.setattr(transfers, "SharedBuffer", lambda size, device: sizes.append(size) or make(size, device))
+    tensors, away = [torch.rand(64 * 17), torch.rand(64 * 33)], transfers.Offload(keep=True)
     for _ in range(2):
         expected = [tensor.add_(1).clone() for tensor in tensors]
         away.release([*tensors, tensors[0][5:]])

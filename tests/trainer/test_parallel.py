@@ -9,7 +9,7 @@ from tests.algorithms import naive
 from tests.launch.test_train import weights
 from tests.trainer.test_equivalence import TURNS
 from tests.trainer.test_sharded import BATCH, Holder, links_between, logprob, usage
-from treadle.launch.workers import trainer_spec
+from treadle.launch.roles import trainer_spec
 from treadle.runtime.process_groups import World
 from treadle.trainer.client import RemoteScorer, RemoteTrainer
 from treadle.trainer.megatron import start

@@ -9,10 +9,9 @@ import torch
 
 import treadle
 from treadle.accelerator.device import pick_device
-from treadle.weight_sync.buckets import Spec
-from treadle.weight_sync.channels import TransferSettings
+from treadle.weight_sync.channels import Spec, TransferSettings
+from treadle.weight_sync.driver import BucketTransfer
 from treadle.weight_sync.endpoints import WeightReceiver, WeightSender, WeightSlice
-from treadle.weight_sync.transfer import BucketTransfer
 
 
 class Sender(WeightSender):

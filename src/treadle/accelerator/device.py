@@ -8,8 +8,8 @@ import psutil
 import torch
 
 from treadle.accelerator.matmul import limit_caches
+from treadle.compat.glibc import keep_freed_memory, return_freed_memory
 from treadle.errors import InputError
-from treadle.system.allocator import keep_freed_memory, return_freed_memory
 
 CPU_WORKSPACE = 768 << 20  # Bytes. A CPU's matmuls are at full speed long before its memory runs out.
 

@@ -5,10 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from torch import Tensor
 
 from treadle.algorithms.base import BaseAlgorithm
-from treadle.algorithms.batches import ScoredEpisode, batch_of, split
 from treadle.algorithms.divergence import Divergence
 from treadle.algorithms.models import FrozenModel, Models
-from treadle.algorithms.updates import run_updates
+from treadle.algorithms.updates import ScoredEpisode, batch_of, run_updates, split
 from treadle.records import Batch, Group, Outcome, Scores
 
 

@@ -6,9 +6,8 @@ from torch import Tensor
 
 from treadle.algorithms import advantages, losses
 from treadle.algorithms.base import BaseAlgorithm
-from treadle.algorithms.batches import ScoredEpisode, adding, batch_of, split
 from treadle.algorithms.models import Models
-from treadle.algorithms.updates import run_updates
+from treadle.algorithms.updates import ScoredEpisode, adding, batch_of, run_updates, split
 from treadle.records import Batch, Group, Outcome, Scores
 
 

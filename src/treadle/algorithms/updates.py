@@ -1,15 +1,142 @@
-"""The optimizer updates of one step, for any algorithm that has a loss for each token."""
+"""From episodes to optimizer updates and their metrics, for any algorithm that has a loss for each token."""
 
 import functools
+import itertools
+import math
+import statistics
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from treadle.algorithms import metrics
-from treadle.algorithms.batches import adding
-from treadle.protocols import Learner, Loss
-from treadle.records import Batch, Group, HeadOutputs, Scores
+from treadle.algorithms.divergence import Divergence
+from treadle.algorithms.models import FrozenModel
+from treadle.protocols import Learner, Loss, Scorer
+from treadle.records import Batch, Episode, Group, HeadOutputs, Prompt, Scores, Turn, Update
+
+
+class ScoredEpisode(NamedTuple):
+    prompt: Prompt
+    episode: Episode
+    advantage: float
+
+
+def split(
+    groups: Sequence[Group], advantages: Sequence[Sequence[float | None]], parts: int
+) -> list[list[ScoredEpisode]]:
+    """Runs of episodes of equal size, each less those that have no advantage."""
+    episodes = [
+        None if advantage is None else ScoredEpisode(group.prompt, episode, float(advantage))
+        for group, values in zip(groups, advantages, strict=True)
+        for episode, advantage in zip(group.episodes, values, strict=True)
+    ]
+    ends = [len(episodes) * part // parts for part in range(parts + 1)]
+    return [[scored for scored in episodes[start:end] if scored] for start, end in itertools.pairwise(ends)]
+
+
+def batch_of(live: Sequence[ScoredEpisode], counted: Sequence[ScoredEpisode], average: str, max_tokens: int) -> Batch:
+    """Only the `live` episodes are computed, but all that are `counted` are in the denominator."""
+    lengths = np.array([scored.episode.length for scored in live], np.int64)
+    denominators = {
+        "token": np.full(len(live), sum(scored.episode.length for scored in counted)),
+        "sequence": len(counted) * lengths,
+        "constant": np.full(len(live), len(counted) * max_tokens),
+    }
+    turns = tuple(turn for scored in live for turn in scored.episode.turns if turn.ids)
+    columns = {
+        "weight": (1 / np.repeat(denominators[average], lengths)).astype(np.float32),
+        "advantage": np.repeat(np.array([scored.advantage for scored in live], np.float32), lengths),
+        "turn": np.repeat(np.arange(len(turns)), [len(turn.ids) for turn in turns]),
+    }
+    batch = Batch(turns, columns)
+    return adding(batch, sampled=sampled_logprobs(turns)) if all(turn.sampled for turn in turns) else batch
+
+
+def adding(batch: Batch, **columns: NDArray[Any]) -> Batch:
+    return replace(batch, columns={**batch.columns, **columns})
+
+
+def sampled_logprobs(turns: Sequence[Turn]) -> NDArray[np.float32]:
+    return np.array([logprob for turn in turns for logprob in turn.logprobs], np.float32)
+
+
+def as_in_a_loss(batch: Batch, scores: Scores[NDArray[Any]]) -> tuple[Scores[Tensor], dict[str, Tensor]]:
+    """So that a metric can use the same functions that the loss did."""
+    tensors: dict[str, Any] = {name: torch.tensor(values) for name, values in scores.columns().items()}
+    return Scores(**tensors), {"old": tensors["logprob"]} | {k: torch.tensor(v) for k, v in batch.columns.items()}
+
+
+Metrics = dict[str, float | None]
+Seen = tuple[Sequence[Turn], Scores[NDArray[Any]]]
+
+
+def progress(updates: Sequence[Update]) -> Metrics:
+    return {
+        "loss": statistics.fmean(update.loss for update in updates),
+        "grad_norm": sum(update.grad_norm for update in updates) / len(updates),
+        "lr": updates[0].lr,
+        "skipped_updates": sum(not math.isfinite(update.grad_norm) for update in updates),
+    }
+
+
+def stand_in(groups: Sequence[Group], policy: Scorer) -> Seen:
+    """For a first update that has nothing to train, since every step measures the gap."""
+    turns = [turn for episode in groups[0].episodes for turn in episode.turns if turn.ids]
+    return turns, policy.score(turns)
+
+
+def agreement(batches: Sequence[Batch], updates: Sequence[Update], stand_in: Seen | None, version: int) -> Metrics:
+    """The trainer's view of the tokens under the weights that sampled them, against the engine's."""
+    turns, scores = stand_in or (batches[0].turns, updates[0].scores)
+    old = [(turns, scores.logprob), *((b.turns, b.columns["old"]) for b in batches if "old" in b.columns)]
+    gaps = [
+        np.abs(logprob - sampled_logprobs(turns))[np.array([v == version for t in turns for v in t.versions], bool)]
+        for turns, logprob in old
+        if all(turn.sampled for turn in turns)
+    ]
+    seen = [scores, *(update.scores for update in updates[1:])]
+    metrics = {"entropy": _mean([it.entropy for it in seen]), "logprob_gap": _mean(gaps)}
+    if rerouted := [it.rerouted for it in seen if it.rerouted is not None]:
+        metrics["routing_disagreement"] = _mean(rerouted)
+    return metrics
+
+
+def means(
+    measure: Callable[[Scores[Tensor], Mapping[str, Tensor]], Mapping[str, Tensor]],
+    batches: Sequence[Batch],
+    updates: Sequence[Update],
+) -> Metrics:
+    values = defaultdict(list)
+    for batch, update in zip(batches, updates, strict=True):
+        for name, part in measure(*as_in_a_loss(batch, update.scores)).items() if batch.turns else ():
+            values[name].append(part.numpy())
+    return {name: _mean(parts) for name, parts in values.items()}
+
+
+def held_out_divergence(
+    divergence: Divergence, sets: Mapping[str, Sequence[Group]], student: Scorer, teacher: FrozenModel
+) -> dict[str, float]:
+    """For each set, the mean over its tokens."""
+    return {name: _divergence(divergence, groups, student, teacher) for name, groups in sets.items()}
+
+
+def _divergence(divergence: Divergence, groups: Sequence[Group], student: Scorer, teacher: FrozenModel) -> float:
+    episodes = [(group.prompt, episode) for group in groups for episode in group.episodes]
+    batch = Batch(tuple(turn for _, episode in episodes for turn in episode.turns if turn.ids))
+    batch = divergence.prepare(batch, teacher, teacher.reading(episodes))
+    if not batch.turns:
+        return math.nan
+    return divergence(*as_in_a_loss(batch, student.score(batch.turns, batch.ask))).double().mean().item()
+
+
+def _mean(parts: Sequence[NDArray[Any]]) -> float | None:
+    return float(np.concatenate(parts).astype(np.float64).mean()) if sum(map(len, parts)) else None
+
 
 Measure = Callable[[Scores[Tensor], Mapping[str, Tensor]], Mapping[str, Tensor]]  # Values whose means are metrics.
 
@@ -24,15 +151,15 @@ def run_updates(
     *,
     needs_old: bool,
     records_routing: bool,
-) -> metrics.Metrics:
+) -> Metrics:
     """One update for each batch. The loss gets the column `old`, which is exact in later batches if it `needs_old`."""
     first, *later = batches
     if needs_old or records_routing:  # The first update meets the old policy anyway.
         batches = [first, *(_with_old(batch, learner, records_routing) for batch in later)]
-    stand_in = None if first.turns else metrics.stand_in(groups, learner)
+    seen = None if first.turns else stand_in(groups, learner)
     updates = [learner.update(batch, functools.partial(_given_old, loss), step) for batch in batches]
-    values = metrics.progress(updates) | metrics.agreement(batches, updates, stand_in, step - 1)
-    return values | metrics.means(measure, batches, updates)
+    values = progress(updates) | agreement(batches, updates, seen, step - 1)
+    return values | means(measure, batches, updates)
 
 
 def _with_old(batch: Batch, learner: Learner, records_routing: bool) -> Batch:

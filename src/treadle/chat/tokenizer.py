@@ -12,7 +12,7 @@ from treadle.chat.replies import Tools
 from treadle.config.data import DataConfig
 from treadle.errors import InputError, summary
 from treadle.records import Ids, Message
-from treadle.system.text import read_text
+from treadle.system.files import read_text
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from treadle.checkpoint.manifest import NAME, Checkpoint, Corrupt, open_checkpoint
-from treadle.checkpoint.store import CheckpointStore
+from treadle.checkpoint.store import NAME, Checkpoint, CheckpointStore, Corrupt, open_checkpoint
 from treadle.checkpoint.tensors import Shape, Stored, as_bytes, header
 from treadle.errors import InputError, RunError
 from treadle.system.files import replacing

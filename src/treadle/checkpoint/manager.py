@@ -8,8 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from treadle.checkpoint.manifest import Checkpoint, Corrupt, seal
-from treadle.checkpoint.store import CheckpointStore
+from treadle.checkpoint.store import Checkpoint, CheckpointStore, Corrupt, seal
 from treadle.config.schema import CheckpointConfig
 from treadle.errors import RunError, WorkerFailed, WorkerLost
 from treadle.protocols import State

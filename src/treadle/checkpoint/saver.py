@@ -12,7 +12,7 @@ import torch
 
 from treadle.accelerator.device import release_memory, synchronize
 from treadle.accelerator.transfers import SharedBuffer
-from treadle.checkpoint.manifest import Corrupt
+from treadle.checkpoint.store import Corrupt
 from treadle.checkpoint.tensors import Shape, Shard, Stored
 from treadle.errors import RunError
 from treadle.system.pool import TimedOut, WorkerProcess

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint import ChunkStorageMetadata, TensorStorageMeta
 from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from treadle.checkpoint.manifest import Corrupt
+from treadle.checkpoint.store import Corrupt
 from treadle.errors import InputError
 
 INDEX = "tensors.json"

@@ -27,7 +27,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from treadle.checkpoint.saver import WriteJob
 from treadle.checkpoint.tensors import CODES, INDEX, header
 from treadle.errors import summary
-from treadle.runtime.communicators import reach_store
+from treadle.runtime.process_groups import reach_store
 
 _BLOCK = 4 << 20
 

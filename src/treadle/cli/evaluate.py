@@ -9,7 +9,7 @@ def evaluate(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = 
     """Score a model on data.eval. For a trained one, add model=RUN/model."""
     from treadle.config import load_config
     from treadle.runs.display import eval_summary
-    from treadle.runs.logs import to_json
+    from treadle.runs.folder import to_json
 
     checked = load_config(config, overrides or ())
     for line in treadle.evaluate(checked):

@@ -28,7 +28,7 @@ def plan(
 
     checked = load_config(config, overrides or ())
     memory, host = _bytes("--device-memory", device_memory), _bytes("--host-memory", host_memory)
-    from treadle.launch.plan.planning import make_plan
+    from treadle.launch.plan import make_plan
 
     with notes_on_stderr():
         made = make_plan(checked, memory, node_devices, host)

@@ -20,7 +20,7 @@ def score(file: DataFile, rewards: Rewards, overrides: DataOverrides = None, as_
     from treadle.config.reading import load_data_config, load_rewards
     from treadle.data.rows import Rows
     from treadle.data.survey import with_completions
-    from treadle.rewards.trial import grade
+    from treadle.rewards.grader import grade
 
     config = load_data_config(file, overrides or ())
     chosen = load_rewards(rewards)

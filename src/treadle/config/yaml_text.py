@@ -14,7 +14,7 @@ from ruamel.yaml.resolver import VersionedResolver
 from ruamel.yaml.tag import Tag
 
 from treadle.errors import InputError
-from treadle.system.text import MAX_DEPTH, read_text
+from treadle.system.files import MAX_DEPTH, read_text
 
 Key = tuple[str, ...]
 Origins = dict[Key, str]  # Where each key was set.

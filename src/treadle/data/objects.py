@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from treadle.data.columns import PROMPT, Row, normal
+from treadle.data.layouts import PROMPT, Row, normal
 from treadle.errors import InputError
-from treadle.system.text import MAX_DEPTH, MAX_ROW
+from treadle.system.files import MAX_DEPTH, MAX_ROW
 
 _BLOCK = 1 << 20
 # Files joined end to end keep their byte-order marks, and text from a chat keeps its fence.

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config.data import DataConfig
 from treadle.data import layouts
-from treadle.data.columns import Row
+from treadle.data.layouts import Row
 from treadle.data.rows import Rows, as_json, permutation
 from treadle.errors import InputError, at_line
 from treadle.records import Prompt

@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.config.data import DataConfig
-from treadle.data.columns import Row
+from treadle.data.layouts import Row
 from treadle.data.sources import HELD_OUT, TRAINING, Part, Source
 from treadle.errors import InputError
-from treadle.system.text import MAX_DEPTH, is_unicode
+from treadle.system.files import MAX_DEPTH, is_unicode
 
 _MARSHAL = 2  # The last version in which equal values always give equal bytes.
 

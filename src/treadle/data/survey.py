@@ -8,8 +8,7 @@ from dataclasses import replace
 
 from treadle.config.data import DataConfig
 from treadle.data import layouts
-from treadle.data.columns import column, normal
-from treadle.data.messages import as_messages
+from treadle.data.layouts import as_messages, column, normal
 from treadle.data.rows import Rows
 from treadle.errors import InputError, at_line
 from treadle.records import Prompt

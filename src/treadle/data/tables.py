@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from treadle.config.data import DataConfig
-from treadle.data import columns
-from treadle.data.columns import Row, normal
+from treadle.data import layouts
+from treadle.data.layouts import Row, normal
 from treadle.errors import InputError, suggest, summary
-from treadle.system.text import MAX_ROW
+from treadle.system.files import MAX_ROW
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +109,7 @@ def _records(file: IO[str], name: str, separator: str, quoting: bool) -> Iterato
 def _header(top: Sequence[Record], data: DataConfig) -> tuple[tuple[int, int], int]:
     """The best candidate for the header: its fit (known names, then width) and its index. Titles may be above it."""
     named = {normal(name) for _, name in data.columns if name}
-    known = {*columns.PROMPT, *columns.ANSWER, *columns.RESPONSE, *columns.SYSTEM, *named}
+    known = {*layouts.PROMPT, *layouts.ANSWER, *layouts.RESPONSE, *layouts.SYSTEM, *named}
     names = [{normal(str(cell)) for cell in cells if cell} - {""} for _, cells in top]
     hits = [len(row & known) for row in names]
     fits = [(hit, len(row) if hit or not any(hits) else 0) for hit, row in zip(hits, names, strict=True)]
@@ -129,7 +129,7 @@ def _rows(records: Iterable[Record], name: str, data: DataConfig, commas: bool) 
     kinds = [normal(title) for title in header]
     if twice := next((kind for kind in kinds if kind and kinds.count(kind) > 1), None):
         raise InputError(f"{name}:{line}: two columns are called `{twice}`. Rename one.")
-    answers = {normal(data.columns.answer)} if data.columns.answer else {*columns.ANSWER, *columns.RESPONSE}
+    answers = {normal(data.columns.answer)} if data.columns.answer else {*layouts.ANSWER, *layouts.RESPONSE}
     after_gap = False
     for line, cells in itertools.chain(top[at + 1 :], records):
         cells = [_value(cell) for cell in cells]
@@ -145,7 +145,7 @@ def _rows(records: Iterable[Record], name: str, data: DataConfig, commas: bool) 
         elif filled and [cell or "" for cell in cells] != header:  # Files joined end to end repeat it.
             row = {}
             for title, kind, cell in itertools.zip_longest(header, kinds, cells):
-                if isinstance(cell, str) and kind in columns.NESTED:
+                if isinstance(cell, str) and kind in layouts.NESTED:
                     cell = _nested(cell)
                 elif isinstance(cell, str) and kind in answers:
                     cell = _answer(cell, f"{name}:{line}", commas, data.decimal == "auto")

@@ -15,16 +15,15 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from treadle.accelerator.device import pick_dtype, prepare_device, release_device_memory
-from treadle.accelerator.offload import Offload
+from treadle.accelerator.transfers import Offload
 from treadle.chat.tokenizer import verbatim
 from treadle.compat.transformers import parallelize
 from treadle.config.roles import EngineConfig, ModelSpec, RolloutConfig
 from treadle.engines.builtin.engine import BuiltinEngine
 from treadle.errors import InputError, RunError
-from treadle.model.loading import load_policy
+from treadle.model.loading import find_model, load_policy
 from treadle.model.names import boxes, checkpoint_parts, stored_tensors
 from treadle.model.policy import Policy
-from treadle.model.source import find_model
 from treadle.protocols import Engine
 from treadle.records import Request, Turn
 from treadle.runtime.host import compute, compute_thread

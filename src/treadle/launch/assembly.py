@@ -18,10 +18,9 @@ from treadle.rollout.collector import Collector, Evaluation, SingleTurn
 from treadle.rollout.steps import Draws, Rollout
 from treadle.runs.display import Display
 from treadle.runs.folder import RunFolder
-from treadle.runs.health import Health
-from treadle.runs.recorder import Recorder
+from treadle.runs.metrics import Health
+from treadle.runs.recorder import Recorder, Trackers
 from treadle.runs.services import ServiceRegistry
-from treadle.runs.trackers import Trackers
 
 
 def start_collector(

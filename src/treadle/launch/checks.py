@@ -14,8 +14,7 @@ from treadle.config.roles import Role
 from treadle.engines.servers.installed import check_client, check_installed
 from treadle.errors import InputError
 from treadle.model import lora
-from treadle.model.loading import empty_model
-from treadle.model.source import ModelSource, find_model
+from treadle.model.loading import ModelSource, empty_model, find_model
 from treadle.trainer.megatron.families import family_of
 
 

@@ -8,19 +8,17 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from treadle.accelerator.device import gpu_count, release_memory
-from treadle.algorithms.metrics import held_out_divergence
+from treadle.algorithms.updates import held_out_divergence
 from treadle.config import Config, ConfigSource, load_config
 from treadle.errors import InputError, RunError, Unavailable
 from treadle.launch.assembly import start_collector
 from treadle.launch.checks import check_engine, check_servers
 from treadle.launch.inputs import Inputs, read_inputs
-from treadle.launch.roles import Roles, start_roles
-from treadle.launch.workers import model_spec
+from treadle.launch.roles import Roles, model_spec, start_roles
 from treadle.records import Group
 from treadle.rollout.collector import Evaluation
 from treadle.runs.display import Display
-from treadle.runs.health import always_fails
-from treadle.runs.metrics import describe_eval
+from treadle.runs.metrics import always_fails, describe_eval
 from treadle.runtime.workers import Restarts
 from treadle.trainer.torch.rank import ScorerReplica
 

@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from treadle.checkpoint import export as files
-from treadle.checkpoint.manifest import Checkpoint
+from treadle.checkpoint.store import Checkpoint
 from treadle.checkpoint.tensors import Stored
 from treadle.config.roles import LoraConfig
 from treadle.errors import InputError
 from treadle.model import lora
-from treadle.model.loading import load_model
+from treadle.model.loading import find_model, load_model
 from treadle.model.names import checkpoint_parts, stored_tensors
-from treadle.model.source import find_model
 from treadle.system.files import write_files
 
 

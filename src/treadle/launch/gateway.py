@@ -14,7 +14,7 @@ from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config import Config
 from treadle.config.rollout import GatewayConfig
 from treadle.errors import InputError
-from treadle.model.source import ModelSource
+from treadle.model.loading import ModelSource
 from treadle.protocols import Engine, Environment, Grader, Sessions
 from treadle.records import Service
 from treadle.rollout.agents import AgentEnvironment, AgentPool

@@ -19,11 +19,11 @@ from treadle.data.sources import HELD_OUT, TRAINING
 from treadle.errors import InputError
 from treadle.launch.checks import check_degrees, check_megatron, check_model, check_servers, find_scorers
 from treadle.launch.gateway import GatewaySetup, check_gateway
-from treadle.model.source import ModelSource, find_model
+from treadle.model.loading import ModelSource, find_model
 from treadle.protocols import Scorer
 from treadle.records import Prompt
 from treadle.rewards.grader import RewardGrader
-from treadle.runs.trackers import check_trackers
+from treadle.runs.recorder import check_trackers
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,7 @@
-"""From rows of the table of roles to running parts. `train`, `eval` and `serve` all start theirs here."""
+"""From rows of the table of roles to running parts. `train`, `eval` and `serve` all start theirs here.
+
+First comes which class each kind of role runs as and what its workers are told, and then `start_roles`.
+"""
 
 import functools
 import os
@@ -13,14 +16,13 @@ from typing import Any
 import torch
 
 from treadle.config import Config
-from treadle.config.roles import Role
-from treadle.engines.replica import builtin_engine
+from treadle.config.roles import EngineConfig, ModelSpec, Role
+from treadle.engines.builtin.engine import SharedEngine
+from treadle.engines.replica import BuiltinReplica, EngineSpec, builtin_engine
 from treadle.engines.router import ReplicaRouter
-from treadle.engines.shared import SharedEngine
 from treadle.launch.inputs import Inputs, Lengths
-from treadle.launch.plan.planning import fit, settings
+from treadle.launch.plan import fit, settings
 from treadle.launch.plan.sizes import Machine, this_machine
-from treadle.launch.workers import engine_spec, start_workers
 from treadle.model.loading import describe
 from treadle.protocols import Replicas, Scorer, WeightSync
 from treadle.runs.folder import SharedFolderCheck
@@ -28,10 +30,89 @@ from treadle.runtime.in_process import InProcess
 from treadle.runtime.workers import Pool, Restarts, Runtime, WorkerGroup
 from treadle.system.threads import Background
 from treadle.trainer.client import RemoteScorer, RemoteTrainer
-from treadle.trainer.rank import Rank
+from treadle.trainer.megatron import start as megatron
+from treadle.trainer.rank import Rank, TrainerSpec
+from treadle.trainer.torch.rank import ScorerReplica, TrainerRank, start_rank
 from treadle.weight_sync.channels import TransferSettings
-from treadle.weight_sync.remote import RemoteSync
-from treadle.weight_sync.transfer import BucketTransfer, FolderTransfer, StagedTransfer, Transfer, make_probe
+from treadle.weight_sync.driver import BucketTransfer, FolderTransfer, RemoteSync, StagedTransfer, Transfer, make_probe
+
+
+def start_workers(
+    config: Config, name: str, pool: Pool, lengths: Lengths, steps: int, check: SharedFolderCheck | None
+) -> WorkerGroup[Any]:
+    """They load nothing until the group is made `ready`, so all roles' processes can start together."""
+    role = config.role_table[name]
+    trains = role.kind == "trains"
+    make, *args = _worker(config, name, lengths, steps)
+    # Workers that are in no process group can be replaced one by one.
+    joined = trains or (name not in config.servers and role.section.tensor > 1)
+    group = pool.start(
+        functools.partial(check.before, make) if check else make,
+        *args,
+        role=name,
+        backend="auto" if joined else None,
+        timeout=config.ray.timeout,
+        silence=config.recovery.silence,
+        wait=False,
+        environment=megatron.environment(config.train) if trains else {},
+    )
+    group.span = role.section.span
+    group.stages = config.train.pipeline if trains else 1
+    return group
+
+
+def _worker(config: Config, name: str, lengths: Lengths, steps: int) -> tuple[Callable[..., Any], *tuple[Any, ...]]:
+    """What makes the worker, and its arguments."""
+    role = config.role_table[name]
+    if role.kind == "trains":
+        on_torch = start_rank if config.on_ray else TrainerRank
+        return megatron.start_rank if config.train.backend == "megatron" else on_torch, trainer_spec(config, steps)
+    spec = engine_spec(config, name, lengths, synced=steps > 0 and role.kind == "generates")
+    if name in config.servers:
+        from treadle.engines.servers.replica import ServerReplica, ServerScorer  # These need an extra.
+
+        return ServerReplica if role.kind == "generates" else ServerScorer, spec
+    if role.kind == "generates":
+        return BuiltinReplica, spec
+    return ScorerReplica, spec.model, config.train, spec.temperature, spec.sleeps
+
+
+def model_spec(config: Config, name: str) -> ModelSpec:
+    return ModelSpec(config.portable.role_table[name].model, config.trust_remote_code, config.precision)
+
+
+def trainer_spec(config: Config, steps: int) -> TrainerSpec:
+    return TrainerSpec(
+        model=model_spec(config, config.trainer.name),
+        train=config.train,
+        optimizer=config.optimizer,
+        steps=steps,
+        seed=config.seed,
+        temperature=config.sampling.temperature,
+        replays_routing=config.algorithm.router_replay != "none",
+        frozen={role.name: role.model for role in config.portable.roles_that("scores") if not role.section.workers},
+    )
+
+
+def engine_spec(config: Config, name: str, lengths: Lengths, synced: bool) -> EngineSpec:
+    role = config.portable.role_table[name]
+    assert isinstance(role.section, EngineConfig)
+    return EngineSpec(
+        name=name,
+        key=role.key,
+        section=role.section,
+        model=model_spec(config, name),
+        longest=lengths.expected,
+        context=lengths.limit,
+        sleeps=config.sleeps(role),
+        synced=synced,
+        temperature=config.sampling.temperature,
+        top_k=role.top_k or 0,
+        experts=role.kind == "generates" and config.algorithm.router_replay == "r3",
+        logs=Path(config.portable.output_dir) / "logs",
+        timeout=config.ray.timeout,
+        silence=config.recovery.silence,
+    )
 
 
 @dataclass

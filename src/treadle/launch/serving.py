@@ -15,7 +15,7 @@ from treadle.launch.export import export
 from treadle.launch.gateway import check_gateway
 from treadle.launch.inputs import Lengths, usable_context
 from treadle.launch.roles import start_roles
-from treadle.model.source import find_model
+from treadle.model.loading import find_model
 from treadle.runs.display import Display
 from treadle.runs.folder import read_facts
 from treadle.runs.services import ServiceRegistry

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from treadle.accelerator.choice import Results, noise, trusted
 from treadle.accelerator.kernels import layers
-from treadle.accelerator.kernels.grouped_matmul import ExpertRoutes, grouped_matmul
+from treadle.accelerator.kernels.layers import ExpertRoutes, grouped_matmul
 from treadle.compat.torch import is_wrapped, replacing_forwards
 from treadle.compat.transformers import apply_gate, are_gated_experts
 from treadle.model.attention import Layer, Plan

@@ -1,20 +1,113 @@
-"""Weights from disk or the hub, as a `Policy`."""
+"""A model from disk or the hub: all that can be known without its weights, and then those, as a `Policy`."""
 
 import contextlib
 import tempfile
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+import transformers
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedTokenizerFast,
+)
 from transformers.dynamic_module_utils import custom_object_save
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from treadle.accelerator.matmul import use_fastest
 from treadle.errors import InputError, summary
-from treadle.model.policy import Policy
-from treadle.model.probe import probe
-from treadle.model.source import ModelSource
+from treadle.model.policy import Policy, probe
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    trust_remote_code: bool
+    config: Any  # Of the text model.
+    tokenizer: Any
+    stop_ids: frozenset[int]
+    estimates_tokens: bool = False  # It came with no tokenizer, and this one is good only for lengths.
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens in a prompt and its completion together."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            # Past this length, every position's encoding depends on the longest sequence beside it.
+            return rope["original_max_position_embeddings"]
+        length = getattr(self.config, "max_position_embeddings", None)
+        return length if length and length > 0 else None
+
+
+def find_model(name: str, trust_remote_code: bool = False, needs_tokenizer: bool = True) -> ModelSource:
+    """Unless it `needs_tokenizer`, a config.json alone will do, and tokens are then only estimated."""
+    transformers.logging.disable_progress_bar()
+    path = Path(name).expanduser()
+    if path.is_dir() and not (path / "config.json").is_file():
+        hint = f" Did you mean {path / 'model'}?" if (path / "model").is_dir() else ""
+        raise InputError(f"model: the folder {path} has no config.json.{hint}")
+    if path.is_dir() or (path.is_file() and not needs_tokenizer):
+        name = str(path)
+    elif name.startswith((".", "/", "~")) or name.count("/") > 1 or path.exists():
+        raise InputError(f"model: there is no folder {name}.")
+    config = _load(AutoConfig, name, trust_remote_code)
+    built_in = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    if not built_in and "AutoModelForCausalLM" not in getattr(config, "auto_map", ()):
+        raise InputError(f"model: {name} is a {config.model_type} model, not a causal language model.")
+    text = config.get_text_config(decoder=True)
+    try:
+        tokenizer = _load(AutoTokenizer, name, trust_remote_code)
+        if not tokenizer("a", add_special_tokens=False)["input_ids"]:
+            raise InputError(f"model: {name} has no tokenizer files.")
+    except InputError:
+        if needs_tokenizer:
+            raise
+        return ModelSource(name, trust_remote_code, text, _estimator(), frozenset({0}), estimates_tokens=True)
+    return ModelSource(name, trust_remote_code, text, tokenizer, _stop_ids(name, config, text, tokenizer))
+
+
+def _load(kind: Any, name: str, trust_remote_code: bool) -> Any:
+    try:
+        return kind.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except Exception as error:  # The hub, the JSON parser and each tokenizer raise their own kinds.
+        if not trust_remote_code and _has_own_code(name):
+            raise InputError(f"model: {name} runs code of its own. If you trust it, set trust_remote_code.") from None
+        what = "a model that can be read" if Path(name).exists() else "a folder, or a model that the hub serves"
+        raise InputError(f"model: `{name}` is not {what}. {summary(error)}") from None
+
+
+def _has_own_code(name: str) -> bool:
+    with contextlib.suppress(Exception):  # Then it cannot be read at all, which the caller reports.
+        return "auto_map" in PreTrainedConfig.get_config_dict(name)[0] or "auto_map" in get_tokenizer_config(name)
+    return False
+
+
+def _estimator() -> Any:
+    """A tokenizer that makes a token of every three characters."""
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"[\s\S]{1,3}"), "isolated")
+    template = "{% for message in messages %}<{{ message.role }}>{{ message.content }}{% endfor %}"
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template)
+
+
+def _stop_ids(name: str, *holders: Any) -> frozenset[int]:
+    """The ids that end a turn. This is the only use made of a model's generation defaults."""
+    with contextlib.suppress(OSError):  # Not every model has them.
+        holders = (*holders, GenerationConfig.from_pretrained(name))
+    ids: set[int] = set()
+    for holder in holders:
+        if (eos := getattr(holder, "eos_token_id", None)) is not None:
+            ids.update([eos] if isinstance(eos, int) else eos)
+    return frozenset(ids)
+
 
 Adapt = Callable[[Any], object]  # Changes a model that has just been made: it adds adapters, or splits it.
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from treadle.accelerator.offload import local
+from treadle.accelerator.transfers import local
 from treadle.compat.torch import corner
 from treadle.model.lora import is_adapter, stored_name
 

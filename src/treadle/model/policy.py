@@ -1,14 +1,28 @@
-"""A causal language model as the engine and the trainer both use it: hidden states first, and the head apart."""
+"""A causal language model as the engine and the trainer both use it, and the probe of which shortcuts it can take.
 
-from dataclasses import dataclass
+The probe tries each on a few tokens against the stock forward pass. A wrong shortcut raises no error: a
+linear-attention layer, for one, runs straight across the samples of a packed batch.
+"""
+
+import itertools
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle.model.attention import Layer, Plan
+from treadle.compat.transformers import attention_implementation
+from treadle.errors import InputError, summary
+from treadle.model import attention
+from treadle.model.attention import Layer, Plan, TreePlan
 from treadle.model.head import Head
 from treadle.model.routing import Routing
+from treadle.records import Branch
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -77,3 +91,130 @@ class Policy(nn.Module):
         with self.model.get_output_embeddings().register_forward_pre_hook(take):
             output = self.model(input_ids=tokens, **options)
         return taken[0], output.get("cache")
+
+
+ROWS, PREFIX, LENGTH = 3, 2, 8  # The test tokens: rows that start alike.
+
+
+@dataclass(frozen=True)
+class _Test:
+    model: Any
+    dtype: torch.dtype
+    rows: Tensor
+    stock: Tensor  # Their logits.
+    recover: Callable[[], None]
+
+    def policy(self, capabilities: Capabilities) -> Policy:
+        return Policy(self.model, capabilities, self.dtype)
+
+    def fault(self, capabilities: Capabilities, shortcut: Callable[[Policy], Tensor], stock: Tensor) -> str | None:
+        """Why the hidden states that `shortcut` gives are wrong, as words that follow "because it". None if right."""
+        policy, stock = self.policy(capabilities), stock.flatten(0, -2)
+        try:
+            hidden = shortcut(policy).flatten(0, -2)
+            error = (policy.head.logits(hidden) - stock).norm(dim=1) / stock.norm(dim=1)
+        except (torch.OutOfMemoryError, InputError):
+            raise
+        except Exception as problem:  # A model that was not written for a shortcut can fail in any way.
+            log.debug("A shortcut failed.", exc_info=True)
+            self.recover()
+            return f"fails with {summary(problem)}"
+        # In bf16, rounding alone can send a token to another expert, so the typical token decides.
+        worst, limit = (error.max(), 1e-4) if self.dtype == torch.float32 else (error.median(), 0.05)
+        return None if worst < limit else f"gives logits that are {worst:.2g} from the stock ones"
+
+
+@torch.no_grad()
+def probe(model: Any, dtype: torch.dtype, recover: Callable[[], None] = lambda: None) -> Capabilities:
+    """Leaves the model set to our attention function exactly when it is on the fast path.
+
+    `recover` is called after a forward pass that raised, for a sharded model to drop what it had gathered.
+    """
+    vocabulary = model.config.get_text_config(decoder=True).vocab_size
+    rows = torch.randint(vocabulary // 8, vocabulary // 2, (ROWS, LENGTH), generator=torch.Generator().manual_seed(0))
+    rows[:, :PREFIX] = rows[0, :PREFIX]
+    rows = rows.to(model.device)
+    test = _Test(model, dtype, rows, model(input_ids=rows, use_cache=False).logits.float(), recover)
+    capabilities = Capabilities(head=_head_form(test))
+    stock_attention = attention_implementation(model)
+    plan = _WatchedPlan(model.device)
+    obstacle = _declared_obstacle(model) or _observed_obstacle(test, capabilities, plan)
+    if obstacle is None:
+        return replace(capabilities, attention=tuple(plan.seen))
+    log.warning(f"{model.config.model_type} takes the plain path, which is correct but slower, because {obstacle}.")
+    model.set_attn_implementation(stock_attention)
+    if fault := test.fault(capabilities, lambda policy: _decode(policy, rows), test.stock[:, PREFIX:]):
+        log.warning(f"{model.config.model_type} reads every token again for each new one, because its cache {fault}.")
+    return replace(capabilities, stock_cache=not fault)
+
+
+def _head_form(test: _Test) -> tuple[float, float | None] | None:
+    """The head's scale and soft cap, found by trial: families name the scale differently, and some divide by it."""
+    fault: str | None = "is not one linear layer"
+    config = test.model.config.get_text_config(decoder=True)
+    names = ("logits_scaling", "logit_scale", "lm_head_multiplier", "output_multiplier")
+    factors = [factor for name in names if (factor := getattr(config, name, None))]
+    caps = [cap for name in ("final_logit_softcapping", "logits_soft_cap") if (cap := getattr(config, name, None))]
+    forms = itertools.product([*factors, *(1 / factor for factor in factors), 1.0], [*caps, None])
+    for form in forms if isinstance(test.model.get_output_embeddings(), torch.nn.Linear) else ():
+        fault = test.fault(
+            Capabilities(head=form), lambda policy: policy.run(test.rows, use_cache=False)[0], test.stock
+        )
+        if not fault:
+            return form
+    log.warning(
+        f"For {test.model.config.model_type}, whole logits are held, because its head {fault}. That takes memory."
+    )
+    return None
+
+
+def _layer_types(model: Any) -> list[str]:
+    return list(getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ())
+
+
+def _declared_obstacle(model: Any) -> str | None:
+    if unusual := set(_layer_types(model)) - {"full_attention", "sliding_attention"}:
+        return f"it has {min(unusual)} layers"
+    return None if model.is_backend_compatible() else "its attention cannot be replaced"
+
+
+class _WatchedPlan(TreePlan):
+    """The test rows as one tree. It notes what each layer asks for."""
+
+    def __init__(self, device: torch.device) -> None:
+        own = LENGTH - PREFIX
+        paths = [np.r_[:PREFIX, PREFIX + row * own : PREFIX + (row + 1) * own] for row in range(ROWS)]
+        super().__init__([Branch(PREFIX, np.arange(PREFIX)), *(Branch(own, path) for path in paths)], device)
+        self.seen: list[SeenAttention] = []
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        self.seen.append(SeenAttention(query.shape[1], key.shape[1:], value.shape[1:], layer))
+        return super().attend(query, key, value, layer)
+
+
+def _observed_obstacle(test: _Test, capabilities: Capabilities, plan: _WatchedPlan) -> str | None:
+    def pack(by_row: Tensor) -> Tensor:
+        return torch.cat([by_row[0, :PREFIX], by_row[:, PREFIX:].flatten(0, 1)])
+
+    tokens = pack(test.rows)
+    positions = pack(torch.arange(LENGTH, device=test.rows.device).expand(ROWS, -1))
+    test.model.set_attn_implementation(attention.NAME)
+    if fault := test.fault(capabilities, lambda policy: policy.packed(tokens, positions, plan), pack(test.stock)):
+        return f"a pack of samples {fault}"
+    if not plan.seen:
+        return "it never calls the attention function"
+    # A few tokens cannot show a long window, so see that it arrives.
+    config = test.model.config.get_text_config(decoder=True)
+    types = _layer_types(test.model)
+    windowed = "sliding_attention" in types if types else getattr(config, "sliding_window", None)
+    if windowed and not any(it.layer.window for it in plan.seen):
+        return "its sliding window is only in its mask"
+    return None
+
+
+def _decode(policy: Policy, rows: Tensor) -> Tensor:
+    """As the engine does on the plain path: the prefix once, its cache copied to every row, then token by token."""
+    _, cache = policy.run(rows[:1, :PREFIX], use_cache=True)
+    cache.reorder_cache(rows.new_zeros(ROWS))
+    steps = [policy.run(rows[:, [at]], use_cache=True, cache=cache)[0] for at in range(PREFIX, LENGTH)]
+    return torch.cat(steps, dim=1)

@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from typing import Any
 
-from treadle.chat.answers import ANSWER_TAGS, untagged
+from treadle.chat.replies import ANSWER_TAGS, untagged
 
 # A number keeps its sign and its inner marks, so that -5 is not 5 and 1.5 is not 15. Other punctuation parts words.
 _WORD = re.compile(r"(?:(?<!\w)-)?\.?\d+(?:[.,/:]\d+)*\w*|[^\s\x21-\x2f\x3a-\x40\x5b-\x60\x7b-\x7e]+[+#]*")

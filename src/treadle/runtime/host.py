@@ -125,7 +125,7 @@ class Host(logging.Handler):
 
             from treadle.accelerator.device import use_gpu
             from treadle.accelerator.rehearsal import MarkHostTensors, rehearsing
-            from treadle.runtime.communicators import host_store, use_interface_of
+            from treadle.runtime.process_groups import host_store, use_interface_of
 
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
         cores = min(cores, psutil.cpu_count(logical=False) or cores, int(place.cores or cores))

@@ -14,9 +14,9 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from treadle.compat.glibc import ONE_ARENA
 from treadle.compat.ray import rereading_environment
 from treadle.errors import RunError
-from treadle.system.allocator import ONE_ARENA
 from treadle.system.processes import Child
 
 START_SECONDS = 120

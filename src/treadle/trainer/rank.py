@@ -15,9 +15,8 @@ from torch import Tensor
 from treadle.accelerator import matmul
 from treadle.accelerator.choice import use_triton
 from treadle.accelerator.device import pick_dtype, release_device_memory
-from treadle.accelerator.offload import Offload
 from treadle.accelerator.repeatable import repeatable
-from treadle.accelerator.transfers import Download, upload
+from treadle.accelerator.transfers import Download, Offload, upload
 from treadle.checkpoint.export import write_adapter, write_weights
 from treadle.checkpoint.saver import CheckpointSaver
 from treadle.checkpoint.tensors import Shard
@@ -29,7 +28,7 @@ from treadle.records import LOGPROBS_ONLY, Batch, HeadOutputs, PackedBatch, Scor
 from treadle.runtime.process_groups import World
 from treadle.trainer.backend import ModelBackend, NamedTensors, Optimizer
 from treadle.trainer.scorer import LocalScorer, offloaded
-from treadle.weight_sync.buckets import Spec
+from treadle.weight_sync.channels import Spec
 from treadle.weight_sync.endpoints import WeightSender
 
 LazyResult = Callable[[], tuple[float, Scores[NDArray[Any]]]]  # Waits for the loss and the scores.

@@ -13,14 +13,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle.accelerator.device import memory_report, release_memory
-from treadle.accelerator.offload import Offload
-from treadle.accelerator.transfers import Download, upload
+from treadle.accelerator.transfers import Download, Offload, upload
 from treadle.algorithms.packing import PADDING, in_order, pack
 from treadle.errors import OutOfMemory, RunError
 from treadle.model.head import Head, TeacherDistribution
 from treadle.records import LOGPROBS_ONLY, HeadOutputs, PackedBatch, Scores, Turn
-from treadle.trainer.backend import ModelBackend
-from treadle.trainer.budget import Remedy
+from treadle.trainer.backend import ModelBackend, Remedy
 
 log = logging.getLogger(__name__)
 

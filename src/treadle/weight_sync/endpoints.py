@@ -12,8 +12,7 @@ from torch import Tensor
 from treadle.accelerator.device import half_the_cores, synchronize
 from treadle.errors import RunError
 from treadle.records import Turn
-from treadle.weight_sync.buckets import Piece, Spec, checksum
-from treadle.weight_sync.channels import CHANNELS, TransferSettings
+from treadle.weight_sync.channels import CHANNELS, Piece, Spec, TransferSettings, checksum
 
 
 class WeightSender(ABC):

@@ -1,4 +1,4 @@
-"""Reads the values of an ms-swift config, and accounts for every key that it holds."""
+"""ms-swift's keys, how their values are read, and the account of what became of each."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,9 +9,136 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from treadle.config.checks import Config
 from treadle.config.roles import RolloutConfig, TeacherConfig, TrainConfig
 from treadle.config.section import Section
-from treadle.config.swift.keys import DEFAULTS, IDLE, ONLY
 from treadle.config.yaml_text import Key, Origins
 from treadle.errors import InputError, suggest
+
+# Those that are mapped, with their defaults there. A value is read as the type of its default, or as the type given.
+DEFAULTS: dict[str, Any] = {
+    "rlhf_type": str,
+    "model": str,
+    "output_dir": str,
+    "seed": 42,
+    "bf16": bool,
+    # Data
+    "dataset": list,
+    "data_seed": 42,
+    "columns": dict,
+    "system": str,
+    "enable_thinking": bool,
+    "max_length": int,
+    # Batches and sampling
+    "num_train_epochs": float,
+    "train_iters": int,
+    "micro_batch_size": 1,
+    "global_batch_size": 16,
+    "generation_batch_size": int,
+    "steps_per_generation": int,
+    "num_generations": 8,
+    "max_completion_length": 512,
+    "temperature": 0.9,
+    "top_p": 1.0,
+    "top_k": -1,
+    "stop_words": list,
+    "multi_turn_scheduler": str,
+    "gym_env": str,
+    "max_turns": int,
+    # Rewards
+    "external_plugins": list,
+    "reward_funcs": list,
+    "reward_weights": list,
+    "cosine_max_len_value_correct": 0.5,
+    "cosine_min_len_value_correct": 1.0,
+    "cosine_max_len_value_wrong": 0.0,
+    "cosine_min_len_value_wrong": -0.5,
+    "repetition_n_grams": 3,
+    "repetition_max_penalty": -1.0,
+    "soft_cache_length": int,
+    # Algorithms
+    "beta": float,
+    "loss_type": "grpo",
+    "epsilon": 0.2,
+    "epsilon_high": float,
+    "tau_pos": 1.0,
+    "tau_neg": 1.05,
+    "advantage_estimator": "grpo",
+    "scale_rewards": "group",
+    "importance_sampling_level": "token",
+    "rollout_importance_sampling_mode": "none",
+    "rollout_importance_sampling_threshold": 2.0,
+    "dynamic_sample": False,
+    "max_resample_times": 3,
+    "overlong_filter": False,
+    "router_replay_mode": "disabled",
+    "teacher_model": str,
+    "teacher_kl_coef": 1.0,
+    "gkd_logits_topk": 0,
+    "lmbda": 0.5,
+    "sft_alpha": 0.0,
+    # The optimizer
+    "lr": float,
+    "min_lr": 0.0,
+    "lr_warmup_fraction": 0.0,
+    "lr_decay_style": "cosine",
+    "weight_decay": 0.1,
+    "adam_beta1": 0.9,
+    "adam_beta2": 0.95,
+    "adam_eps": 1e-8,
+    "clip_grad": 1.0,
+    "tuner_type": "full",
+    "lora_rank": 8,
+    "lora_alpha": 32.0,
+    "target_modules": list,
+    # Placement
+    "gpus": 0,
+    "nnodes": 1,
+    "colocate_groups": list,
+    "sleep_level": 1,
+    "tensor_model_parallel_size": 1,
+    "pipeline_model_parallel_size": 1,
+    "context_parallel_size": 1,
+    "expert_model_parallel_size": 1,
+    "recompute_granularity": "selective",
+    "use_vllm": True,
+    "vllm_tensor_parallel_size": 1,
+    "vllm_gpu_memory_utilization": 0.9,
+    "vllm_engine_kwargs": dict,
+    # Records
+    "save_steps": 500,
+    "save_total_limit": int,
+    "report_to": list,
+}
+
+_IDLE = {
+    "data is read once, at the start": "dataset_num_proc dataloader_num_workers load_from_cache_file",
+    "ms-swift never evaluates on Ray. Set data.eval or data.holdout": "split_dataset_ratio val_dataset eval_steps",
+    "hub ids are always Hugging Face's": "use_hf",
+    "it changes only speed or memory": "padding_free sequence_parallel attention_backend cross_entropy_loss_fusion "
+    "gradient_accumulation_fusion recompute_method recompute_num_layers vllm_enable_prefix_caching vllm_enable_lora "
+    "vllm_enforce_eager vllm_mode",
+    "the context is sized from the data": "vllm_max_model_len",
+    "what is idle is offloaded where the plan needs its room": "offload_model offload_optimizer offload_teacher_model",
+    "checkpoints are always whole, and written in the background": "no_save_optim no_save_rng async_save",
+    "the same command always resumes": "finetune",
+    "every step is logged, with samples and the engine's gap": "logging_steps log_completions "
+    "log_rollout_offpolicy_metrics",
+}
+IDLE = {key: reason for reason, keys in _IDLE.items() for key in keys.split()}
+
+# Each has one value that is what Treadle does anyway, and a reason why no other will do.
+ONLY: dict[str, tuple[Any, str]] = {
+    "truncation_strategy": ("delete", "a prompt that is too long is left out, never cut"),
+    "lora_dropout": (0, "dropout is always off, so that the trainer's policy is the engine's"),
+    "repetition_penalty": (1, "samples always come from the policy that is trained"),
+    "kl_in_reward": (False, "the KL term is always in the loss"),
+    "num_iterations": (1, "no sample is trained on twice"),
+    "loss_scale": ("last_round", "every sampled token is trained on"),
+    "async_generate": (False, "use rollout.staleness"),
+    "use_gym_env": (False, "give the environment as `environment=file.py:Class`"),
+    "sync_ref_model": (False, "the reference is always the starting model"),
+    "seq_kd": (False, "the teacher never generates"),
+    "fp16": (False, "use bf16 or fp32"),
+}
+
 
 ROLES: dict[str, type[Section]] = {"train": TrainConfig, "rollout": RolloutConfig, "teacher": TeacherConfig}
 Verdict = Literal["mapped", "no effect", "unsupported"]

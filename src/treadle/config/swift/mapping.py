@@ -9,7 +9,7 @@ from typing import Any
 from treadle.config.swift import recipe
 from treadle.config.swift.account import Account, Entry
 from treadle.config.yaml_text import Origins
-from treadle.system.text import read_text
+from treadle.system.files import read_text
 
 _DEGREES = {
     "tensor": "tensor_model_parallel_size",

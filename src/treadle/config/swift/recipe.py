@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.config.swift.account import Account
-from treadle.system.text import read_text
+from treadle.system.files import read_text
 
 # Each is a loss, and how it is averaged.
 _LOSSES = {

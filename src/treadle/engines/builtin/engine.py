@@ -10,17 +10,17 @@ import torch.distributed as dist
 
 from treadle.accelerator.choice import use_triton
 from treadle.accelerator.device import total_memory
-from treadle.accelerator.offload import local
+from treadle.accelerator.transfers import local
 from treadle.config.roles import WHOLE_ENGINE_SHARE, RolloutConfig
-from treadle.engines.builtin import lockstep
 from treadle.engines.builtin.packed import PackedRunner
 from treadle.engines.builtin.plain import PlainRunner
-from treadle.engines.builtin.scheduler import Limits, ModelRunner, Scheduler
+from treadle.engines.builtin.scheduler import Leading, Limits, ModelRunner, Scheduler, connect, follow
 from treadle.engines.sample import Detokenize, Sample, check_request
 from treadle.errors import InputError
 from treadle.model.policy import Policy
 from treadle.model.routing import Routing
-from treadle.records import FinishReason, Request, Turn
+from treadle.records import FinishReason, Request, Service, Turn
+from treadle.system.threads import Background
 
 
 class BuiltinEngine:
@@ -54,7 +54,7 @@ class BuiltinEngine:
             return runner_class(policy, limits, policy.routing if experts else None)
 
         self._own_scheduler = Scheduler(make_runner, longest, detokenize, config.max_running)
-        self._scheduler: Scheduler | lockstep.Leading = self._own_scheduler
+        self._scheduler: Scheduler | Leading = self._own_scheduler
         self.passes = 0
         self._follows = False
         self._version = version or 0
@@ -72,10 +72,10 @@ class BuiltinEngine:
     def in_lockstep(self, group: Any) -> None:
         """With the other ranks of a tensor-parallel group. Only the first then takes requests."""
         if dist.get_rank(group):
-            lockstep.follow(self._own_scheduler, lockstep.connect(group)[0], self._executor)
+            follow(self._own_scheduler, connect(group)[0], self._executor)
             self._follows = True
         else:
-            self._scheduler = lockstep.Leading(self._own_scheduler, lockstep.connect(group))
+            self._scheduler = Leading(self._own_scheduler, connect(group))
 
     async def generate(self, request: Request) -> Turn:
         check_request(request, self._serving, self._open, self._vocabulary, self._limit)
@@ -178,3 +178,48 @@ def _allowed_cache_tokens(config: RolloutConfig, policy: Policy, longest: int) -
             f"the longest prompt and its completion take {longest}. Raise it, or lower sampling.max_tokens."
         )
     return allowed
+
+
+class SharedEngine:
+    """Both the `Engine` and the `WeightSync`. Requests wait while the trainer works."""
+
+    def __init__(self, engine: BuiltinEngine, background: Background) -> None:
+        self._engine = engine
+        self._background = background
+        self._serving = asyncio.Event()
+        self._version: int | None = None
+        self._load = 0
+
+    async def generate(self, request: Request) -> Turn:
+        self._load += 1
+        try:
+            while not self._serving.is_set():
+                await self._serving.wait()
+            return await self._engine.generate(request)
+        finally:
+            self._load -= 1
+
+    async def abort(self, request_id: str) -> None:
+        await self._engine.abort(request_id)
+
+    async def flush(self) -> None:
+        await self._engine.flush()
+
+    async def services(self) -> list[Service]:
+        state: Any = "up" if self._serving.is_set() else "starting" if self._version is None else "draining"
+        return [Service("rollout-0", "local", state, self._version, self._load)]
+
+    def release(self) -> None:
+        self._background.run(self._hold())
+
+    def publish(self, version: int) -> None:
+        self._background.run(self._serve(version))
+
+    async def _hold(self) -> None:
+        self._serving.clear()
+        await self._engine.hold()
+
+    async def _serve(self, version: int) -> None:
+        await self._engine.serve(version)
+        self._version = version
+        self._serving.set()

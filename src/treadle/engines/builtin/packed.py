@@ -6,22 +6,124 @@ It is what a CPU runs, and the reference implementation for `paged`.
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle.accelerator import matmul
 from treadle.accelerator.device import CPU_WORKSPACE, release_device_memory
 from treadle.accelerator.transfers import upload
-from treadle.engines.builtin.block_table import BlockTable
-from treadle.engines.builtin.cache_plan import ROW_SAMPLES, CachePlan, Row, lay_out
+from treadle.engines.builtin.kv_cache import BlockTable
 from treadle.engines.builtin.sampler import SampledTokens, draw_for
 from treadle.engines.builtin.scheduler import Limits
 from treadle.engines.sample import Sample
+from treadle.model.attention import Layer, TreePlan, additive_mask, attend
 from treadle.model.policy import Policy
 from treadle.model.routing import Routing
+from treadle.records import Branch
+
+ROW_SAMPLES = 8  # A wider row spends more on keys that its mask hides than it saves on the prompt.
+SHORT_ROW = 256  # Padding up to this many keys costs less than another call.
+_SHARED, _PADDING = -1, -2
+
+
+@dataclass(frozen=True)
+class Row:
+    prefix: NDArray[np.int64]  # The slots of the shared prefix.
+    own: Sequence[NDArray[np.int64]]  # For each sample, the slots after the prefix. The last is the query's.
+    queries: Sequence[int]  # For each sample, its place among the pass's decoding tokens.
+
+    @property
+    def keys(self) -> int:
+        return len(self.prefix) + sum(map(len, self.own))
+
+
+def lay_out(rows: Sequence[Row]) -> list[NDArray[np.int64]]:
+    """The arrays of a `CachePlan`: where each sample's result is among the tiles', and then two for each tile."""
+    tiles: list[list[Row]] = []
+    for row in sorted(rows, key=lambda row: -row.keys):
+        if not tiles or tiles[-1][0].keys > max(row.keys * 3 // 2, SHORT_ROW):
+            tiles.append([])
+        tiles[-1].append(row)
+    return _with_order([_describe(tile) for tile in tiles]) if tiles else []
+
+
+def _describe(rows: Sequence[Row]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """[3, R, K] Each key's slot, owner and position. [3, R, S] Each query's place, owner and position."""
+    samples, keys = max(len(row.own) for row in rows), max(row.keys for row in rows)
+    slots, owners, positions = by_key = np.zeros((3, len(rows), keys), np.int64)
+    queries, members, query_positions = by_query = np.zeros((3, len(rows), samples), np.int64)
+    for at, row in enumerate(rows):
+        lengths = np.array([len(own) for own in row.own])
+        start = len(row.prefix)
+        # Padding repeats a real slot: a masked key must still be finite, and an unused slot may hold anything.
+        slots[at], owners[at] = row.own[0][0], _PADDING
+        slots[at, : row.keys] = np.concatenate([row.prefix, *row.own])
+        owners[at, : row.keys] = np.repeat([_SHARED, *range(len(lengths))], [start, *lengths])
+        positions[at, : row.keys] = np.concatenate([np.arange(start), *(start + np.arange(n) for n in lengths)])
+        members[at] = np.minimum(np.arange(samples), len(lengths) - 1)  # Spare queries repeat the last sample.
+        queries[at] = np.array(row.queries)[members[at]]
+        query_positions[at] = start + lengths[members[at]] - 1
+    return by_key, by_query
+
+
+def _with_order(tiles: Sequence[tuple[NDArray[np.int64], NDArray[np.int64]]]) -> list[NDArray[np.int64]]:
+    _, first = np.unique(np.concatenate([by_query[0].ravel() for _, by_query in tiles]), return_index=True)
+    return [first, *(array for tile in tiles for array in tile)]
+
+
+class _Tile:
+    def __init__(self, by_key: Tensor, by_query: Tensor) -> None:
+        self._slots, self._queries = by_key[0].flatten(), by_query[0].flatten()
+        self._arrays = (*by_key[1:], *by_query[1:])
+        self._masks: dict[int | None, Tensor] = {}
+
+    def attend(self, query: Tensor, key_cache: Tensor, value_cache: Tensor, layer: Layer) -> Tensor:
+        owners, positions, members, query_positions = self._arrays
+        if layer.window not in self._masks:
+            visible = (owners[:, None] == _SHARED) | (owners[:, None] == members[:, :, None])
+            distance = query_positions[:, :, None] - positions[:, None]
+            self._masks[layer.window] = additive_mask(visible, distance, layer.window, query.dtype)[:, None]
+        query = query.index_select(0, self._queries).unflatten(0, members.shape)
+        key, value = (
+            cache.index_select(0, self._slots).unflatten(0, owners.shape) for cache in (key_cache, value_cache)
+        )
+        return attend(query, key, value, self._masks[layer.window], layer).flatten(0, 1)
+
+
+class CachePlan:
+    """For one pass over a packed batch that holds the new prefixes' tokens, then one token for each sample."""
+
+    def __init__(
+        self,
+        cache: Iterable[tuple[Tensor, Tensor]],
+        slots: Tensor,
+        prefixes: Sequence[Branch],
+        layout: Sequence[Tensor],
+    ) -> None:
+        self._layers = iter(cache)
+        self._slots = slots
+        self._prefixes = TreePlan(prefixes, slots.device) if prefixes else None
+        self._prefix_tokens = sum(branch.length for branch in prefixes)
+        self._order = layout[0] if layout else None
+        self._tiles = [_Tile(*pair) for pair in zip(layout[1::2], layout[2::2], strict=True)]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        key_cache, value_cache = next(self._layers)
+        # Written before anything is read, so a sample can start in the pass that computes its prompt.
+        key_cache.index_copy_(0, self._slots, key)
+        value_cache.index_copy_(0, self._slots, value)
+        outputs, decoding = [], query[self._prefix_tokens :]
+        if self._prefixes is not None:
+            outputs.append(self._prefixes.attend(query[: self._prefix_tokens], key_cache, value_cache, layer))
+        if self._order is not None:
+            by_tile = [tile.attend(decoding, key_cache, value_cache, layer) for tile in self._tiles]
+            outputs.append(torch.cat(by_tile).index_select(0, self._order))
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
 class PackedRunner:

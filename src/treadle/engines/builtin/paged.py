@@ -18,10 +18,9 @@ from treadle.accelerator import graphs
 from treadle.accelerator.choice import Results, noise, trusted
 from treadle.accelerator.kernels import sampling
 from treadle.accelerator.kernels.paged_attention import Tiles, splits_for
-from treadle.accelerator.offload import local
-from treadle.accelerator.transfers import Download, upload
+from treadle.accelerator.transfers import Download, local, upload
 from treadle.engines.builtin import sampler
-from treadle.engines.builtin.block_table import BlockTable, Prefill
+from treadle.engines.builtin.kv_cache import BlockTable, Prefill
 from treadle.engines.builtin.paged_plan import KVCache, PagedPlan, attention_trial, decode_ranges, prefill_plan
 from treadle.engines.builtin.sampler import SampledTokens
 from treadle.engines.builtin.scheduler import Limits

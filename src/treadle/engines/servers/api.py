@@ -11,7 +11,7 @@ import aiohttp
 
 from treadle.engines.replica import EngineSpec
 from treadle.errors import RunError, summary
-from treadle.model.source import ModelSource
+from treadle.model.loading import ModelSource
 from treadle.records import Ids, Request, TopLogprobs, Turn
 
 Post = tuple[str, dict[str, Any]]

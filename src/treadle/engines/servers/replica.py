@@ -24,13 +24,11 @@ from treadle.engines.servers.api import Unreachable
 from treadle.engines.servers.engine import ServerEngine
 from treadle.engines.servers.server import Server, start_server
 from treadle.errors import RunError, WorkerLost
-from treadle.model.loading import empty_model
+from treadle.model.loading import empty_model, find_model
 from treadle.model.names import checkpoint_parts
 from treadle.model.routing import routed_layers
-from treadle.model.source import find_model
 from treadle.records import HeadOutputs, Request, Scores, Turn
-from treadle.weight_sync.buckets import Piece, Spec
-from treadle.weight_sync.channels import TransferSettings
+from treadle.weight_sync.channels import Piece, Spec, TransferSettings
 from treadle.weight_sync.endpoints import StagingReceiver, WeightSlice, check_names
 
 PING_SECONDS = 2

@@ -16,7 +16,7 @@ from treadle.engines.servers.process import ServerProcess, wait_until_ready
 from treadle.engines.servers.sglang import Sglang
 from treadle.engines.servers.vllm import Vllm
 from treadle.errors import InputError
-from treadle.model.source import ModelSource
+from treadle.model.loading import ModelSource
 from treadle.records import Ids, Request
 
 SERVER_APIS: dict[str, type[ServerApi]] = {"sglang": Sglang, "vllm": Vllm}

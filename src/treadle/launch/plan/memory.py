@@ -9,9 +9,9 @@ from typing import Any
 from treadle.accelerator.device import CPU_WORKSPACE, activation_memory, tile_elements
 from treadle.config import Config
 from treadle.config.roles import EngineConfig, Role
-from treadle.engines.builtin.block_table import PREFILL_TOKENS
+from treadle.engines.builtin.kv_cache import PREFILL_TOKENS
 from treadle.launch.plan.sizes import Machine, Sizes
-from treadle.trainer.budget import Budget, fitting, layer_bytes, token_bytes
+from treadle.trainer.backend import Budget, fitting, layer_bytes, token_bytes
 
 PHASES = ("sampling", "training", "sync")
 MIB = 1 << 20

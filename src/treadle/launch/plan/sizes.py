@@ -11,8 +11,7 @@ from treadle.accelerator.device import pick_device, pick_dtype, total_memory
 from treadle.compat.transformers import checkpointable_layers
 from treadle.config.roles import LoraConfig
 from treadle.model import lora
-from treadle.model.loading import empty_model
-from treadle.model.source import ModelSource
+from treadle.model.loading import ModelSource, empty_model
 from treadle.trainer.megatron.families import head_width
 
 

@@ -18,16 +18,14 @@ from treadle.config.roles import TrainConfig
 from treadle.model.attention import TreePlan
 from treadle.model.context import ContextParallel
 from treadle.model.head import Head, Vocabulary
+from treadle.model.loading import ModelSource
 from treadle.model.routing import Choices, Routing
-from treadle.model.source import ModelSource
 from treadle.records import PackedBatch
 from treadle.runtime.process_groups import World
-from treadle.trainer.backend import Finish
-from treadle.trainer.budget import Remedy, agree_on_budget
-from treadle.trainer.megatron import adapters
+from treadle.trainer.backend import Finish, Remedy, agree_on_budget
 from treadle.trainer.megatron.families import head_width, window
 from treadle.trainer.megatron.layout import layout
-from treadle.trainer.megatron.model import MicroBatchState, build
+from treadle.trainer.megatron.model import MicroBatchState, build, switched_off
 
 
 class MegatronBackend:
@@ -63,7 +61,7 @@ class MegatronBackend:
         return self.model.parameters()
 
     def without_adapters(self) -> AbstractContextManager[Any]:
-        return adapters.switched_off(self.model)
+        return switched_off(self.model)
 
     def run(self, micro_batches: Sequence[PackedBatch], finish: Finish) -> list[Tensor | None]:
         if not micro_batches:

@@ -7,14 +7,12 @@ from treadle.accelerator.device import pick_dtype, prepare_device
 from treadle.checkpoint.export import WEIGHTS
 from treadle.config.roles import ModelSpec, TrainConfig
 from treadle.model import lora
-from treadle.model.loading import empty_model
-from treadle.model.source import find_model
+from treadle.model.loading import empty_model, find_model
 from treadle.runtime.process_groups import World
 from treadle.trainer.backend import recompute
-from treadle.trainer.megatron.adapters import adapt
 from treadle.trainer.megatron.backend import MegatronBackend
-from treadle.trainer.megatron.optimizer import MegatronOptimizer
-from treadle.trainer.megatron.state import MegatronState, fill, parameter_shards, reading
+from treadle.trainer.megatron.model import adapt
+from treadle.trainer.megatron.optimizer import MegatronOptimizer, MegatronState, fill, parameter_shards, reading
 from treadle.trainer.rank import Rank, TrainerSpec, frozen_models
 
 

@@ -20,8 +20,7 @@ from treadle.model import lora
 from treadle.model.attention import TreePlan
 from treadle.model.policy import Policy
 from treadle.records import PackedBatch
-from treadle.trainer.backend import Finish, recompute
-from treadle.trainer.budget import Budget, Remedy, agree_on_budget
+from treadle.trainer.backend import Budget, Finish, Remedy, agree_on_budget, recompute
 from treadle.trainer.torch.sharding import SINGLE_RANK, Ranks
 
 

@@ -8,23 +8,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from treadle.accelerator.compiling import CompiledLayers
 from treadle.accelerator.device import pick_dtype, prepare_device
+from treadle.accelerator.graphs import CompiledLayers
 from treadle.compat.transformers import checkpointable_layers
 from treadle.config.roles import ModelSpec, TrainConfig
 from treadle.errors import InputError
 from treadle.model import lora
-from treadle.model.loading import load_model
+from treadle.model.loading import ModelSource, find_model, load_model
 from treadle.model.routing import Routing
-from treadle.model.source import ModelSource, find_model
 from treadle.records import HeadOutputs, Scores, Turn
 from treadle.runtime.process_groups import World
 from treadle.trainer.rank import Rank, TrainerSpec, frozen_models
 from treadle.trainer.scorer import LocalScorer, offloaded
 from treadle.trainer.torch.backend import TorchBackend
-from treadle.trainer.torch.optimizer import TorchOptimizer
+from treadle.trainer.torch.optimizer import TorchOptimizer, TorchState
 from treadle.trainer.torch.sharding import SINGLE_RANK, Ranks, ShardedRanks
-from treadle.trainer.torch.state import TorchState
 
 
 class TrainerRank(Rank):

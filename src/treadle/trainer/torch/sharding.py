@@ -15,17 +15,15 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from treadle.accelerator.matmul import use_fastest
-from treadle.accelerator.offload import local
+from treadle.accelerator.transfers import local
 from treadle.checkpoint.tensors import Shard
 from treadle.compat.torch import corner, reset_fsdp
 from treadle.compat.transformers import declared_layers, parallelize
 from treadle.config.roles import TrainConfig
 from treadle.errors import InputError
 from treadle.model.context import NO_CONTEXT_PARALLEL, ContextParallel
-from treadle.model.loading import Adapt, empty_model, load_model, load_policy
-from treadle.model.policy import Policy
-from treadle.model.probe import probe
-from treadle.model.source import ModelSource
+from treadle.model.loading import Adapt, ModelSource, empty_model, load_model, load_policy
+from treadle.model.policy import Policy, probe
 from treadle.runtime.process_groups import World
 
 

@@ -1,18 +1,17 @@
-"""Allocates the KV cache's slots, with prefix caching. A slot holds one token's keys and values, in every layer.
-
-Prefixes live in a radix tree, so that samples and prompts store what they have in common once. A prefix that nobody
-uses stays until its slots are needed.
-"""
+"""Who has which slots of the KV cache: a radix tree of prefixes, and a block table of the running samples."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.records import Ids
+from treadle.engines.builtin.scheduler import Limits
+from treadle.engines.sample import Sample
+from treadle.records import Branch, Ids
 
 
 @dataclass(eq=False)
@@ -110,3 +109,85 @@ class RadixCache:
         node.parent.children[upper.tokens[0]] = upper
         node.parent, node.tokens, node.slots = upper, node.tokens[length:], node.slots[length:]
         return upper
+
+
+PREFILL_TOKENS = 4096  # Between two tokens of the running samples.
+HEADROOM = 8  # Free slots for each running sample before another joins, so that it is not evicted at once.
+
+
+class Prefill(NamedTuple):
+    """Tokens that have slots, and whose keys and values must be computed before the next decoding step."""
+
+    pack: NDArray[np.int64]  # [3, T] Each token's id, position and slot.
+    branches: list[Branch]  # Their paths are slots.
+
+
+class BlockTable:
+    def __init__(self, limits: Limits) -> None:
+        self.slots = RadixCache(limits.cache_tokens)
+        rows = limits.running
+        self.table = np.empty((rows, limits.longest), np.int64)
+        self.lengths = np.zeros(rows, np.int64)
+        self.prefix_lengths = np.zeros(rows, np.int64)
+        self.prefix_keys = np.zeros(rows, np.int64)  # The last slot of each prefix, which is equal for equal ones.
+        self.rows: dict[Sample, int] = {}
+        self._nodes: dict[Sample, Node] = {}
+        self._free = list(range(rows))[::-1]
+        self.queued: list[tuple[Ids, Branch]] = []
+        self._experts: NDArray[np.int16] | None = None  # By slot.
+
+    def overfull(self) -> bool:
+        return self.slots.available < len(self.rows)
+
+    def admit(self, sample: Sample) -> bool:
+        """Whether the sample can start now. A long prefix is queued a chunk at a time (chunked prefill)."""
+        prefix = sample.tokens[:-1]
+        node, stored = self.slots.hold(prefix)
+        fits = len(prefix) - stored + 1 + HEADROOM * len(self.rows) <= self.slots.available
+        chunk = prefix[stored : stored + PREFILL_TOKENS - sum(len(ids) for ids, _ in self.queued)]
+        if fits and chunk:
+            node = self.slots.extend(node, chunk)
+            self.queued.append((chunk, Branch(len(chunk), node.path())))
+        if not fits or stored + len(chunk) < len(prefix):
+            self.slots.release(node)
+            return False
+        row = self._free.pop()
+        self._nodes[sample], self.rows[sample] = node, row
+        self.table[row, : len(prefix)] = node.path()
+        self.lengths[row] = self.prefix_lengths[row] = len(prefix)
+        self.prefix_keys[row] = node.slots[-1] if prefix else -1
+        return True
+
+    def release(self, sample: Sample) -> None:
+        row = self.rows.pop(sample)
+        self._free.append(row)
+        start, end = self.prefix_lengths[row], self.lengths[row]
+        if sample.request.continues and end > start:
+            self.slots.keep(sample.tokens[:end], self.table[row, start:end])
+        else:
+            self.slots.give_back(self.table[row, start:end])
+        self.slots.release(self._nodes.pop(sample))
+
+    def take_prefill(self) -> Prefill:
+        queued, self.queued = self.queued, []
+        packs = [(ids, np.arange(len(it.path))[-it.length :], it.path[-it.length :]) for ids, it in queued]
+        return Prefill(np.concatenate([np.zeros((3, 0), np.int64), *packs], axis=1), [it for _, it in queued])
+
+    def extend(self, rows: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """One more position in each row. Returns those positions, and their slots."""
+        positions, slots = self.lengths[rows], self.slots.take(len(rows))
+        self.table[rows, positions] = slots
+        self.lengths[rows] += 1
+        return positions, slots
+
+    def store_experts(self, slots: NDArray[np.int64], chosen: NDArray[np.int16]) -> None:
+        if self._experts is None:
+            self._experts = np.empty((self.slots.capacity, *chosen.shape[1:]), np.int16)
+        self._experts[slots] = chosen
+
+    def give_experts(self, samples: Sequence[Sample]) -> None:
+        """Give samples that are about to get a token the routed experts of all the tokens that they read for it."""
+        assert self._experts is not None
+        for sample in samples:
+            end = len(sample.request.context) + len(sample.ids)
+            sample.experts.append(self._experts[self.table[self.rows[sample], end - 1 if sample.ids else 0 : end]])
