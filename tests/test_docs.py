@@ -25,3 +25,9 @@ def test_example_configs_are_valid(path):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_architecture_names_only_files_that_exist():
+    names = set(re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text()))
+    paths = [f"{path}{'/' * path.is_dir()}" for path in ROOT.glob("src/treadle/**/*")] + [f"{ROOT}/tests/"]
+    assert [name for name in names if not any(path.endswith(f"/{name}") for path in [*paths, "/src/treadle/"])] == []

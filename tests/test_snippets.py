@@ -117,5 +117,13 @@ def test_workers_of_your_own(capsys, monkeypatch):
     assert "[21, 21]" in capsys.readouterr().out
 
 
+def test_your_own_loop_with_a_role_of_your_own(shrunk, base_config, capsys):
+    Path("anchored.py").write_text(*blocks("python", "algorithms.md"))
+    (role,) = (yaml.safe_load(shrunk(block)) for block in blocks("yaml", "algorithms.md") if "scorers" in block)
+    Path("config.yaml").write_text(yaml.safe_dump(base_config | role | {"rewards": ["repetition"]}))
+    exec(*blocks("python", "loop.md"), {})
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["1", "2", "3"]
+
+
 def test_no_python_block_is_left_out():
-    assert len(blocks("python")) == 4
+    assert len(blocks("python")) == 6

@@ -72,7 +72,7 @@ class Sessions(Protocol):
     url: str
 
     def episode(self, session: Any) -> AbstractContextManager[str]:
-        """Gives a key whose calls are recorded in a `chat.session.Session`, until the block ends."""
+        """Gives a key whose calls are recorded in a `chat.conversation.Session`, until the block ends."""
 
 
 class Scorer(Protocol):

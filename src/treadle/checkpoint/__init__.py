@@ -1,4 +1,4 @@
 """Checkpoints. Each trainer rank's `saver` stages its shards for a `writer` process. The run's `manager` commits them.
 
-`manifest` and `tensors` are the format, which docs/failures.md states. Nothing in it is a pickle.
+`store` and `tensors` are the format, which docs/failures.md states. Nothing in it is a pickle.
 """

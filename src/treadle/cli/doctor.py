@@ -14,7 +14,7 @@ Only = Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Run only t
 
 
 def doctor(only: Only = None, as_json: AsJson = False) -> None:
-    """Check this machine's fast paths against their plain twins, on tiny random models and with no network."""
+    """Check this machine's fast paths against reference implementations, on tiny random models and with no network."""
     from treadle.doctor.runner import run_checks
 
     verdicts = []

@@ -1,1 +1,1 @@
-"""`treadle doctor`: each path that depends on the device, run on this machine against its plain twin."""
+"""`treadle doctor`: each path that depends on the device, run on this machine against a reference implementation."""

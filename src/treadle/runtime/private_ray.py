@@ -1,23 +1,20 @@
 """A Ray of our own, which listens on loopback alone and asks nothing of the outside.
 
-This file runs as a supervised child, so all of Ray's processes end when ours does, however that ends.
+It starts in a supervised child, so all of Ray's processes end when ours does, however that ends.
 """
 
 import contextlib
 import os
+import pickle
 import secrets
-import sys
 import tempfile
-import threading
 from collections.abc import Iterator, Mapping
-from multiprocessing import Pipe
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 from treadle.compat.glibc import ONE_ARENA
 from treadle.compat.ray import rereading_environment
 from treadle.errors import RunError
-from treadle.system.processes import Child
+from treadle.system.pool import ProcessError, WorkerProcess
 
 START_SECONDS = 120
 MARK = "treadle-private"  # A resource that only such a Ray has.
@@ -42,15 +39,13 @@ def private_ray(on_cpu: bool) -> Iterator[str]:
         home = stack.enter_context(folder)
         # Where this file is missing, Ray asks the clouds' metadata services where it runs, even with statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        ours, theirs = Pipe()
-        with theirs, _environment(ONE_ARENA if on_cpu else {}):
-            command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), home]
-            stack.callback(Child(command, [theirs.fileno()]).kill)
-        address = None
-        with ours, contextlib.suppress(EOFError):
-            address = ours.recv() if ours.poll(START_SECONDS) else None
-        if address is None:
-            raise RunError("Ray did not start. What it printed is above.")
+        environment = os.environ | {"HOME": home} | (ONE_ARENA if on_cpu else {})
+        head = WorkerProcess(__name__, pickle.dumps((home,)), "Ray", environment=environment)
+        stack.callback(head.close)
+        try:
+            address = head.wait(head.loaded, START_SECONDS)
+        except ProcessError as error:
+            raise RunError(f"Ray did not start, and what it printed is above: {error}") from None
         yield address
 
 
@@ -66,8 +61,8 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _serve(connection: Connection, home: str) -> None:
-    os.environ["HOME"] = home
+def load(home: str) -> tuple[None, str]:
+    """In the child, which then takes no calls."""
     import ray
 
     context = ray.init(
@@ -80,9 +75,4 @@ def _serve(connection: Connection, home: str) -> None:
         logging_level="error",
         _temp_dir=home,
     )
-    connection.send(context.address_info["gcs_address"])
-    threading.Event().wait()
-
-
-if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])), sys.argv[2])
+    return None, context.address_info["gcs_address"]

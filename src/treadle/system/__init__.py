@@ -1,1 +1,1 @@
-"""What differs between devices and between operating systems. Nothing else in Treadle asks which it is on."""
+"""What differs by operating system: files, threads, signals, imports and child processes."""

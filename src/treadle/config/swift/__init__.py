@@ -1,4 +1,4 @@
-"""ms-swift's YAML for Ray, as a config of ours: `keys` lists theirs, `account` tracks them, and `mapping` converts."""
+"""ms-swift's YAML for Ray, as a config of ours: `account` lists and tracks their keys, and `mapping` converts."""
 
 from treadle.config.swift.account import Entry, is_theirs, require_support
 from treadle.config.swift.mapping import convert
