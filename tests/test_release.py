@@ -77,6 +77,7 @@ def workers():
     """By type hints, since these objects exist only on Ray."""
     pool = typing.get_type_hints(treadle.Cluster.reserve)["return"]
     group = typing.get_type_hints(pool.start)["return"]
+    group = typing.get_origin(group) or group
     yield from members("pool", pool, documented=["start"])
     yield from members("worker_group", group, documented=["call", "run", "sleep", "wake", "close"])
 

@@ -12,7 +12,8 @@ from tests.accelerator import devices
 from tests.trainer.test_equivalence import TURNS, WEIGHTS, assert_equals_stock, rank_of
 from treadle.accelerator import attention, device
 from treadle.accelerator.repeatable import Gather, insist, repeatable
-from treadle.algorithms.grpo import Algorithm, _with_old
+from treadle.algorithms.grpo import Algorithm
+from treadle.algorithms.updates import _given_old
 from treadle.config import load_config
 from treadle.records import Batch
 
@@ -24,7 +25,7 @@ def grpo_update(model, *overrides):
     config = load_config({"model": model, "data": {"train": "unread"}, "rewards": "f1"}, overrides)
     turn = np.repeat(np.arange(len(TURNS)), [len(it.ids) for it in TURNS])
     batch = Batch(TURNS, {"weight": WEIGHTS, "advantage": WEIGHTS, "turn": turn})
-    return functools.partial(rank.update, batch, functools.partial(_with_old, Algorithm(config).loss), 1)
+    return functools.partial(rank.update, batch, functools.partial(_given_old, Algorithm(config).loss), 1)
 
 
 @pytest.mark.parametrize(

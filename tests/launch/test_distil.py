@@ -8,7 +8,7 @@ import torch
 import treadle
 from tests import tiny
 from tests.launch.test_train import again, rows, weights
-from treadle.launch import embedded
+from treadle.launch import roles
 from treadle.trainer.torch import sharding
 
 GKD = "algorithm.name=gkd"
@@ -54,7 +54,7 @@ def test_with_lora_the_base_teaches_from_a_privileged_prompt_and_nothing_more_is
 
 
 def test_off_policy_starts_no_engine_and_trains_on_the_responses(config, monkeypatch):
-    monkeypatch.setattr(embedded, "BuiltinEngine", None)
+    monkeypatch.setattr(roles, "builtin_engine", None)
     result = again(config, "run", GKD, "algorithm.on_policy=0", "algorithm.sft_weight=1")
     samples = rows(result, "samples")
     assert len(samples) == 9 and all(s["completion"].startswith("As ") for s in samples)

@@ -121,7 +121,9 @@ def test_what_the_plan_chooses_fits_if_any_choice_does(large, gib, tokens, devic
     shape = AutoConfig.for_model(**QWEN3_8B | QWEN3_4B)
     sizes = Sizes(shape, 4 * 10**9, 10**7 * bool(config.train.lora), 0, 4 * 10**8, 73728, has_layers=True)
     asked = Estimate(
-        config, Work(sizes, {}, 50, 50 + tokens, 50 + tokens), Machine(torch.device("cuda"), gib * GIB, 2, 8)
+        config,
+        Work(sizes, {"reference": sizes}, 50, 50 + tokens, 50 + tokens),
+        Machine(torch.device("cuda"), gib * GIB, 2, 8),
     )
     frugal = {"activation_checkpointing": True, "offload": config.rollout.sleep_level > 0, "micro_batch_tokens": 512}
     least = asked.updated(
