@@ -76,7 +76,7 @@ def test_another_token_map_is_refused_before_any_weights_load(config, tmp_path, 
     monkeypatch.setattr(sharding, "load_policy", None)
     path = Path(other := tiny.save_model(tmp_path / "other", "llama")) / "tokenizer.json"
     path.write_text(path.read_text().replace('"a":', '"swap":').replace('"b":', '"a":').replace('"swap":', '"b":'))
-    with pytest.raises(treadle.InputError, match=r"another token map.*is 'b', and the student's is 'a'"):
+    with pytest.raises(treadle.InputError, match=r"another token map.*is 'b', and the policy's is 'a'"):
         again(config, "run", f"teacher.model={other}")
 
 
