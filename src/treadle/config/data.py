@@ -1,7 +1,7 @@
 """The keys under `data`."""
 
 import datetime
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
@@ -29,6 +29,8 @@ class Columns(Section):
 
 
 class DataConfig(Section):
+    legacy: ClassVar[bool] = False  # See `LegacyData`.
+
     train: Sources
     """A file, a folder or a hub data set of prompts, or a list of them. `#N` after one samples N of its rows."""
     eval: Sources | dict[str, Sources] | None = None
@@ -70,6 +72,12 @@ class DataConfig(Section):
     @property
     def eval_sets(self) -> list[str]:
         return [*self.eval_sources, *([HOLDOUT] if self.holdout else [])]
+
+
+class LegacyData(DataConfig):
+    """Has rows read and prompts written as version 0.1 did, faults and all, to recognise the data of its runs."""
+
+    legacy = True
 
 
 def _many(sources: str | tuple[str, ...]) -> tuple[str, ...]:
