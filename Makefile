@@ -6,7 +6,7 @@ INSTALL = $(BIN)/python -m pip install --quiet $(PIP_OPTIONS) --constraint const
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart distil interview test test-trl test-engines test-slow test-nodes test-parallel test-oldest bundle rehearse chaos lint bench bench-gpu bench-host bench-growth bench-sync bench-checkpoint bench-agents bench-data bench-memory docs
+.PHONY: quickstart distil interview test test-trl test-engines test-slow test-nodes test-parallel test-oldest bundle rehearse chaos fuzz lint bench bench-gpu bench-host bench-growth bench-sync bench-checkpoint bench-agents bench-data bench-memory docs
 
 quickstart: .venv/installed
 	$(BIN)/python examples/quickstart/run.py $(ARGS)
@@ -45,6 +45,9 @@ rehearse: bundle .venv-offline/installed
 
 chaos: .venv/installed-dev
 	$(BIN)/pytest -q -m chaos $(ARGS)
+
+fuzz: .venv/installed-dev
+	FUZZ_EXAMPLES=$(or $(EXAMPLES),5000) $(BIN)/pytest -q -m fuzz --timeout 3600 --numprocesses 2 $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
