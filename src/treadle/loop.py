@@ -40,7 +40,7 @@ class Loop:
     progress: Progress = field(default_factory=Progress)  # At the end of the last step.
     sampled: list[Sampled] = field(default_factory=list)  # In the step that is under way.
     learned: list[tuple[Sequence[Group], Outcome]] = field(default_factory=list)
-    _serving = False
+    _serving: int | None = None  # The version that the engine serves, or None while the trainer has its turn.
     _staged = 0  # The last step whose checkpoint was staged,
     _evaluated = -1  # and the last that was evaluated.
 
@@ -50,19 +50,23 @@ class Loop:
         return self.progress.step + 1
 
     @property
+    def version(self) -> int:
+        """Of the trainer's weights."""
+        return self.step if self.learned else self.progress.step
+
+    @property
     def groups(self) -> list[Group]:
         """All that it has sampled."""
         return [group for sampled in self.sampled for group in sampled.groups]
 
     def restore(self, first_state: Mapping[str, Any]) -> None:
         """Go back to the last checkpoint. Without one, the algorithm gets its `first_state`."""
-        self._serving = True  # A trainer that shares its devices starts out asleep.
+        self._serving = 0  # A trainer that shares its devices starts out asleep.
         self._release()
         self.progress = self.checkpoints.restore()
         self._staged = self.progress.step
         self.rollout.draws.seek(self.progress.position)
-        if state := self.progress.state.get("algorithm", first_state):
-            self.algorithm.load_state_dict(copy.deepcopy(state))
+        self.algorithm.load_state_dict(copy.deepcopy(self.progress.state.get("algorithm", first_state)))
 
     def begin(self) -> None:
         if self.record.begin(self.progress.step, self.evaluation.sets):
@@ -71,7 +75,7 @@ class Loop:
         self._evaluate(self.progress.step in (0, self.steps))
 
     def sample(self, prompts: Sequence[Prompt] | None) -> list[Group]:
-        self._publish(self.step)  # Only if the step has already learned.
+        self._publish(self.version)
         with self.record.phase("rollout"):
             if prompts is None:
                 self.sampled.append(self.rollout.collect(self.step))
@@ -90,7 +94,7 @@ class Loop:
         step = self.step
         self.rollout.draws.trained(group.draw for group in self.groups)
         state = {"algorithm": checked_state(self.algorithm.state_dict(), "state_dict()"), "loop": user_state}
-        progress = Progress(step, self.rollout.draws.position, {key: it for key, it in state.items() if it})
+        progress = Progress(step, self.rollout.draws.position, state)
         if last or self.checkpoints.due(step, self.evaluation.due(step)):
             with self.record.phase("save" if last else "checkpoint"):
                 self._stage(progress)
@@ -115,16 +119,17 @@ class Loop:
         return self.record.finish(self.progress.step, self.models.learner.export, self.checkpoints.best())
 
     def _release(self) -> None:
-        if self.weight_sync and self._serving:
+        if self.weight_sync and self._serving is not None:
             self.weight_sync.release()
-        self._serving = False
+        self._serving = None
 
     def _publish(self, version: int) -> None:
-        if not self._serving:
+        if self._serving != version:
+            self._release()
             with self.record.phase("sync"):
                 if self.weight_sync:
                     self.weight_sync.publish(version)
-        self._serving = True
+        self._serving = version
 
     def _stage(self, progress: Progress) -> None:
         self._release()

@@ -188,3 +188,67 @@ def test_only_the_roles_that_an_algorithm_lists_start(config):
         assert run._training.roles.engine is None
         gains = [line["gain"] for line in run.train().metrics]
     assert gains[0] == 0 and gains == sorted(gains) and gains[-1] > 0.1
+
+
+class Counting(treadle.Algorithm):
+    """Its state starts empty, and is empty again after each second step."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.seen = {}
+
+    def step(self, groups, models, step):
+        self.seen = {"count": self.seen.get("count", 0) + 1} if step % 2 else {}
+        outcome = super().step(groups, models, step)
+        return replace(outcome, metrics={**outcome.metrics, "count": self.seen.get("count", 0)})
+
+    def state_dict(self):
+        return self.seen
+
+    def load_state_dict(self, state):
+        self.seen = state
+
+
+def lose_a_worker(monkeypatch, at):
+    calls, real = [], Rank.update
+
+    def update(*arguments):
+        calls.append(None)
+        if len(calls) == at:
+            raise WorkerLost("gone", set())
+        return real(*arguments)
+
+    monkeypatch.setattr(Rank, "update", update)
+
+
+@pytest.mark.parametrize("at", [1, 3])
+def test_an_empty_state_is_restored_too(config, at, monkeypatch):
+    lose_a_worker(monkeypatch, at)
+    result = treadle.train(config | {"algorithm": f"{__file__}:Counting"}, ["checkpoint.every=2"])
+    assert [line["count"] for line in result.metrics] == [1, 0, 1, 0]
+
+
+def test_a_replay_learns_from_the_groups_that_the_body_chose(config, monkeypatch):
+    lose_a_worker(monkeypatch, 1)
+    with treadle.Run(config | {"rewards": [lambda: os.urandom(4).hex().count("a") + os.times().elapsed]}) as run:
+        step = next(run.steps())
+        chosen = step.sample()[:1]
+        step.learn(chosen)
+    kept = rows(treadle.Result(Path(config["output_dir"]), None, [], []), "samples")
+    assert [sample["reward"] for sample in kept] == [episode.reward for episode in chosen[0].episodes]
+
+
+@pytest.mark.parametrize(("reuses", "correction"), [(False, "auto"), (True, "auto"), (True, "truncate")])
+def test_groups_that_are_used_again_get_a_note_unless_they_are_weighed(config, reuses, correction, caplog):
+    with treadle.Run(config, ["steps=2", f"algorithm.correction={correction}"]) as run:
+        for step in run.steps():
+            step.learn(groups := step.sample())
+            step.learn(groups if reuses else step.sample())
+    assert ("treats them as on-policy" in caplog.text) == (reuses and correction == "auto")
+
+
+def test_the_step_after_one_that_did_not_learn_measures_the_gap(config):
+    with treadle.Run(config, ["steps=2"]) as run:
+        for step in run.steps():
+            step.learn(step.sample() if step.number == 2 else [])
+    assert run.metrics[1]["logprob_gap"] < 1e-4

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -41,3 +42,10 @@ def test_the_overlong_penalty():
     for rewards, expected in [([1, 1, 1], [1, 0.5, 0]), ([None] * 3, [None] * 3)]:
         group = rollout(lambda _, rewards=rewards: rewards, overlong_buffer=4).collect(1).groups[0]
         assert [episode.reward for episode in group.episodes] == expected
+
+
+def test_prompts_that_were_sampled_ahead_for_a_skipped_step_come_next():
+    steps = replace(rollout(lambda _: [0, 0, 1]), staleness=1)
+    steps.draws.trained(group.draw for group in steps.collect(1).groups)
+    assert [group.draw for group in steps.collect(3).groups] == [3, 4, 5]
+    assert steps.draws.position == Position(9, (3, 4, 5, 6, 7, 8))

@@ -6,9 +6,11 @@ into a journal, and after all the workers have started again from a checkpoint, 
 
 import contextlib
 import copy
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
+from treadle.algorithms.grpo import Algorithm
 from treadle.checkpoint.store import CheckpointStore
 from treadle.config import Config, load_config
 from treadle.config.serialize import changes
@@ -23,6 +25,8 @@ from treadle.runs.folder import Result, RunFolder
 from treadle.runtime.workers import Restarts
 from treadle.system.preemption import Preemption
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 
@@ -33,12 +37,13 @@ class Training:
         self._display = display
         self._restarts = Restarts(inputs.config.recovery.restarts)
         self._preemption = Preemption()
-        self._remedies: dict[str, int | bool] = {}  # Keys of `train`, since a rank ran out of memory.
+        self._overrides: dict[str, object] = {}  # For restarts: the kind of device, and remedies for a lack of memory.
         self._first_state = checked_state(inputs.algorithm.state_dict(), "state_dict()")
         self._stack = contextlib.ExitStack()
         self._journal: list[tuple[int, Callable[[Loop], Any]]] = []  # Each call, with the number of its step.
         self._journal_start = 0  # The step that it goes on from.
         self._caught_up = False  # Whether the present workers have loaded the checkpoint and replayed the journal.
+        self._fresh = False  # Whether the body has sampled since it last learned.
         self._failed = False
         self.roles: Roles | None = None
         self.loop: Loop | None = None
@@ -76,18 +81,15 @@ class Training:
 
     def sample(self, rows: Sequence[object] | None) -> list[Group]:
         prompts = None if rows is None else self._prompts(rows)
+        self._fresh = True
         return self._record(lambda loop: loop.sample(prompts))
 
     def learn(self, groups: Sequence[Group]) -> Outcome:
-        # A replay samples again, so the journal holds on only to groups that the user made or changed.
-        places = {id(group): place for place, group in enumerate(self.loop.groups if self.loop else ())}
-        picks = [places.get(id(group), group) for group in groups]
-
-        def learn(loop: Loop) -> Outcome:
-            sampled = loop.groups
-            return loop.learn([sampled[pick] if isinstance(pick, int) else pick for pick in picks])
-
-        return self._record(learn)
+        self._note_reuse(groups)
+        latest = self.loop.sampled[-1].groups if self.loop and self.loop.sampled else []
+        if list(map(id, groups)) == list(map(id, latest)):  # A replay samples again, so these need not be kept.
+            return self._record(lambda loop: loop.learn(loop.sampled[-1].groups))
+        return self._record(lambda loop: loop.learn(groups))
 
     def finish(self) -> Result:
         if self.result is None:
@@ -150,6 +152,17 @@ class Training:
             inputs.grader.check(prompts)
         return prompts
 
+    def _note_reuse(self, groups: Sequence[Group]) -> None:
+        turns = [turn for group in groups for episode in group.episodes for turn in episode.turns if turn.versions]
+        version = self.loop.version if self.loop else 0
+        stale = any(not self._fresh or turn.versions[0] < version for turn in turns)
+        self._fresh = False
+        if stale and isinstance(self._inputs.algorithm, Algorithm) and self._inputs.config.correction == "none":
+            log.warning(
+                "step.learn was given groups that earlier weights sampled, and treats them as on-policy. "
+                "Set algorithm.correction to weigh them, or batch.updates for clipped updates within one call."
+            )
+
     def _record(self, call: Callable[[Loop], T]) -> T:
         result = self._call(call)
         self._journal.append((self.step, call))
@@ -186,9 +199,11 @@ class Training:
 
     def _start_workers(self) -> Loop:
         inputs, stack = self._inputs, self._stack
-        config = inputs.config.updated({f"train.{key}": value for key, value in self._remedies.items()})
+        config = inputs.config.updated(self._overrides)
         self.roles = start_roles(config, [*config.role_table.values()], inputs.lengths, self._restarts, stack, inputs)
         facts = self.roles.facts
+        if config.on_ray and facts["device"] != "cpu":  # If its GPUs are lost, a run waits for others.
+            self._overrides["ray.device"] = "gpu"
         self._display.say(
             f"Training {config.model} on {_layout(config, facts['device'])} in {facts['precision']}: "
             f"{inputs.data.steps} steps of {config.batch.prompts} prompts x {config.batch.samples} samples, "
@@ -210,7 +225,7 @@ class Training:
             self._exit()
         self._restarts.allow(lost, "all the workers start again, from the last checkpoint.")
         if isinstance(lost, OutOfMemory):
-            self._remedies |= lost.remedy
+            self._overrides |= {f"train.{key}": value for key, value in lost.remedy.items()}
         self.stop()
 
     def _save_and_exit(self) -> NoReturn:

@@ -59,6 +59,8 @@ class Rollout:
 
     def collect(self, step: int) -> Sampled:
         """The next `staleness` steps are started too, so none has a token more than that many versions old."""
+        if min(self._ahead, default=step) < step:
+            self._give_back()
         for coming in range(step, min(step + self.staleness, self.steps) + 1):
             if coming not in self._ahead:
                 self._ahead[coming] = self._start(self.batch.prompts, is_on_policy(coming, self.options.on_policy))
@@ -76,6 +78,12 @@ class Rollout:
             return Sampled(responses(numbered))
         groups = self.collector.start(f"step-{step}", numbered, self.batch.samples, self.sampling)()
         return Sampled(self._with_penalties(groups))
+
+    def _give_back(self) -> None:
+        """A user's loop has skipped a step's prompts. They come next, as after a resume, and from newer weights."""
+        while self._ahead:
+            self._ahead.popitem()[1]()
+        self.draws.seek(self.draws.position)
 
     def _start(self, count: int, samples: bool = True) -> Callable[[], list[Group]]:
         prompts = self.draws.take(count)
