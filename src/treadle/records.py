@@ -36,6 +36,11 @@ class Prompt:
     response: Ids = ()  # The row's own, with the token that ends it. It is read only if the run trains on them.
     teacher_ids: Ids | None = None  # What a teacher reads in place of `ids`.
 
+    @property
+    def prefill(self) -> str:
+        """The start of the reply, which `ids` end with."""
+        return self.messages[-1]["content"] if self.messages and self.messages[-1]["role"] == "assistant" else ""
+
 
 @dataclass(frozen=True)
 class Position:
@@ -101,6 +106,16 @@ class Turn:
         return len(self.logprobs) == len(self.ids)
 
 
+@dataclass
+class Played:
+    """What the worker that played an episode says of it."""
+
+    scores: dict[str, float | None]  # `agent` is the reward, and the others are only reported.
+    tool_errors: int = 0  # Calls in which a tool raised.
+    wrong_calls: int = 0  # Those to no such tool, or with arguments that do not fit.
+    tracebacks: dict[str, str] = field(default_factory=dict)  # The first of each tool.
+
+
 @dataclass(frozen=True)
 class Episode:
     """One attempt at a prompt. Its turns form a token tree: they share whatever prefix they have in common."""
@@ -109,6 +124,8 @@ class Episode:
     reward: float | None = None  # None leaves the episode out of the advantages and the loss.
     scores: Mapping[str, float | None] = field(default_factory=dict)  # By reward, unweighted.
     failures: Mapping[str, str] = field(default_factory=dict)  # By reward: a traceback, or what else went wrong.
+    counts: Mapping[str, float] = field(default_factory=dict)  # Of what happened in it, such as `tool_calls`.
+    answered: bool = True  # False if it ends with a tool call, which is no reply for a reward to grade.
 
     @property
     def length(self) -> int:

@@ -61,4 +61,4 @@ def test_refusals(template, arguments, message):
 def test_text_keeps_thinking_marks_and_drops_other_special_tokens():
     tokenizer = tiny.make_tokenizer()
     ids = [*tokenizer("<think>é</think> b .</s>")["input_ids"], tiny.VOCABULARY - 1]
-    assert ChatTokenizer(tokenizer, DataConfig(train="t")).text(ids) == "<think>é</think> b ."
+    assert ChatTokenizer(tokenizer, DataConfig(train="t")).readable(ids) == "<think>é</think> b ."

@@ -8,7 +8,6 @@ import openai
 
 from tests import tiny
 from treadle.chat.conversation import Conversation, Session
-from treadle.chat.replies import format_of
 from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config.data import DataConfig
 from treadle.config.rollout import EpisodeConfig, SamplingConfig
@@ -30,12 +29,11 @@ ADD = {
 
 
 class Scripted(ExitStack):
-    def __init__(self, tokenizer=None, key="", max_requests=100):
+    def __init__(self, tokenizer=None, key="", max_requests=100, context=CONTEXT, **data):
         super().__init__()
-        self.codec = ChatTokenizer(tokenizer or tiny.make_tokenizer(), DataConfig(train="unread"))
+        self.codec = ChatTokenizer(tokenizer or tiny.make_tokenizer(), DataConfig(train="unread", **data))
         self.stop_ids, self.ids, self.open, self.stalled = frozenset({self.codec.tokenizer.eos_token_id}), (), 0, False
-        form = format_of(self.codec.template)
-        completions = Completions(self, self.codec, SamplingConfig(), self.stop_ids, tiny.VOCABULARY, CONTEXT, form)
+        completions = Completions(self, self.codec, SamplingConfig(), self.stop_ids, tiny.VOCABULARY, context)
         self.routes = Routes(
             completions, "tiny", key, max_requests, lambda: [Service("rollout-0", "local", "up", 3, 0)]
         )
@@ -60,7 +58,11 @@ class Scripted(ExitStack):
         """Letter by letter, which for a word that has a token of its own is not how it would be tokenised."""
         self.ids = (*(token for letter in text for token in self.codec.continuation(letter)), *self.stop_ids)
 
+    def say_tokens(self, text):
+        self.ids = (*self.codec.continuation(text), *self.stop_ids)
+
     async def generate(self, request):
+        self.context = request.context
         self.open += 1
         try:
             while self.stalled:

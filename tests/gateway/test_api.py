@@ -1,19 +1,22 @@
 """The gateway, through the real `openai` client."""
 
 import json
+import threading
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import tiny
+from tests.chat.families import CHATML
+from tests.fuzzing import fuzz
 from tests.gateway.scripted import ADD, CONTEXT, Scripted
 from tests.processes import eventually
-from treadle.chat.replies import ReplyParser
+from treadle.gateway import app
+from treadle.gateway.bodies import ChatBody
 
 HELLO = {"model": "whatever", "messages": [{"role": "user", "content": "Hi"}]}
 
@@ -99,24 +102,6 @@ def test_a_named_tool_is_written_for_the_model(gateway):
     assert (call.function.name, call.function.arguments) == ("add", '{"a": 5}')
 
 
-@given(
-    st.lists(
-        st.sampled_from(
-            ["<think>", "</think>", "<tool_call>", '{"name":"a"}', "</tool_call>", " ", "x", "<", "EN", "D", "{"]
-        )
-    ),
-    st.booleans(),
-    st.sampled_from([None, "hermes", "llama3"]),
-)
-def test_what_is_streamed_is_never_taken_back(parts, thinking, form):
-    reader, text = ReplyParser(thinking, ["END"], [ADD] if form else [], form), "".join(parts)
-    seen = [*(reader.so_far(text[:end]) for end in range(len(text) + 1)), reader.whole(text)]
-    for at, early in enumerate(seen):
-        assert all(
-            late.content.startswith(early.content) and late.reasoning.startswith(early.reasoning) for late in seen[at:]
-        )
-
-
 def test_text_completions_models_health_and_metrics(gateway):
     gateway.say("<think>ab")
     client = gateway.client()
@@ -147,8 +132,13 @@ def test_text_completions_models_health_and_metrics(gateway):
         ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "Invalid JSON"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "messages.0.content"),
         ({"messages": [{"role": "user", "content": "x" * 10**7}]}, 400, "context length"),
+        ({"messages": [1] * 2_000_000}, 400, "4,096 messages"),
+        ({"messages": HELLO["messages"] * 4097}, 400, "at most 4096"),
+        (b"[" + b"[]," * 2_000_000, 400, "commas and brackets"),
+        (HELLO | {"tools": [json.loads('{"a":' * 100 + "1" + "}" * 100)]}, 400, "nested too deeply"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"function": 1}]}]}, 400, "needs a `function`"),
     ],
-    ids=range(12),
+    ids=range(17),
 )
 def test_bad_requests(gateway, body, status, message):
     found = raw(gateway, "/v1/chat/completions", body if isinstance(body, bytes) else json.dumps(body).encode())
@@ -193,3 +183,59 @@ def test_episodes_keep_apart_stop_at_their_limits_and_sample_as_the_config_says(
     del gateway.routes.sessions["episode-a"]
     with pytest.raises(openai.AuthenticationError):
         ours.chat.completions.create(**HELLO)
+
+
+def test_while_a_large_request_is_templated_others_are_answered(monkeypatch):
+    monkeypatch.setattr(app, "MAX_WAITING", 500_000)
+    large = json.dumps({"messages": [{"role": "user", "content": "x" * 400_000}]}).encode()
+    with Scripted() as gateway, ThreadPoolExecutor() as threads:
+        begun, may_end, render = threading.Event(), threading.Event(), gateway.codec.render
+
+        def stalling(messages, *others):
+            if len(messages[0]["content"]) > 100:
+                begun.set()
+                may_end.wait(60)
+            return render(messages, *others)
+
+        gateway.codec.render = stalling
+        gateway.say("ok")
+        first = threads.submit(raw, gateway, "/v1/chat/completions", large)
+        assert begun.wait(60) and raw(gateway, "/health")[0] == 200
+        assert gateway.client().chat.completions.create(**HELLO).choices[0].message.content == "ok"
+        assert raw(gateway, "/v1/chat/completions", large * 3)[0] == 429
+        may_end.set()
+        assert first.result()[0] == raw(gateway, "/v1/chat/completions", large)[0] == 400
+
+
+WORDS = "role content user assistant tool system tool_calls function name arguments type text parameters properties id"
+TEXT = st.sampled_from([*WORDS.split(), "", "{}", "[1]", '{"a": "\\ud83d"}', "</s>", "required"]) | st.text(max_size=4)
+ANY = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | TEXT,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXT, inner, max_size=3),
+    max_leaves=6,
+)
+FUNCTION = st.fixed_dictionaries({"name": TEXT}, optional={"arguments": ANY, "parameters": ANY})
+TOOL = st.fixed_dictionaries({"type": st.just("function"), "function": FUNCTION}, optional={"id": ANY})
+MESSAGE = st.fixed_dictionaries(
+    {"role": st.sampled_from(["system", "developer", "user", "assistant", "tool"])},
+    optional={"content": TEXT | ANY, "tool_calls": st.lists(TOOL | ANY, max_size=2), "thinking": ANY},
+)
+OPTIONS = st.dictionaries(st.sampled_from([*ChatBody.model_fields, "prompt"]), st.integers(0, 3) | ANY, max_size=1)
+CHAT = st.fixed_dictionaries(
+    {"messages": st.lists(MESSAGE, min_size=1, max_size=3)},
+    optional={"tools": st.lists(TOOL, max_size=2), "tool_choice": TOOL | st.sampled_from(["required", "none"])},
+)
+
+
+@pytest.fixture(scope="module", params=[tiny.TEMPLATE, CHATML + "{# <function= #}"], ids=["plain", "xml"])
+def calling(request):
+    with Scripted(tiny.make_tokenizer(request.param)) as gateway:
+        gateway.say("<tool_call><function=id><parameter=id>1</parameter></function>")
+        yield gateway
+
+
+@fuzz(CHAT | st.fixed_dictionaries({"prompt": ANY}), OPTIONS)
+def test_any_request_gets_a_reply_or_a_reason(calling, body, options):
+    route = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
+    status, text = raw(calling, route, json.dumps(body | options).encode())
+    assert status in (200, 400) and '"error"' not in text[:20]

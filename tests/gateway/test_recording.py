@@ -100,3 +100,20 @@ def test_each_sampled_token_trains_once_in_its_own_context(config, tmp_path, nam
     assert (
         result.metrics[0]["grad_norm"] == pytest.approx(norm, rel=1e-4) != 0 and result.metrics[0]["logprob_gap"] < 1e-4
     )
+
+
+def test_a_template_that_drops_old_thinking_branches():
+    template = tiny.TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
+    with Scripted(tiny.make_tokenizer(template)) as gateway:
+        (session, client), messages = gateway.episode(), [{"role": "user", "content": "Sum?"}]
+        for said in ("<think>Hm.</think>Two.", "Yes.", "Yes."):
+            gateway.say(said)
+            reply = client.chat.completions.create(model="m", messages=messages).choices[0].message
+            messages += [reply, {"role": "user", "content": "Sure?"}]
+    contexts = [gateway.codec.verbatim(turn.context) for turn in session.turns.values()]
+    assert contexts[1:] == [
+        "u:Sum?</s>a:Two.</s>u:Sure?</s>a:",
+        "u:Sum?</s>a:Two.</s>u:Sure?</s>a:Yes.</s>u:Sure?</s>a:",
+    ]
+    (packed,) = pack(list(session.turns.values()), 10**6)
+    assert sorted(packed.targets) == sorted(token for turn in session.turns.values() for token in turn.ids)

@@ -2,6 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from treadle.chat.formats import format_of
+from treadle.chat.replies import Completion, ReplyReader
 from treadle.rewards import text
 from treadle.rewards.maths import cosine, math
 from treadle.rewards.text import repetition
@@ -81,7 +83,7 @@ def test_f1_is_a_share_and_an_answer_matches_itself(reply, answer):
     ],
 )
 def test_only_what_follows_the_thinking_is_graded(prompt, completion, reply, well_formed):
-    assert text.reply_of(prompt, completion) == reply
+    assert ReplyReader(format_of(""), prompt).completion(completion) == Completion(completion, reply)
     assert text.format(prompt, completion, reply) == well_formed
 
 

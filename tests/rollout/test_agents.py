@@ -19,6 +19,7 @@ from tests.gateway.scripted import Scripted
 from tests.launch.test_train import again, rows
 from tests.processes import descendants
 from treadle.config.rollout import EpisodeConfig
+from treadle.gateway.completions import ChoiceProgress, Completions
 from treadle.rollout.agents import AgentPool
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -126,6 +127,57 @@ def test_a_run_with_tools_is_graded_by_its_rewards(base_config):
 
     (line,) = again(base_config | {"tools": [add]}, "run", "steps=1").metrics
     assert line["grad_norm"] > 0 and line["logprob_gap"] < 1e-4
+
+
+def say(monkeypatch, *script):
+    """In every episode the model's turns are these, and then the last one again."""
+
+    async def generate(self, choice_index, choice, request, report, stream):
+        said = script[min(self.codec.verbatim(request.context).count("</s>a:") - 1, len(script) - 1)]
+        turn = tiny.turn(request.context, (*self.codec.continuation(said), tiny.EOS))
+        return ChoiceProgress(choice_index, turn, choice.reader.whole(said), done=True)
+
+    monkeypatch.setattr(Completions, "_sample", generate)
+
+
+def look(city: str) -> str:
+    raise ConnectionError("The service is down.")
+
+
+CALL = '<tool_call>{"name": "look", "arguments": {"city": "Oslo"}}</tool_call>'
+
+
+def test_a_tool_that_raises_is_shown_and_counted(config, monkeypatch, capsys):
+    say(monkeypatch, CALL, CALL.replace("city", "town"), "<tool_call>{", CALL, "Oslo")
+    config |= {"tools": [look], "rewards": [{"name": "regex", "args": {"pattern": "Oslo"}}]}
+    (line,) = again(config, "run", "episode.workers=1").metrics
+    counts = [line[key] for key in ("reward", "tool_calls", "tool_errors", "malformed_calls", "episode_limit")]
+    assert counts == [1, 3, 2, 2, 0]
+    shown = capsys.readouterr().err
+    assert shown.count("raise ConnectionError") == 1 and "Missing required" not in shown
+    assert '"name": "look"' in shown.partition("as the model reads it")[2].partition("gold answer")[0]
+
+
+def test_an_unanswered_tool_call_is_no_reply(config, monkeypatch):
+    say(monkeypatch, f"Oslo, I think. {CALL}")
+    config |= {"tools": [look], "rewards": [{"name": "regex", "args": {"pattern": "Oslo"}}]}
+    result = again(config, "run", "episode={turns: 1, workers: 1}")
+    assert (result.metrics[0]["reward"], result.metrics[0]["episode_limit"]) == (0, 1)
+    assert all(sample["reply"] == "" and CALL in sample["completion"] for sample in rows(result, "samples"))
+
+
+def test_an_environments_own_prompt_is_shown_and_its_reward_can_be_a_dict(config, capsys):
+    class Game:
+        def reset(self, row):
+            return "Guess my number."
+
+        def step(self, reply):
+            return "No.", {"reward": 0.5, "guesses": 1}, False
+
+    tiny.write_rows(Path(config["data"]["train"]), [{"question": "?", "chat_template_kwargs": {"enable_thinking": 1}}])
+    (line,) = again(config | {"environment": Game}, "run", "episode={turns: 2, workers: 1}").metrics
+    assert (line["reward"], line["rewards/guesses"], line["episode_limit"]) == (1, 2, 1)
+    assert "as the model reads it:\nu:Guess my number.</s>a:<think>\n" in capsys.readouterr().err
 
 
 def test_crashes_and_hangs_cost_their_own_episodes_only(config):

@@ -9,12 +9,13 @@ import contextlib
 import itertools
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from treadle.chat.replies import Reply, Tools
-from treadle.chat.tokenizer import ChatTokenizer
+from treadle.chat.messages import Tools, normal_message
+from treadle.chat.replies import Reply
+from treadle.chat.tokenizer import ChatTokenizer, Written
 from treadle.config.rollout import EpisodeConfig
 from treadle.errors import InputError
 from treadle.records import Ids, Message, Request, Turn
@@ -37,17 +38,20 @@ class TokenizedText:
 
 
 class Conversation:
-    def __init__(self, codec: ChatTokenizer, longest: int) -> None:
+    def __init__(self, codec: ChatTokenizer, longest: int, arguments: Mapping[str, Any] = {}) -> None:
+        """`arguments` are a row's own, for the chat template."""
         self._tokenizer = codec
+        self._arguments = arguments
         self._longest = longest
         self._written: dict[str, str] = {}  # For each reply, the text that it was read from.
         self._calls: list[TokenizedText] = []  # Each with its completion.
 
     def render(self, messages: Sequence[Message], tools: Tools) -> str:
-        restored = [self._restored(message) for message in messages]
-        with contextlib.suppress(InputError):  # Some templates insist on finding a call before its result.
-            return self._tokenizer.render(restored, tools)
-        return self._tokenizer.render(messages, tools)
+        restored = [self._restored(normal_message(message)) for message in messages]
+        if any(isinstance(message["content"], Written) for message in restored):
+            with contextlib.suppress(InputError):  # Some templates insist on finding a call before its result.
+                return self._tokenizer.render(restored, tools, self._arguments)
+        return self._tokenizer.render(messages, tools, self._arguments)
 
     def context(self, text: str) -> TokenizedText:
         if len(text) > CHARACTERS_A_TOKEN * self._longest:
@@ -63,17 +67,22 @@ class Conversation:
         self, context: TokenizedText, turn: Turn, reply: Reply, opening: str, stop_ids: frozenset[int]
     ) -> None:
         """`opening` is the end of the context that the reply was made to start with."""
-        self._calls.append(TokenizedText(context.text + self._tokenizer.verbatim(turn.ids), context.ids + turn.ids))
+        codec = self._tokenizer
+        self._calls.append(TokenizedText(context.text + codec.spelling(turn.ids), context.ids + turn.ids))
         if turn.ids and (turn.ids[-1] in stop_ids or turn.finish_reason == "length"):  # No stop string was cut off it.
-            text = opening + self._tokenizer.verbatim(turn.ids[:-1] if turn.ids[-1] in stop_ids else turn.ids)
+            text = opening + codec.spelling(turn.ids[:-1] if turn.ids[-1] in stop_ids else turn.ids)
             tail = context.text[context.text.rfind("<think>") :]
             thinking = tail if tail.strip() == "<think>" else ""
             self._written[_key(reply.content, [(call.name, call.arguments) for call in reply.calls])] = thinking + text
 
+    def remember_raw(self, context: TokenizedText, turn: Turn) -> None:
+        """Of a prompt that went through no template, and whose sequel therefore has no marks."""
+        self._calls.append(TokenizedText(context.text + self._tokenizer.verbatim(turn.ids), context.ids + turn.ids))
+
     def _restored(self, message: Message) -> Message:
         calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())]
         written = self._written.get(_key(message["content"], calls)) if message["role"] == "assistant" else None
-        return message if written is None else {"role": "assistant", "content": written}
+        return message if written is None else {"role": "assistant", "content": Written(written)}
 
 
 def _key(content: str, calls: list[tuple[str, Any]]) -> str:
@@ -86,6 +95,8 @@ class Session:
     template: Request  # How each of its calls samples. Their ids and seeds follow from this one's.
     limits: EpisodeConfig
     turns: dict[int, Turn] = field(default_factory=dict)  # By the order in which they were asked for.
+    replies: dict[int, Reply] = field(default_factory=dict)  # What each was read as.
+    limited: bool = False  # Whether a later turn was refused for lack of turns, tokens or context.
     broken: Exception | None = None  # What the engine raised, which is no fault of the agent.
     _numbers: Iterator[int] = field(default_factory=itertools.count)
     _reserved: dict[int, int] = field(default_factory=dict)  # For each call under way, the tokens that it may take.

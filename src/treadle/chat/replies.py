@@ -1,22 +1,24 @@
-"""What a completion's text says: its thinking, its tool calls in one of the common formats, and its final answer."""
+"""The one reader of replies, for rewards, records and the gateway: reasoning, text and tool calls.
 
-import contextlib
+transformers' response parser finds the regions, by a format from `formats`. The text comes from
+`ChatTokenizer.spelling`, so a control token that the model only spelt out is no delimiter.
+"""
+
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-Tools = Sequence[dict[str, Any]]  # As OpenAI's API has them.
-_BLOCK = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
-_FUNCTION = re.compile(r"\s*<function=([^>\s]+)>(.*?)</function>\s*", re.DOTALL)
-_PARAMETER = re.compile(r"<parameter=([^>\s]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
-# How a call starts, and how one to a given tool does.
-OPENINGS = {
-    "hermes": ("<tool_call>\n", '<tool_call>\n{"name": "NAME", "arguments":'),
-    "qwen_xml": ("<tool_call>\n", "<tool_call>\n<function=NAME>\n"),
-    "llama3": ('{"name": "', '{"name": "NAME", "parameters":'),
-}
+from treadle.chat.control import MARK, unmarked
+from treadle.chat.formats import THINK, Fields, ReplyFormat
+from treadle.chat.messages import Tools, normal_tool
+
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+_CHUNK = 4096  # Characters fed at once. At each delimiter the parser searches all that it has been fed.
+_JSON_TYPES = ["number", "boolean", "null", "object", "array"]
+_BETWEEN_CALLS = re.compile(r"[;\s]*")
+_UNREADABLE = (ValueError, LookupError, TypeError, OverflowError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -33,117 +35,166 @@ class Reply:
     malformed: bool = False  # It tried to call a tool, and `content` has the attempt.
 
 
-def format_of(template: str) -> str | None:
-    """The tool-call format of a chat template. One with no support for tools gets Hermes's."""
-    if "<function=" in template:
-        return "qwen_xml"
-    if "<tool_call>" in template or "tools" not in template:
-        return "hermes"
-    return "llama3" if "ipython" in template else None
+@dataclass(frozen=True)
+class Completion:
+    """A turn as rewards and records have it."""
+
+    text: str  # With no special tokens. Reasoning that they marked is in `<think>` tags.
+    reply: str  # What follows the reasoning.
 
 
 @dataclass(frozen=True)
-class ReplyParser:
-    thinking: bool = False  # Whether the prompt has already opened a block of it.
+class ReplyReader:
+    format: ReplyFormat | None  # With none, only stop strings are looked for.
+    prompt: str = ""
+    prefill: str = ""  # The end of the prompt, if that is the start of the reply.
     stop: Sequence[str] = ()
-    tools: Tools = ()
-    format: str | None = None
-    verbatim: bool = False  # Only stop strings are looked for.
+    tools: Tools = ()  # Without any, a call is just text.
+    delimiters: Sequence[str] = ()  # The format's special tokens, which are no part of any text.
 
     def whole(self, text: str) -> Reply:
-        reasoning, content = self._parts(self._before_stop(text))
-        if not self.tools:
-            return Reply(content, reasoning)
+        text = self._before_stop(text)
+        if self.format is None:
+            return Reply(self._plain(text))
+        fields = {name: it for name, it in self.format.fields.items() if name != "tool_calls"}
         try:
-            calls, rest = self._llama(content) if self.format == "llama3" else self._blocks(content)
-        except (ValueError, LookupError, TypeError, RecursionError):
-            return Reply(content, reasoning, malformed=True)
-        return Reply(rest.rstrip() if calls else content, reasoning, calls)
+            return self._reply(self._events(text, self.format.fields if self.tools else fields, ended=True))
+        except _UNREADABLE:
+            return replace(self._reply(self._events(text, _as_text(fields), ended=True)), malformed=bool(self.tools))
 
     def so_far(self, text: str) -> Reply:
         """Parse unfinished text, for streaming: only what `whole` is sure to start with, however it goes on."""
         text = self._before_stop(text).rstrip("\ufffd")  # It may be the first bytes of a character.
-        marks = [*self.stop, *(() if self.verbatim else ("<think>", "</think>", "<tool_call>"))]
-        while (shorter := _without_unfinished(text, marks)) != text:
-            text = shorter
-        reasoning, content = self._parts(text)
-        if self.tools and self.format == "llama3":
-            content = "" if content.lstrip().startswith("{") else content
-        elif self.tools:
-            content = content.partition("<tool_call>")[0]
-        return Reply(content.rstrip(), reasoning)
+        text = _first(text, _before_unfinished(unmarked(text), self.stop))
+        if self.format is None:
+            return Reply(self._plain(text).rstrip())
+        fields = {name: it for name, it in self.format.fields.items() if self.tools or name != "tool_calls"}
+        events = []
+        for event in self._events(text, _as_text(fields), ended=False):
+            if event["field"] == "tool_calls":
+                break
+            events.append(event)
+        reply = self._reply(events)
+        return Reply(reply.content.rstrip(), reply.reasoning)
+
+    def completion(self, text: str) -> Completion:
+        reply = self.whole(text)
+        if any(token in text.removesuffix(token) for token in self.delimiters):
+            closing = THINK[1] if reply.content else ""
+            text = THINK[0] + reply.reasoning + closing + reply.content if reply.reasoning else reply.content
+        else:
+            text = self._plain(text)
+        # Tags that are out of place count too, so that no reward is ever earned by thinking aloud.
+        answer = reply.content.rpartition(THINK[1])[2]
+        unfinished = THINK[0] in answer or (opens_reasoning(self.prompt, self.prefill) and THINK[1] not in text)
+        return Completion(text, "" if unfinished else answer.strip())
+
+    def _events(self, text: str, fields: Fields, ended: bool) -> Iterator[dict[str, Any]]:
+        from transformers.utils.chat_parsing import ResponseParser  # A reward's process never needs it.
+
+        assert self.format
+        anchor, tags = self.format.anchor, self.format.tags
+        if anchor:
+            prefix = self.prompt if re.search(anchor, self.prompt) else ""
+        else:
+            prefix = next((it[0] for it in (tags, THINK) if opens_reasoning(self.prompt, self.prefill, it)), "")
+        bare_values = fields.get("tool_calls", {}).get("content") == "xml-inline"
+        template = {"start_anchor_pattern": anchor or "(?!)", "fields": dict(fields)}
+        parser = ResponseParser(template, prefix, tools=list(map(_typed, self.tools)) if bare_values else None)
+        for start in range(0, len(text), _CHUNK):
+            yield from parser.feed(text[start : start + _CHUNK])
+        if ended:
+            yield from parser.finalize()[1]
+
+    def _reply(self, events: Iterable[dict[str, Any]]) -> Reply:
+        content: list[str] = []
+        reasoning: list[str] = []
+        calls: list[ToolCall] = []
+        reasoned_first = False
+        for event in events:
+            kind, field = event["type"], event["field"]
+            if field in _REASONING:
+                reasoning.append(event.get("text", "\n"))
+                reasoned_first |= not content
+            elif (kind, field) == ("region_chunk", "content"):
+                content.append(event["text"])
+            elif (kind, field) == ("region_close", "tool_calls"):
+                calls += _calls(event["value"])
+        text = self._plain("".join(content))
+        text = text.lstrip() if reasoned_first else text
+        return Reply(text.rstrip() if calls else text, self._plain("".join(reasoning)).strip(), tuple(calls))
+
+    def _plain(self, text: str) -> str:
+        for token in self.delimiters:
+            text = text.replace(token, "")
+        return unmarked(text)
 
     def _before_stop(self, text: str) -> str:
-        return text[: min((text.index(stop) for stop in self.stop if stop in text), default=None)]
+        plain = unmarked(text)
+        return _first(text, min((plain.index(stop) for stop in self.stop if stop in plain), default=len(plain)))
 
-    def _parts(self, text: str) -> tuple[str, str]:
-        if self.verbatim or not (self.thinking or text.lstrip().startswith("<think>")):
-            return "", text
-        reasoning, _, content = text.lstrip().removeprefix("<think>").partition("</think>")
-        return reasoning.strip(), content.lstrip()
 
-    def _blocks(self, content: str) -> tuple[tuple[ToolCall, ...], str]:
-        read = self._xml if self.format == "qwen_xml" else lambda block: _call(json.loads(block, strict=False))
-        return tuple(map(read, _BLOCK.findall(content))), _BLOCK.sub("", content)
+def opens_reasoning(prompt: str, prefill: str = "", tags: tuple[str, str] = THINK) -> bool:
+    """Whether the model starts inside its reasoning, which the template or a prefill has opened."""
+    _, opened, rest = prompt.rpartition(tags[0])
+    return bool(opened) and tags[1] not in rest and prefill.rstrip().endswith(rest.strip())
 
-    def _xml(self, block: str) -> ToolCall:
-        """Values are bare text, so the tool's schema says which are JSON."""
-        if not (found := _FUNCTION.fullmatch(block)):
-            raise ValueError("This is no function.")
-        schema: dict[str, Any] = next(
-            (tool["function"] for tool in self.tools if tool["function"]["name"] == found[1]), {}
-        )
-        kinds = (schema.get("parameters") or {}).get("properties", {})
-        arguments: dict[str, Any] = dict(_PARAMETER.findall(found[2]))
-        for name, text in arguments.items():
-            if name in kinds and kinds[name].get("type") != "string":
-                with contextlib.suppress(ValueError):
-                    arguments[name] = json.loads(text)
-        return ToolCall(found[1], arguments)
 
-    def _llama(self, content: str) -> tuple[tuple[ToolCall, ...], str]:
-        calls, rest = [], content.strip()
-        if not re.match(r'\{\s*"(name|type)"', rest):
-            return (), content
-        while rest:
-            value, end = json.JSONDecoder(strict=False).raw_decode(rest)
-            calls.append(_call(value))
-            rest = rest[end:].lstrip("; \n")
-        return tuple(calls), ""
+def _first(text: str, length: int) -> str:
+    """That many characters, not counting marks."""
+    kept = []
+    for piece in text.split(MARK):
+        kept.append(piece[:length])
+        length -= len(piece)
+        if length <= 0:
+            break
+    return MARK.join(kept)
+
+
+def _before_unfinished(text: str, stops: Sequence[str]) -> int:
+    """The length of the text, less an end that may become a stop string."""
+    ends = [length for stop in stops for length in range(1, len(stop)) if text.endswith(stop[:length])]
+    return len(text) - max(ends, default=0)
+
+
+def _as_text(fields: Fields) -> Fields:
+    """The same regions, with nothing in them parsed, so that nothing can fail."""
+    bounds = ("open", "open_pattern", "close", "close_pattern")
+    return {
+        name: {key: field[key] for key in bounds if key in field} | {"transform": "{content}"}
+        for name, field in fields.items()
+    }
+
+
+def _typed(tool: dict[str, Any]) -> dict[str, Any]:
+    """A value that is bare text follows its schema's type. Where that names none and allows no string, it is JSON."""
+    function = normal_tool(tool)["function"]
+    properties = dict(function.get("parameters") or {}).get("properties", {})
+    typed = {
+        name: schema if "type" in schema or '"string"' in json.dumps(schema) else {"type": _JSON_TYPES}
+        for name, schema in dict(properties).items()
+    }
+    return {"name": function["name"], "parameters": {"properties": typed}}
+
+
+def _calls(value: Any) -> list[ToolCall]:
+    if isinstance(value, dict):
+        return [_call(value.get("function", value))]
+    if not all(isinstance(part, str) for part in value):
+        return [call for part in value for call in _calls(part)]
+    text, calls, at = "".join(value).strip(), list[ToolCall](), 0
+    while at < len(text) or not calls:
+        found, at = json.JSONDecoder(strict=False).raw_decode(text, at)  # Models write newlines inside strings.
+        calls.append(_call(found))
+        at = _BETWEEN_CALLS.match(text, at).end()  # type: ignore[union-attr]
+    return calls
 
 
 def _call(value: Any) -> ToolCall:
     name = value["name"]
     arguments = value.get("arguments", value.get("parameters", {}))
-    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    arguments = json.loads(arguments, strict=False) if isinstance(arguments, str) else arguments
     if not (isinstance(name, str) and isinstance(arguments, dict)):
         raise TypeError("A call has a name and an object of arguments.")
-    json.dumps([name, arguments], ensure_ascii=False).encode()  # Half a surrogate pair could not be sent on.
-    return ToolCall(name, arguments)
-
-
-def _without_unfinished(text: str, marks: Sequence[str]) -> str:
-    ends = [length for mark in marks for length in range(1, len(mark)) if text.endswith(mark[:length])]
-    return text[: len(text) - max(ends, default=0)]
-
-
-ANSWER_TAGS = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-
-
-def untagged(text: str) -> str:
-    """The content of the last `<answer>` tags, or the whole text if it has none."""
-    tagged = ANSWER_TAGS.findall(text)
-    return tagged[-1].strip() if tagged else text
-
-
-def last_box(text: str) -> str | None:
-    if not (boxes := list(_BOX.finditer(text))):
-        bare = re.findall(r"\\boxed +([^\s$]+)\$", text)
-        return bare[-1] if bare else None
-    start, depth = boxes[-1].end(), 1
-    for brace in re.finditer(r"\\.|[{}]", text[start:]):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return text[start : start + brace.start()]
-    return ""  # It was cut off.
+    text = unmarked(json.dumps([name, arguments], ensure_ascii=False, allow_nan=False))
+    return ToolCall(*json.loads(text.encode()))  # Half a surrogate pair could not be sent on, and fails here.

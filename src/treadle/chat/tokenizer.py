@@ -1,17 +1,21 @@
-"""Messages to ids through the model's chat template, and ids back to text for rewards and people."""
+"""The one writer of prompts, from messages to ids through the chat template, and the way back from ids to text."""
 
+import contextlib
 import datetime
-import json
+import itertools
 import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from treadle.chat.replies import Tools
+from treadle.chat.control import MARK, ControlTokens, unmarked
+from treadle.chat.formats import format_of
+from treadle.chat.messages import Tools, normal_message, normal_tool, spelt_out, with_arguments_as_text
+from treadle.chat.replies import Completion, ReplyReader
 from treadle.config.data import DataConfig
 from treadle.errors import InputError, summary
-from treadle.records import Ids, Message
+from treadle.records import Ids, Message, Turn
 from treadle.system.files import read_text
 
 log = logging.getLogger(__name__)
@@ -19,13 +23,22 @@ log = logging.getLogger(__name__)
 
 # Some tokenizers call these special, but rewards and parsers need to see them.
 _VISIBLE = {"<think>", "</think>", "<answer>", "</answer>", "<tool_call>", "</tool_call>"}
+_TOOL_RESULT = {"<tool_response>", "</tool_response>"}
 # As arguments of `apply_chat_template`, these would cut prompts or change what it returns.
 _RESERVED = {"add_generation_prompt", "conversation", "max_length", "messages", "padding", "tokenize", "truncation"}
+_RESERVED |= {"continue_final_message", "sanitize_control_tokens"}
+
+
+class Written(str):
+    """A message's content that is the policy's own earlier turn, and so keeps its control tokens."""
 
 
 class ChatTokenizer:
-    def __init__(self, tokenizer: Any, data: DataConfig) -> None:
+    """The text that it renders and tokenises may hold the marks of `control`."""
+
+    def __init__(self, tokenizer: Any, data: DataConfig, tool_format: str = "auto") -> None:
         self.tokenizer = tokenizer
+        self._data = data
         if reserved := _RESERVED & set(data.template):
             raise InputError(f"data.template.{min(reserved)} is not an argument of the template: Treadle sets it.")
         self._arguments = dict(data.template)
@@ -37,41 +50,95 @@ class ChatTokenizer:
             if not re.search(rf"\b{re.escape(name)}\b", template):
                 log.warning(f"data.template.{name} has no effect: the chat template never mentions it.")
         self.template = _fixed_date_macro(data.date) + template if "strftime_now" in template else template
+        added = {index: token.content for index, token in tokenizer.added_tokens_decoder.items()}
         special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self._hidden = {
-            index
-            for index in special | set(tokenizer.all_special_ids)
-            if tokenizer.convert_ids_to_tokens(index) not in _VISIBLE
-        }
+        special |= set(tokenizer.all_special_ids)
+        # Some families' marks of a turn are not called special. Tags that prompts ask for keep their ids.
+        tags = _VISIBLE | _TOOL_RESULT
+        others = {index for index, token in added.items() if token.strip() and token in template and token not in tags}
+        control = {index: tokenizer.convert_ids_to_tokens(index) for index in special | others}
+        self._control_ids = {index for index, token in control.items() if token not in _VISIBLE and len(token) > 1}
+        self._in_prompts = ControlTokens(control.values())
+        self._in_replies = ControlTokens(control[index] for index in self._control_ids)
+        own = None if file else getattr(tokenizer, "response_template", None)
+        self.format = format_of(template, "".join(added.values()), tool_format, own)
+        hidden = {index for index in special if control[index] not in _VISIBLE}
+        self._delimiters = {index: control[index] for index in hidden if self.format.mentions(control[index])}
+        self._hidden = hidden - self._delimiters.keys()
         self._endings: dict[frozenset[int], list[int]] = {}
         bos = tokenizer.bos_token_id
         self._bos = bos if tokenizer("a")["input_ids"][:1] == [bos] else None
 
     def encode(self, messages: Sequence[Message], tools: Tools = (), arguments: Mapping[str, Any] = {}) -> Ids:
-        return self.opening(self.render(messages, tools, arguments))
+        """Of a row of data. With `data.prefill`, the model goes on with a final assistant message."""
+        continues = self._data.prefill and messages[-1]["role"] == "assistant"
+        text = self.render(messages, tools, arguments, continues)
+        if MARK in text:
+            log.warning(
+                "Some prompts spell out control tokens, which the model reads as plain text. "
+                "To let them through, set data.control_tokens=true."
+            )
+        return self.opening(text)
 
-    def render(self, messages: Sequence[Message], tools: Tools = (), arguments: Mapping[str, Any] = {}) -> str:
+    def render(
+        self, messages: Sequence[Message], tools: Tools = (), arguments: Mapping[str, Any] = {}, continues: bool = False
+    ) -> str:
         """The text that asks for the next assistant turn. Without a template, a lone user message is raw text."""
-        if "tools" not in self.template:
+        if not self._data.legacy:
+            messages = [self._prepared(message) for message in messages]
+            tools, arguments = self.as_text([list(map(normal_tool, tools)), dict(arguments)])
+        writes_calls = "tool_calls" in self.template and not self._data.legacy
+        if "tools" not in self.template and (tools or not writes_calls):
             messages, tools = spelt_out(messages, tools), ()
         if not self.template:
-            if [message["role"] for message in messages] == ["user"]:
-                return messages[0]["content"]
+            if [message["role"] for message in messages] == ["user", *["assistant"] * continues]:
+                return "".join(message["content"] for message in messages)
             raise InputError(
                 "this prompt has several messages, but the model has no chat template. "
                 "Name a template file in data.template.chat_template, or use plain text and no data.system."
             )
         options = {**self._arguments, **arguments, **({"tools": list(tools)} if tools else {})}
         try:
-            return self.tokenizer.apply_chat_template(
-                list(messages), chat_template=self.template, add_generation_prompt=True, tokenize=False, **options
-            )
+            return self._apply(messages, continues, options)
         except Exception as error:  # A template is a program, and can raise anything.
-            raise InputError(f"the chat template cannot render this row: {summary(error)}") from None
+            with contextlib.suppress(Exception):
+                if any("tool_calls" in message for message in messages):
+                    return self._apply(list(map(with_arguments_as_text, messages)), continues, options)
+            raise InputError(f"the chat template cannot render these messages: {unmarked(summary(error))}") from None
+
+    def as_text(self, value: Any) -> Any:
+        """Users' text, or any JSON, such that no control token comes of it."""
+        return self._in_prompts.marked(value) if self._guards else value
+
+    @property
+    def _guards(self) -> bool:
+        return bool(self.template) and not self._data.control_tokens
+
+    def _prepared(self, message: Message) -> Message:
+        message = normal_message(message)
+        if message["role"] == "developer" and "developer" not in self.template:
+            message["role"] = "system"
+        if isinstance(message["content"], Written) or not self._guards:
+            return message
+        return (self._in_replies if message["role"] == "assistant" else self._in_prompts).marked(message)
+
+    def _apply(self, messages: Sequence[Message], continues: bool, options: Mapping[str, Any]) -> str:
+        return self.tokenizer.apply_chat_template(
+            list(messages),
+            chat_template=self.template,
+            add_generation_prompt=not continues,
+            continue_final_message=continues,
+            tokenize=False,
+            **options,
+        )
 
     def opening(self, text: str) -> Ids:
         """The ids of text that a sequence starts with."""
-        ids = self.tokenizer(text, add_special_tokens=False)["input_ids"]
+        first, marked, rest = text.partition(MARK)
+        ids = [
+            *self.tokenizer(first, add_special_tokens=False)["input_ids"],
+            *(self.continuation(rest) if marked else ()),
+        ]
         # A tokenizer that adds BOS belongs to a model that expects exactly one, whether or not the template writes it.
         if self._bos is not None:
             while ids[:1] == [self._bos]:
@@ -82,7 +149,8 @@ class ChatTokenizer:
     def continuation(self, text: str) -> Ids:
         """The ids of text that follows others. Some tokenizers would put a space before it, if it stood first."""
         anchor = self.tokenizer.eos_token or ""
-        return tuple(self.tokenizer(anchor + text, add_special_tokens=False)["input_ids"][bool(anchor) :])
+        pieces = self.tokenizer([anchor + piece for piece in text.split(MARK)], add_special_tokens=False)["input_ids"]
+        return tuple(token for ids in pieces for token in ids[bool(anchor) :])
 
     def response(self, text: str, stop_ids: frozenset[int]) -> Ids:
         """The ids of a whole reply, ended as the template ends one."""
@@ -99,9 +167,27 @@ class ChatTokenizer:
         """Exactly what the model reads, special tokens included."""
         return verbatim(self.tokenizer, ids)
 
-    def text(self, ids: Sequence[int]) -> str:
-        """The text without special tokens, apart from the tags that rewards and parsers need."""
-        return self.verbatim([i for i in ids if i not in self._hidden])
+    def spelling(self, ids: Sequence[int]) -> str:
+        """The same, with a mark in each control token that the model only spelt out."""
+        text = self.verbatim(ids)
+        if len(self._in_replies.find(text)) == sum(token in self._control_ids for token in ids):
+            return text
+        runs = (
+            (real, self.verbatim(list(run))) for real, run in itertools.groupby(ids, self._control_ids.__contains__)
+        )
+        return "".join(text if real else self._in_replies.marked(text) for real, text in runs)
+
+    def readable(self, ids: Sequence[int], stop_ids: frozenset[int] = frozenset()) -> str:
+        """What a `reader` takes: of the special tokens and `stop_ids`, only those that it looks for are left."""
+        kept = [i for i in ids if i in self._delimiters or not (i in self._hidden or i in stop_ids)]
+        return self.spelling(kept)
+
+    def reader(self, prompt: str, prefill: str = "") -> ReplyReader:
+        return ReplyReader(self.format, prompt, prefill, delimiters=tuple(self._delimiters.values()))
+
+    def completion(self, turn: Turn, prompt: str, prefill: str = "") -> Completion:
+        """`prompt` is the turn's context, verbatim."""
+        return self.reader(prompt, prefill).completion(self.readable(turn.ids))
 
 
 def verbatim(tokenizer: Any, ids: Sequence[int]) -> str:
@@ -114,29 +200,3 @@ def _fixed_date_macro(date: datetime.date) -> str:
     codes = [f"%{code}" for code in (*"aAbBcdDeFHIjmMpSTuwxXyYzZ", "-d", "-m")]
     replacements = "".join(f"|replace({code!r}, {date.strftime(code)!r})" for code in codes)
     return "{% macro strftime_now(format) %}{{ format" + replacements + " }}{% endmacro %}"
-
-
-_INSTRUCTION = (
-    "You can call these tools:\n{}\n"
-    'To call one, write <tool_call>{{"name": "its name", "arguments": {{...}}}}</tool_call>.'
-)
-
-
-def spelt_out(messages: Sequence[Message], tools: Tools) -> list[Message]:
-    plain = [_plain(message) for message in messages]
-    if not tools:
-        return plain
-    instruction = _INSTRUCTION.format("\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
-    if plain[0]["role"] == "system":
-        return [{"role": "system", "content": f"{plain[0]['content']}\n\n{instruction}"}, *plain[1:]]
-    return [{"role": "system", "content": instruction}, *plain]
-
-
-def _plain(message: Message) -> Message:
-    if message["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-    if not message.get("tool_calls"):
-        return message
-    calls = [json.dumps(call.get("function", call), ensure_ascii=False) for call in message["tool_calls"]]
-    blocks = [f"<tool_call>\n{call}\n</tool_call>" for call in calls]
-    return {"role": "assistant", "content": "\n".join(filter(None, [message["content"], *blocks]))}

@@ -46,6 +46,8 @@ def _check_agents(config: Schema) -> None:
         raise KeyProblem(
             entry_points[1], f"and {entry_points[0]} are both set, but an episode is played in one way. Keep one."
         )
+    if entry_points and config.data.prefill:
+        raise KeyProblem("data.prefill", f"has no effect with `{entry_points[0]}`, whose turns each start afresh.")
     if not entry_points and (idle := config.episode.changed()):
         raise KeyProblem(f"episode.{idle[0]}", "has no effect without an `agent`, `tools` or an `environment`.")
     if not entry_points and config.gateway.port is None and (idle := config.gateway.changed()):

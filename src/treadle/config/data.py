@@ -41,6 +41,10 @@ class DataConfig(Section):
     """Decides which rows `#N` and `holdout` pick."""
     system: str | None = None
     """A system prompt, for rows that have none."""
+    prefill: bool = False
+    """Whether the model goes on with a prompt's final assistant message. Otherwise that is taken off the prompt."""
+    control_tokens: bool = False
+    """Whether text such as `<|im_end|>` in a message becomes that control token. Otherwise it stays text."""
     columns: Columns = Columns()
     encoding: Annotated[Text, AfterValidator(_known_encoding)] | None = None
     """Of files that are not Unicode, such as `gbk`."""

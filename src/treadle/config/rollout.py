@@ -105,7 +105,7 @@ class GatewayConfig(Section):
     """The most tokens in a prompt and its completion, where the model's own limit is not lower."""
     max_requests: PositiveInt = 1024
     """Open requests beyond this many, other than those of episodes, get a 429."""
-    tool_format: Literal["auto", "hermes", "qwen_xml", "llama3"] = "auto"
+    tool_format: Literal["auto", "hermes", "qwen_xml", "llama3", "harmony"] = "auto"
     """How the model writes a tool call. `auto` goes by its chat template."""
 
     @property

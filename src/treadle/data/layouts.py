@@ -3,14 +3,17 @@
 import contextlib
 import functools
 import json
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from treadle.chat.replies import last_box, untagged
-from treadle.config.data import Columns
+from treadle.chat.answers import last_box, untagged
+from treadle.config.data import Columns, DataConfig
 from treadle.errors import InputError
 from treadle.records import Message
+
+log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
@@ -107,16 +110,22 @@ def _calls(content: Any, number: int) -> list[dict[str, Any]]:
     return [{"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])]
 
 
-def understand(row: Row, columns: Columns, system: str | None) -> tuple[list[Message], Any]:
+def understand(row: Row, data: DataConfig) -> tuple[list[Message], Any]:
     """A row's messages, which end before the reply, and its gold answer or None."""
     for name in MEDIA:
         if column(row, name):
             raise InputError(f"this row has `{name}`, but Treadle trains on text alone.")
-    messages, reply = _conversation(row, columns)
+    columns = data.columns
+    messages, reply = _conversation(row, data)
+    if reply is not None and (prompt_column(row, columns) not in CONVERSATION or answer_column(row, columns, True)):
+        log.warning(
+            "Some prompts end with an assistant message, which is taken off them. "
+            "If the model is to go on from it, set data.prefill=true."
+        )
     if not any(message["role"] == "user" and message["content"].strip() for message in messages):
         raise InputError("this row's prompt is empty: it needs a user message with some text.")
     own = _value(row, _first(row, SYSTEM))
-    system = as_text(own) if own not in (None, "") else system
+    system = as_text(own) if own not in (None, "") else data.system
     if system is not None and messages[0]["role"] not in ("system", "developer"):
         messages.insert(0, {"role": "system", "content": system})
     return messages, answer_of(row, columns, reply)
@@ -135,14 +144,15 @@ def answer_of(row: Row, columns: Columns, reply: str | None = None) -> Any:
     return _gold(column(row, name) if name else reply)
 
 
-def response_of(row: Row, columns: Columns) -> str:
+def response_of(row: Row, data: DataConfig) -> str:
     """What a model should write for this row. A bare gold answer is not that, but a worked solution is."""
+    columns = data.columns
     if _named(row, columns.response, "response"):
         response = _value(row, columns.response)
     else:
         answers = (str(column(row, name)) for name in ANSWER)
         worked = (text for text in answers if "####" in text or "\\boxed" in text)
-        found = (_conversation(row, columns)[1], _value(row, _first(row, RESPONSE)), *worked)
+        found = (_conversation(row, data)[1], _value(row, _first(row, RESPONSE)), *worked)
         response = next((text for text in found if text is not None), None)
     text = "" if response is None else as_messages(response)[-1]["content"]
     if not text.strip():
@@ -175,11 +185,11 @@ def template_arguments(row: Row) -> tuple[list[Any], dict[str, Any]]:
     )
 
 
-def _conversation(row: Row, columns: Columns) -> tuple[list[Message], str | None]:
+def _conversation(row: Row, data: DataConfig) -> tuple[list[Message], str | None]:
     """The messages before the reply, and the reply, which is the worked answer and must not leak into the prompt."""
-    name = prompt_column(row, columns)
+    name = prompt_column(row, data.columns)
     if (prompt := _value(row, name)) is None:
-        if empty := columns.prompt or _first(dict.fromkeys(row, "?"), PROMPT):
+        if empty := data.columns.prompt or _first(dict.fromkeys(row, "?"), PROMPT):
             raise InputError(f"this row's prompt is empty: it has nothing in `{empty}`.")
         raise InputError(
             f"this row has no prompt. Its columns are: {', '.join(row) or 'none'}. "
@@ -192,7 +202,7 @@ def _conversation(row: Row, columns: Columns) -> tuple[list[Message], str | None
     history = _parsed(column(row, "history"))
     messages = [*(as_messages(history) if history and isinstance(history, list) else ()), *as_messages(prompt)]
     replies = []
-    while messages and messages[-1]["role"] == "assistant":
+    while messages and messages[-1]["role"] == "assistant" and not data.prefill:
         replies.append(messages.pop()["content"])
     return messages, "".join(reversed(replies)) if replies else None
 

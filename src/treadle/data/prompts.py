@@ -85,12 +85,12 @@ class PromptReader:
         if self.may_lack_prompt and not layouts.prompt_column(row, data.columns):
             system = [] if data.system is None else [{"role": "system", "content": data.system}]
             return Prompt((), system, layouts.answer_of(row, data.columns), row, file, line)
-        messages, answer = layouts.understand(row, data.columns, data.system)
+        messages, answer = layouts.understand(row, data)
         arguments = layouts.template_arguments(row)
         if not (ids := codec.encode(messages, *arguments)):
             raise InputError("this row renders to no tokens at all. Check the chat template.")
         ends = self.response_ends
-        response = () if ends is None else codec.response(layouts.response_of(row, data.columns), ends)
+        response = () if ends is None else codec.response(layouts.response_of(row, data), ends)
         privileged = layouts.teacher_messages(row, messages) if self.teacher_prompt else None
         teacher_ids = codec.encode(privileged, *arguments) if privileged else None
         return Prompt(ids, messages, answer, row, file, line, response, teacher_ids)

@@ -5,13 +5,13 @@ A file's first bytes say what it is, since names often lie.
 
 import glob
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from treadle.config.data import DataConfig
-from treadle.data.layouts import MEDIA, Row, normal
+from treadle.data.arrow import read_arrow, rows_of
+from treadle.data.layouts import Row
 from treadle.data.objects import read_objects
 from treadle.data.tables import read_delimited, read_workbook
 from treadle.errors import InputError, summary
@@ -35,7 +35,7 @@ def read_file(path: Path, data: DataConfig, sheet: str | None = None) -> Iterato
     elif sheet is not None:
         raise InputError(f"{path}: `:{sheet}` names a sheet, but this is no xlsx file.")
     elif start.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
-        yield from _read_arrow(path, start)
+        yield from read_arrow(path, start, data.legacy)
     else:
         with open_text(path, data.encoding, ", or set data.encoding") as file:
             kinds = {suffix.lower() for suffix in path.suffixes}
@@ -45,30 +45,6 @@ def read_file(path: Path, data: DataConfig, sheet: str | None = None) -> Iterato
                 yield from read_objects(file, str(path))
             else:
                 yield from read_delimited(file, str(path), data)
-
-
-def _read_arrow(path: Path, start: bytes) -> Iterator[tuple[int, Row]]:
-    import pyarrow
-    from pyarrow import ipc, parquet
-
-    try:
-        if start.startswith(b"PAR1"):
-            batches = parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False).iter_batches(1024)
-        else:
-            reader = ipc.open_file if start.startswith(b"ARROW1") else ipc.open_stream
-            batches = reader(pyarrow.memory_map(str(path))).read_all().to_batches(1024)
-        yield from rows_of(batches)
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        raise InputError(f"{path}: this file is damaged or cut short. {summary(error)}") from None
-
-
-def rows_of(batches: Iterable[Any]) -> Iterator[tuple[int, Row]]:
-    """From Arrow's batches. Images and the like are only marked as there, so that they are refused without a copy."""
-    number = 0
-    for batch in batches:
-        media = [name for name in batch.schema.names if normal(name) in MEDIA]
-        for number, row in enumerate(batch.to_pylist(), number + 1):  # noqa: B020
-            yield number, row | {name: bool(row[name]) for name in media} if media else row
 
 
 TRAINING, HELD_OUT = ("train",), ("validation", "val", "dev", "eval", "test")
@@ -113,11 +89,12 @@ class Source:
         hub = _HUB.fullmatch(place.removeprefix("hf::"))
         if not hub or hub["id"].lower().endswith((*SUFFIXES, ".gz", ".txt")):
             raise no_such_file(path)
+        wanted = (hub["split"],) if hub["split"] else splits
         subsets = (hub["subsets"] or "").split("/")
-        return [(place, read_hub(hub["id"], it or None, (hub["split"],) if hub["split"] else splits)) for it in subsets]
+        return [(place, read_hub(hub["id"], subset or None, wanted, data.legacy)) for subset in subsets]
 
 
-def read_hub(name: str, subset: str | None, splits: tuple[str, ...]) -> Iterator[tuple[int, Row]]:
+def read_hub(name: str, subset: str | None, splits: tuple[str, ...], legacy: bool) -> Iterator[tuple[int, Row]]:
     import datasets
 
     try:
@@ -130,7 +107,7 @@ def read_hub(name: str, subset: str | None, splits: tuple[str, ...]) -> Iterator
         raise InputError(
             f"{name} has no {splits[0]} split, only {', '.join(found)}. Name one: {name}:{subset or ''}:{min(found)}"
         )
-    yield from rows_of(found[split].data.to_batches(1024))
+    yield from rows_of(found[split].data.to_batches(1024), legacy)
 
 
 def _in_folder(folder: Path, splits: tuple[str, ...], named: str) -> list[Path]:

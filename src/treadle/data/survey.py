@@ -19,7 +19,7 @@ _SHOWN_ROWS, _SHOWN_CHARACTERS = 3, 600
 def understood(rows: Rows, data: DataConfig) -> Iterator[Prompt]:
     for prompt in _bare(rows):
         with at_line(prompt.file, prompt.line):
-            messages, answer = layouts.understand(dict(prompt.row), data.columns, data.system)
+            messages, answer = layouts.understand(dict(prompt.row), data)
         yield replace(prompt, messages=messages, answer=answer)
 
 
@@ -37,7 +37,7 @@ def with_completions(rows: Rows, data: DataConfig) -> Iterator[tuple[Prompt, str
             given = column(prompt.row, name)
             completion = "" if given is None else as_messages(given)[-1]["content"]
             if layouts.prompt_column(row, data.columns):
-                messages, answer = layouts.understand(row, data.columns, data.system)
+                messages, answer = layouts.understand(row, data)
             else:
                 messages, answer = [], layouts.answer_of(row, data.columns)
         yield replace(prompt, messages=messages, answer=answer), completion

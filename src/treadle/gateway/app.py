@@ -6,8 +6,10 @@ import hmac
 import json
 import secrets
 import socket
+import traceback
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -24,12 +26,15 @@ from treadle.chat.conversation import ContextTooLong, LimitReached, Session
 from treadle.errors import InputError, RunError, summary
 from treadle.gateway import responses
 from treadle.gateway.bodies import ChatBody, RequestBody, TextBody
-from treadle.gateway.completions import ChoiceProgress, Completions
+from treadle.gateway.completions import Choice, ChoiceProgress, Completions
 from treadle.records import Service
 from treadle.system.threads import Background
 
 MAX_BODY = 16 << 20
+MAX_WAITING = 128 << 20  # Bytes of bodies that are not parsed yet, past which a large one is refused.
+LARGE_BODY = 64 << 10
 EPISODE_KEY = "episode-"  # How every episode's key starts.
+Planned = tuple[RequestBody, list[Choice]]
 
 
 @dataclass
@@ -44,6 +49,9 @@ class Routes:
         self.sessions: dict[str, Session] = {}
         self._open: dict[asyncio.Task[None], Session | None] = {}
         self._statuses: Counter[int] = Counter()
+        self._waiting = 0
+        # Parsing, templating and tokenising stay off the event loop, and a large body holds up no small one.
+        self._small, self._large = (ThreadPoolExecutor(1, "treadle-gateway") for _ in range(2))
         self.app = app = FastAPI(openapi_url=None)
         app.add_route("/v1/chat/completions", self._chat, ["POST"])
         app.add_route("/v1/completions", self._text, ["POST"])
@@ -62,6 +70,10 @@ class Routes:
             if owner is session:
                 task.cancel()
 
+    def close(self) -> None:
+        for thread in (self._small, self._large):
+            thread.shutdown(wait=False, cancel_futures=True)
+
     async def _chat(self, request: Request) -> Response:
         return await self._complete(request, ChatBody)
 
@@ -69,12 +81,44 @@ class Routes:
         return await self._complete(request, TextBody)
 
     async def _complete(self, request: Request, kind: type[RequestBody]) -> Response:
-        self._admit(request)
-        body = kind.model_validate_json(await _read(request))
-        session = self._admit(request)  # Again, since its episode may have ended meanwhile.
+        session = self._admit(request)
+        with _noting_limits(session):
+            body, choices = await self._plan(request, kind, session)
+            return await self._respond(request, session, body, choices)
+
+    async def _plan(self, request: Request, kind: type[RequestBody], session: Session | None) -> Planned:
+        raw, shed = bytearray(), False
+
+        def plan() -> Planned:
+            try:
+                body = kind.parse(raw)
+                return body, self.completions.plan(body, session)
+            except Exception as error:
+                traceback.clear_frames(error.__traceback__)  # They hold the parsed body, and errors are slow to go.
+                raise
+
+        try:
+            async for chunk in _chunks(request):  # All are read, or the client would never see the refusal.
+                shed |= session is None and self._waiting > MAX_WAITING and len(raw) > LARGE_BODY
+                if shed:
+                    self._waiting -= len(raw)
+                    raw.clear()
+                else:
+                    self._waiting += len(chunk)
+                    raw.extend(chunk)
+            if shed:
+                raise _busy()
+            return await asyncio.wrap_future((self._large if len(raw) > LARGE_BODY else self._small).submit(plan))
+        finally:
+            self._waiting -= len(raw)
+            raw = bytearray()
+
+    async def _respond(
+        self, request: Request, session: Session | None, body: RequestBody, choices: list[Choice]
+    ) -> Response:
+        self._admit(request)  # Again, since its episode may have ended meanwhile.
         if session is None and sum(owner is None for owner in self._open.values()) >= self.max_requests:
-            raise HTTPException(429, "Too many requests are open. Try again soon.", {"Retry-After": "1"})
-        choices = self.completions.plan(body, session)
+            raise _busy()
         builder = responses.ResponseBuilder(body, self.model, self.completions.codec)
         updates: asyncio.Queue[ChoiceProgress | None] = asyncio.Queue()
         task = asyncio.create_task(self.completions.run(choices, session, updates.put_nowait, body.stream))
@@ -165,16 +209,30 @@ class Routes:
             yield family
 
 
-async def _read(request: Request) -> bytearray:
+async def _chunks(request: Request) -> AsyncIterator[bytes]:
     too_large = HTTPException(413, f"The body is larger than the limit of {MAX_BODY >> 20} MiB.")
     if int(request.headers.get("content-length", 0)) > MAX_BODY:
         raise too_large
-    body = bytearray()
+    size = 0
     async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY:
+        size += len(chunk)
+        if size > MAX_BODY:
             raise too_large
-    return body
+        yield chunk
+
+
+def _busy() -> HTTPException:
+    return HTTPException(429, "Too many requests are open. Try again soon.", {"Retry-After": "1"})
+
+
+@contextlib.contextmanager
+def _noting_limits(session: Session | None) -> Iterator[None]:
+    try:
+        yield
+    except (LimitReached, ContextTooLong):
+        if session:
+            session.limited = True
+        raise
 
 
 async def _cancel_on_disconnect(request: Request, task: asyncio.Task[None]) -> None:
@@ -245,3 +303,4 @@ class Gateway:
         self._server.should_exit = True
         with contextlib.suppress(TimeoutError, asyncio.CancelledError):
             self._serving.result(2 * CLOSE_SECONDS)
+        self._routes.close()

@@ -1,13 +1,27 @@
 """The schemas of request bodies. A parameter that would be ignored and could matter is refused."""
 
-import json
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictInt,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import from_json
 
+from treadle.chat.messages import normal_message, normal_tool
+from treadle.errors import InputError
 from treadle.records import Message
+from treadle.system.files import MAX_DEPTH
 
 MAX_CHOICES = 128
+MAX_MESSAGES = 4096  # Some templates take time with the square of this.
+MAX_VALUES = 100_000  # In a body, apart from its `prompt`.
+MAX_MARKS = 2 << 20  # Commas and opening brackets, which bound what parsing a body can cost.
 # Accepted only at the value that changes nothing.
 _NEUTRAL = {
     "frequency_penalty": 0,
@@ -19,6 +33,9 @@ _NEUTRAL = {
     "best_of": 1,
 }
 _HARMLESS = {"model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+_AT_MOST = f"A request can have {MAX_MESSAGES:,} messages."
+Item = TypeVar("Item")
+Many = Annotated[list[Item], Field(fail_fast=True)]  # An error for each of a million items would take gigabytes.
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
 
@@ -31,11 +48,23 @@ class RequestBody(BaseModel):
     top_k: int | None = Field(None, ge=1, le=2**30)
     seed: int | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
-    stop: Annotated[list[Stop], BeforeValidator(lambda it: [it] if isinstance(it, str) else it)] = Field(
+    stop: Annotated[Many[Stop], BeforeValidator(lambda it: [it] if isinstance(it, str) else it)] = Field(
         [], max_length=16
     )
     stream: bool = False
     stream_options: dict[str, Any] = {}
+
+    @classmethod
+    def parse(cls, raw: bytes | bytearray) -> Self:
+        if sum(map(raw.count, b",[{")) > MAX_MARKS:
+            raise InputError(f"The body has more commas and brackets than the limit of {MAX_MARKS:,}. {_AT_MOST}")
+        try:
+            given = from_json(raw)
+        except ValueError as error:
+            raise InputError(f"The body: Invalid JSON: {error}.") from None
+        if isinstance(given, dict):
+            _check_size({**given, "prompt": None})
+        return cls.model_validate(given)
 
     @model_validator(mode="before")
     @classmethod
@@ -59,7 +88,7 @@ class RequestBody(BaseModel):
 
 
 class TextBody(RequestBody):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | Many[StrictInt] | Many[str] | Many[Many[StrictInt]]
     logprobs: int | None = Field(None, ge=0, le=20)
 
     @property
@@ -80,19 +109,6 @@ class TextBody(RequestBody):
 
 class _Function(BaseModel):
     name: str
-    arguments: str | dict[str, Any] = {}
-
-    def as_object(self) -> Any:
-        """Templates want an object, and the API has it as text."""
-        try:
-            return json.loads(self.arguments or "{}") if isinstance(self.arguments, str) else self.arguments
-        except (ValueError, RecursionError):
-            return self.arguments
-
-
-class _Call(BaseModel):
-    id: str = ""
-    function: _Function
 
 
 class _Text(BaseModel):
@@ -101,23 +117,18 @@ class _Text(BaseModel):
 
 
 class _Message(BaseModel):
+    model_config = ConfigDict(extra="allow")  # A template may read any key, as it can in a data file's messages.
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Text] | None = None
-    tool_calls: list[_Call] | None = None
+    content: str | Many[_Text] | None = None
+    tool_calls: Many[dict[str, Any]] | None = None
     tool_call_id: str | None = None
     name: str | None = None
     reasoning_content: str | None = None
 
-    def plain(self) -> Message:
-        message = self.model_dump(exclude_none=True, exclude={"tool_calls"})
-        message["role"] = "system" if self.role == "developer" else self.role
-        message["content"] = (
-            "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content or ""
-        )
-        for call in self.tool_calls or ():
-            function = {"name": call.function.name, "arguments": call.function.as_object()}
-            message.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
-        return message
+    def normal(self) -> Message:
+        content = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
+        return normal_message(self.model_dump() | {"content": content})
 
 
 class _Named(BaseModel):
@@ -126,8 +137,8 @@ class _Named(BaseModel):
 
 
 class ChatBody(RequestBody):
-    messages: list[_Message] = Field(min_length=1)
-    tools: list[dict[str, Any]] = []  # As they came, since the template prints them.
+    messages: Many[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: Many[dict[str, Any]] = []  # As they came, since the template prints them.
     tool_choice: Literal["auto", "none", "required"] | _Named = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
@@ -137,6 +148,11 @@ class ChatBody(RequestBody):
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs or self.top_logprobs else None
 
+    def normal_messages(self) -> list[Message]:
+        messages = [message.normal() for message in self.messages]
+        _check_size([messages, list(map(normal_tool, self.tools))])  # Again, with the JSON that was inside text.
+        return messages
+
     @model_validator(mode="after")
     def _names_a_tool(self) -> Self:
         names = [_Named.model_validate(tool).function.name for tool in self.tools]
@@ -144,3 +160,16 @@ class ChatBody(RequestBody):
         if (choice == "required" and not names) or (isinstance(choice, _Named) and choice.function.name not in names):
             raise ValueError("tool_choice asks for a tool that is not in tools")
         return self
+
+
+def _check_size(value: Any) -> None:
+    level, count = [value], 0
+    for _ in range(MAX_DEPTH):
+        containers = [it for it in level if isinstance(it, dict | list)]
+        count += sum(map(len, containers))
+        if count > MAX_VALUES:
+            raise InputError(f"The body holds more than the limit of {MAX_VALUES:,} values. {_AT_MOST}")
+        level = [inner for it in containers for inner in (it.values() if isinstance(it, dict) else it)]
+        if not level:
+            return
+    raise InputError(f"The body is nested too deeply. The limit is {MAX_DEPTH}.")

@@ -5,11 +5,11 @@ import contextlib
 import logging
 import secrets
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from treadle.chat.conversation import ContextTooLong, Conversation, Session, TokenizedText
-from treadle.chat.replies import OPENINGS, Reply, ReplyParser
+from treadle.chat.replies import Reply, ReplyReader
 from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config.rollout import SamplingConfig
 from treadle.errors import InputError
@@ -35,7 +35,7 @@ class ChoiceProgress:
 @dataclass(frozen=True)
 class Choice:
     context: TokenizedText
-    reader: ReplyParser
+    reader: ReplyReader
     request: Request
     opening: str = ""  # The start of a tool call that the request forced, which is the end of the context.
 
@@ -48,7 +48,6 @@ class Completions:
     stop_ids: frozenset[int]
     vocabulary: int
     longest: int
-    tool_format: str | None
     counts: Counter[str] = field(default_factory=Counter)
     _warned: bool = False
 
@@ -56,15 +55,17 @@ class Completions:
         """The request's choices. It raises for all that can be known to be wrong before anything is sampled."""
         conversation = session.conversation if session else Conversation(self.codec, self.longest)
         opening, stop = "", (*self.defaults.stop, *body.stop)
+        contexts: Iterable[TokenizedText]
         if isinstance(body, ChatBody):
-            reader, opening = self._parser_for(body, stop)
-            text = conversation.render([message.plain() for message in body.messages], body.tools)
-            reader = replace(reader, thinking=text.rstrip().endswith("<think>") and not opening)
+            tools = () if body.tool_choice == "none" else body.tools
+            opening = self._opening(body) if tools else ""
+            text = conversation.render(body.normal_messages(), body.tools)
+            reader = replace(self.codec.reader("" if opening else text), stop=stop, tools=tools)
             contexts = [conversation.context(text + opening)]
         else:
             assert isinstance(body, TextBody)
-            reader = ReplyParser(stop=stop, verbatim=True)
-            contexts = [conversation.context(it) if isinstance(it, str) else self._of_ids(it) for it in body.prompts]
+            reader = replace(self.codec.reader(""), format=None, stop=stop)
+            contexts = (conversation.context(it) if isinstance(it, str) else self._of_ids(it) for it in body.prompts)
         if session:
             self._warn_once(body, session.template)
         name = secrets.token_hex(12)
@@ -95,8 +96,12 @@ class Completions:
             last = task.result()
             self.counts.update(prompt=len(last.turn.context), completion=len(last.turn.ids))
             if session:
-                session.turns[number] = last.turn
-                session.conversation.remember(choice.context, last.turn, last.reply, choice.opening, request.stop_ids)
+                session.turns[number], session.replies[number] = last.turn, last.reply
+                conversation = session.conversation
+                if choice.reader.format:
+                    conversation.remember(choice.context, last.turn, last.reply, choice.opening, request.stop_ids)
+                else:
+                    conversation.remember_raw(choice.context, last.turn)
             report(last)
 
     async def _sample(
@@ -107,24 +112,22 @@ class Completions:
         while True:
             limit = min((len(turn.ids) if turn else 0) + piece, request.max_tokens)
             turn = await self.engine.generate(replace(request, max_tokens=limit, begun=turn))
-            text = choice.opening + self.codec.text([token for token in turn.ids if token not in request.stop_ids])
+            text = choice.opening + self.codec.readable(turn.ids, request.stop_ids)
             if turn.finish_reason != "length" or limit == request.max_tokens:
                 return ChoiceProgress(index, turn, choice.reader.whole(text), done=True)
             report(ChoiceProgress(index, turn, choice.reader.so_far(text), done=False))
             piece = min(piece + 1, LARGEST_PIECE)
 
-    def _parser_for(self, body: ChatBody, stop: tuple[str, ...]) -> tuple[ReplyParser, str]:
-        wanted = body.tool_choice
-        if not body.tools or wanted == "none":
-            return ReplyParser(stop=stop), ""
-        if self.tool_format is None:
+    def _opening(self, body: ChatBody) -> str:
+        """The start of the tool call that the request forces, if it does."""
+        wanted, calls = body.tool_choice, self.codec.format.calls
+        if wanted == "auto" and "tool_calls" in self.codec.format.fields:
+            return ""
+        if calls is None:
             raise InputError("It is not known how this model writes tool calls. Set gateway.tool_format.")
-        any_tool, named = OPENINGS[self.tool_format]
         if isinstance(wanted, str):
-            opening = {"auto": "", "required": any_tool}[wanted]
-        else:
-            opening = named.replace("NAME", wanted.function.name)
-        return ReplyParser(False, stop, body.tools, self.tool_format), opening
+            return calls.any_tool
+        return calls.named.replace("NAME", self.codec.as_text(wanted.function.name))
 
     def _of_ids(self, ids: list[int]) -> TokenizedText:
         if not all(0 <= token < self.vocabulary for token in ids):

@@ -14,6 +14,7 @@ from treadle.launch.roles import Roles
 from treadle.loop import Loop
 from treadle.model.loading import describe
 from treadle.protocols import Environment
+from treadle.records import Ids, Prompt
 from treadle.rollout.collector import Collector, Evaluation, SingleTurn
 from treadle.rollout.steps import Draws, Rollout
 from treadle.runs.display import Display
@@ -24,7 +25,12 @@ from treadle.runs.services import ServiceRegistry
 
 
 def start_collector(
-    inputs: Inputs, roles: Roles, stack: ExitStack, folder: Path | None = None, check: Callable[[], None] = lambda: None
+    inputs: Inputs,
+    roles: Roles,
+    display: Display,
+    stack: ExitStack,
+    folder: Path | None = None,
+    check: Callable[[], None] = lambda: None,
 ) -> tuple[Collector | None, str | None]:
     """With the registry of services, and any gateway and agents. Also returns the gateway's URL."""
     config, engine, background = inputs.config, roles.engine, roles.background
@@ -32,12 +38,17 @@ def start_collector(
     background.start(registry.watch())
     if engine is None:
         return None, None
+
+    def show(prompt: Prompt, ids: Ids) -> None:
+        if not display.has_shown_prompt:
+            display.prompt(prompt, inputs.codec.verbatim(ids))
+
     environment: Environment = SingleTurn(engine, inputs.grader)
     if inputs.gateway:
         gateway = inputs.gateway.start(engine, lambda: registry.services, background, stack)
         registry.gateway = gateway.url
         if config.entry_point:
-            environment = inputs.gateway.agents(gateway, inputs.grader, stack)
+            environment = inputs.gateway.agents(gateway, inputs.grader, show, stack)
     collector = Collector(engine, environment, inputs.grader, background, config.seed, inputs.source.stop_ids, check)
     return collector, registry.gateway
 

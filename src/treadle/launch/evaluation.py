@@ -43,9 +43,9 @@ def evaluate(config: ConfigSource, overrides: Sequence[str] = ()) -> list[dict[s
         stack.callback(release_memory)
         display = stack.enter_context(closing(Display()))
         inputs = read_inputs(config, stack, training=False)
-        display.prompt(inputs.first, inputs.codec.verbatim(inputs.first.ids))
+        inputs.show_first_prompt(display)
         display.phase("eval")
-        sets = _sample(inputs)
+        sets = _sample(inputs, display)
         divergences = _divergences(inputs, sets) if config.teacher else {}
     groups = [group for held_out in sets.values() for group in held_out]
     for label in groups[0].episodes[0].failures:
@@ -54,7 +54,7 @@ def evaluate(config: ConfigSource, overrides: Sequence[str] = ()) -> list[dict[s
     return [describe_eval(0, name, held_out, config.eval, divergences.get(name)) for name, held_out in sets.items()]
 
 
-def _sample(inputs: Inputs) -> dict[str, list[Group]]:
+def _sample(inputs: Inputs, display: Display) -> dict[str, list[Group]]:
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="treadle-"))
         config = inputs.config.updated({"output_dir": scratch, "colocate": ()})
@@ -65,7 +65,7 @@ def _sample(inputs: Inputs) -> dict[str, list[Group]]:
             roles = _start_engine(config.updated(_IN_ONE_PROCESS), inputs, stack)
         if roles.weight_sync:
             roles.weight_sync.publish(0)
-        collector, _ = start_collector(inputs, roles, stack)
+        collector, _ = start_collector(inputs, roles, display, stack)
         return dict(Evaluation(collector, inputs.data.held_out, config.evaluation).collect())
 
 

@@ -9,14 +9,13 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from treadle.chat.conversation import Conversation
-from treadle.chat.replies import format_of
 from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config import Config
 from treadle.config.rollout import GatewayConfig
 from treadle.errors import InputError
 from treadle.model.loading import ModelSource
 from treadle.protocols import Engine, Environment, Grader, Sessions
-from treadle.records import Service
+from treadle.records import Ids, Prompt, Service
 from treadle.rollout.agents import AgentEnvironment, AgentPool
 from treadle.system.threads import Background
 
@@ -40,19 +39,20 @@ class GatewaySetup:
         from treadle.gateway.completions import Completions
 
         config, source, settings = self.config, self.source, self.config.gateway
-        form = format_of(self.codec.template) if settings.tool_format == "auto" else settings.tool_format
         completions = Completions(
-            engine, self.codec, config.sampling, source.stop_ids, source.config.vocab_size, self.longest, form
+            engine, self.codec, config.sampling, source.stop_ids, source.config.vocab_size, self.longest
         )
         routes = Routes(completions, config.model, os.environ.get(KEY, ""), settings.max_requests, services)
         return stack.enter_context(
             closing(Gateway(routes, self.listener, f"{settings.url or self._url()}/v1", background))
         )
 
-    def agents(self, gateway: Sessions, grader: Grader, stack: ExitStack) -> Environment:
+    def agents(
+        self, gateway: Sessions, grader: Grader, show: Callable[[Prompt, Ids], None], stack: ExitStack
+    ) -> Environment:
         pool = stack.enter_context(closing(_pool(self.config)))
         conversation = functools.partial(Conversation, self.codec, self.longest)
-        return AgentEnvironment(pool, gateway, conversation, grader, self.config.episode)
+        return AgentEnvironment(pool, gateway, conversation, grader, self.config.episode, show)
 
     def _url(self) -> str:
         host, port = self.listener.getsockname()[:2]
@@ -68,7 +68,7 @@ def check_gateway(
             raise InputError(
                 f"The gateway needs {name}, which is not installed. Install Treadle with its `agents` extra."
             )
-    if config.tools and config.gateway.tool_format == "auto" and not format_of(codec.template):
+    if config.tools and "tool_calls" not in codec.format.fields:
         raise InputError("tools: it is not known how this model writes tool calls. Set gateway.tool_format.")
     listener = stack.enter_context(_listen(config.gateway))
     if config.entry_point:

@@ -23,6 +23,7 @@ from treadle.model.loading import ModelSource, find_model
 from treadle.protocols import Scorer
 from treadle.records import Prompt
 from treadle.rewards.grader import RewardGrader
+from treadle.runs.display import Display
 from treadle.runs.recorder import check_trackers
 
 log = logging.getLogger(__name__)
@@ -69,6 +70,11 @@ class Inputs:
     def first(self) -> Prompt:
         return self.data.sets[0][0]
 
+    def show_first_prompt(self, display: Display) -> None:
+        """With tools, an environment or an agent, it is not known until an episode has been played."""
+        if not self.config.entry_point:
+            display.prompt(self.first, self.codec.verbatim(self.first.ids))
+
     def frozen_model(self, name: str, scorer: Scorer) -> FrozenModel:
         widths = (self.scorers[name].config.vocab_size, self.source.config.vocab_size)
         return FrozenModel(self.config.role_table[name], scorer, *widths)
@@ -87,7 +93,7 @@ def read_inputs(config: Config, stack: ExitStack, training: bool = True, here: b
         check_trackers(config.log.to)
     if training:
         check_degrees(config, source, scorers)
-    codec = ChatTokenizer(source.tokenizer, config.data)
+    codec = ChatTokenizer(source.tokenizer, config.data, config.gateway.tool_format)
     context = usable_context(config, source, *scorers.values())
     data = read_data(config, source, codec, context, training)
     grader = RewardGrader(config.rewards, codec, config.sampling.max_tokens, data.steps)

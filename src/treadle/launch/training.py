@@ -61,7 +61,7 @@ class Training:
             self._display.say(f"{done} To extend it, ask for more.", "bold")
             self.result = self._folder.result()
         else:
-            self._display.prompt(inputs.first, inputs.codec.verbatim(inputs.first.ids))
+            inputs.show_first_prompt(self._display)
             self._start_workers()
 
     def steps(self) -> Iterator[int]:
@@ -209,7 +209,9 @@ class Training:
             f"{inputs.data.steps} steps of {config.batch.prompts} prompts x {config.batch.samples} samples, "
             f"from {len(inputs.data.train or ())} prompts."
         )
-        collector, self.gateway = start_collector(inputs, self.roles, stack, self._folder.path, self._check_preemption)
+        collector, self.gateway = start_collector(
+            inputs, self.roles, self._display, stack, self._folder.path, self._check_preemption
+        )
         if self.gateway:
             self._display.say(f"The gateway is at {self.gateway}")
         self.loop = make_loop(inputs, self.roles, collector, self._folder, self._display, stack)

@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 
+from treadle.chat.formats import format_of
+from treadle.chat.replies import Completion, ReplyReader
 from treadle.config.rollout import RewardConfig
 from treadle.errors import InputError, RunError, suggest
 from treadle.records import Episode, Group, Prompt, Turn
@@ -84,7 +87,7 @@ class RewardGrader:
         """Refuse a file that cannot give some reward what it needs. A column that only some rows lack is None."""
         file = prompts[0].file
         columns = {column: None for prompt in prompts for column in prompt.row}
-        values = styles.values_of(prompts[0], [Turn((), (), (), (), "stop")], self._decoder, 0)
+        values = styles.values_of(prompts[0], Episode((Turn((), (), (), (), "stop"),)), self._decoder, 0)
         offered = {*styles.columns_of(columns), *values}
         unanswered = [prompt.line for prompt in prompts if prompt.answer is None]
         for label, signature in self._signatures.items():
@@ -115,7 +118,7 @@ class RewardGrader:
         played = {at: it for at, it in enumerate(group.episodes) if it.turns and "agent" not in it.failures}
         if not (labels and played):
             return group
-        samples = [styles.values_of(group.prompt, it.turns, self._decoder, self._max_tokens) for it in played.values()]
+        samples = [styles.values_of(group.prompt, it, self._decoder, self._max_tokens) for it in played.values()]
         step = min((version for it in played.values() for version in it.turns[0].versions[:1]), default=0)
         calls = []
         for label in labels:
@@ -135,7 +138,9 @@ class RewardGrader:
         reward = episode.reward
         if score.value is not None:
             reward = (reward or 0.0) + self._rewards[label].weight * score.value
-        return Episode(episode.turns, None if any(scores[it] is None for it in failures) else reward, scores, failures)
+        if any(scores[failed] is None for failed in failures):
+            reward = None
+        return replace(episode, reward=reward, scores=scores, failures=failures)
 
     def _failed(self, label: str, prompt: Prompt, failure: str) -> Score:
         event = f"The reward `{label}` failed on {prompt.file}:{prompt.line}"
@@ -163,13 +168,20 @@ def _labels(rewards: Iterable[RewardConfig]) -> list[str]:
 
 
 _AT_ONCE = 1024
+_SPECIAL = re.compile(r"<\|\w+\|?>|<\w+\|>|\[/?[A-Z]+]")
 
 
 class Bytes:
+    """For text with no model: each byte is an id, and the text itself shows its format."""
+
     def verbatim(self, ids: Sequence[int]) -> str:
         return bytes(ids).decode()
 
-    text = verbatim
+    def completion(self, turn: Turn, prompt: str, prefill: str) -> Completion:
+        text = self.verbatim(turn.ids)
+        form = format_of("", text)
+        delimiters = [token for token in set(_SPECIAL.findall(text)) if form.mentions(token)]
+        return ReplyReader(form, prompt, prefill, delimiters=delimiters).completion(text)
 
 
 def grade(rewards: Sequence[RewardConfig], written: Sequence[tuple[Prompt, str]]) -> Iterator[Episode]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from math_verify import LatexExtractionConfig, parse, verify
 
-from treadle.chat.replies import last_box, untagged
+from treadle.chat.answers import last_box, untagged
 from treadle.rewards.text import golds
 
 # `####` also starts a Markdown heading, such as "Step 1" or "1. Add them", which is no answer.

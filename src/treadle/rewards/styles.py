@@ -8,10 +8,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Protocol
 
+from treadle.chat.replies import Completion
 from treadle.compat import swift
 from treadle.errors import InputError, suggest
-from treadle.records import Prompt, Turn
-from treadle.rewards.text import reply_of
+from treadle.records import Episode, Prompt, Turn
 
 Values = Mapping[str, Any]
 
@@ -184,13 +184,14 @@ def select(values: Values, signature: Signature) -> dict[str, Any]:
 class Detokenizer(Protocol):
     def verbatim(self, ids: Sequence[int]) -> str: ...
 
-    def text(self, ids: Sequence[int]) -> str: ...
+    def completion(self, turn: Turn, prompt: str, prefill: str) -> Completion: ...
 
 
-def values_of(prompt: Prompt, turns: Sequence[Turn], decoder: Detokenizer, max_tokens: int) -> dict[str, Any]:
+def values_of(prompt: Prompt, episode: Episode, decoder: Detokenizer, max_tokens: int) -> dict[str, Any]:
     """The row's columns, and over them our own names and verl's."""
-    last, row = turns[-1], prompt.row
-    rendered, completion = decoder.verbatim(last.context), decoder.text(last.ids)
+    last, row = episode.turns[-1], prompt.row
+    rendered = decoder.verbatim(last.context)
+    completion = decoder.completion(last, rendered, prompt.prefill)
     given = row["reward_model"] if isinstance(row.get("reward_model"), dict) else {}
     return {
         "data_source": Path(prompt.file).stem,
@@ -200,13 +201,13 @@ def values_of(prompt: Prompt, turns: Sequence[Turn], decoder: Detokenizer, max_t
         "messages": prompt.messages,
         "prompt": rendered,
         "prompt_ids": list(last.context),
-        "completion": completion,
+        "completion": completion.text,
         "completion_ids": list(last.ids),
-        "reply": reply_of(rendered, completion),
+        "reply": completion.reply if episode.answered else "",
         "max_tokens": max_tokens,
         "finish_reason": last.finish_reason,
         "answer": prompt.answer,
-        "solution_str": completion,
+        "solution_str": completion.text,
         "ground_truth": given.get("ground_truth", prompt.answer),
         "extra_info": row.get("extra_info") or {},
     }

@@ -3,24 +3,15 @@
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
-from treadle.chat.replies import ANSWER_TAGS, untagged
+from treadle.chat.answers import ANSWER_TAGS, untagged
+from treadle.chat.replies import opens_reasoning
+from treadle.records import Message
 
 # A number keeps its sign and its inner marks, so that -5 is not 5 and 1.5 is not 15. Other punctuation parts words.
 _WORD = re.compile(r"(?:(?<!\w)-)?\.?\d+(?:[.,/:]\d+)*\w*|[^\s\x21-\x2f\x3a-\x40\x5b-\x60\x7b-\x7e]+[+#]*")
-
-
-def reply_of(prompt: str, completion: str) -> str:
-    """What follows the thinking. Thinking that never ends, whichever side opened it, leaves no reply."""
-    _, closed, reply = completion.rpartition("</think>")
-    if "<think>" in reply or (_opens_thinking(prompt) and not closed):
-        return ""
-    return reply.strip()
-
-
-def _opens_thinking(prompt: str) -> bool:
-    return prompt.rstrip().endswith("<think>")
 
 
 def golds(answer: Any) -> list[str]:
@@ -49,9 +40,14 @@ def f1(reply: str, answer: Any) -> float | None:
     return max((2 * (said & gold).total() / max(said.total() + gold.total(), 1) for gold in wanted), default=None)
 
 
-def format(prompt: str, completion: str, reply: str, answer_tags: bool = False) -> float:
+def format(
+    prompt: str, completion: str, reply: str, answer_tags: bool = False, messages: Sequence[Message] = ()
+) -> float:
     """1 for one block of thinking and then a reply, which with `answer_tags` must be one `<answer>` element."""
-    text = ("<think>" if _opens_thinking(prompt) else "") + completion.lstrip()
+    prefill = messages[-1]["content"] if messages and messages[-1]["role"] == "assistant" else ""
+    text = (prefill + completion).lstrip()
+    if opens_reasoning(prompt.rstrip().removesuffix(prefill.strip())):
+        text = f"<think>{text}"
     thinks_once = text.startswith("<think>") and text.count("<think>") == text.count("</think>") == 1
     tagged = ANSWER_TAGS.fullmatch(reply) and reply.count("</answer>") == 1
     return float(bool(thinks_once and reply and (tagged or not answer_tags)))

@@ -7,23 +7,24 @@ its episodes is played again in a process of its own.
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.chat.conversation import Conversation, Session
 from treadle.config.rollout import EpisodeConfig
+from treadle.data.layouts import template_arguments
 from treadle.errors import InputError, RunError
 from treadle.protocols import Grader, Sessions
-from treadle.records import Episode, Prompt, Request
+from treadle.records import Episode, Ids, Played, Prompt, Request
 from treadle.system.pool import CallFailed, ProcessError, ProcessLost, ProcessPool, WorkerProcess
 
 log = logging.getLogger(__name__)
 
 CANCEL_SECONDS = 3  # For an episode that is told to end, before its whole process counts as stuck.
 ALONE_AT_ONCE = 4
-Result = tuple[dict[str, float | None], str | None]  # The scores, and what went wrong or None.
+Result = Played | str  # Or what went wrong.
 
 
 class AgentPool(ProcessPool):
@@ -52,36 +53,45 @@ class AgentPool(ProcessPool):
 class AgentEnvironment:
     pool: AgentPool
     gateway: Sessions
-    conversation: Callable[[], Conversation]
+    conversation: Callable[[Mapping[str, Any]], Conversation]  # Given a row's arguments for the chat template.
     grader: Grader
     config: EpisodeConfig
+    show: Callable[[Prompt, Ids], None]  # Told what the model read first in each episode.
 
     def __post_init__(self) -> None:
         self._room = asyncio.Semaphore(self.config.concurrency)
         self._warned = False
+        self._faulty_tools: set[str] = set()
 
     async def __call__(self, prompt: Prompt, template: Request) -> Episode:
         async with self._room:
-            session, (scores, failure) = await self._attempt(prompt, template, alone=False)
-        turns = tuple(turn for _, turn in sorted(session.turns.items()))
-        if failure:
-            self._report(prompt, failure)
+            session, result = await self._attempt(prompt, template, alone=False)
+        episode = _episode(session, Played({}) if isinstance(result, str) else result)
+        if episode.turns:
+            self.show(prompt, episode.turns[0].context)
+        if isinstance(result, str):
+            self._report(prompt, result)
             policy = self.config.on_failure
             reward = None if isinstance(policy, str) else policy
-            return Episode(turns, reward, {"agent": reward}, {"agent": failure})
-        return await self.grader(prompt, Episode(turns, scores["agent"], scores))
+            return replace(episode, reward=reward, scores={"agent": reward}, failures={"agent": result})
+        for tool, traceback in result.tracebacks.items():
+            if tool not in self._faulty_tools:
+                self._faulty_tools.add(tool)
+                event = f"The tool `{tool}` raised on {prompt.file}:{prompt.line}, and the model was told"
+                log.warning(f"{event}. More are only counted, in tool_errors.\n{traceback}")
+        return await self.grader(prompt, episode)
 
     async def _attempt(self, prompt: Prompt, template: Request, alone: bool) -> tuple[Session, Result]:
         try:
             async with self.pool.loaded_worker(alone) as worker:
-                session = Session(self.conversation(), template, self.config)
+                session = Session(self.conversation(template_arguments(dict(prompt.row))[1]), template, self.config)
                 with self.gateway.episode(session) as key:
                     call = worker.call(prompt.row, prompt.messages, self.gateway.url, key)
                     result = await self._result(worker, call, session)
         except ProcessLost as lost:
             if not alone:
                 return await self._attempt(prompt, template, alone=True)
-            result = {}, str(lost)
+            result = str(lost)
         if session.broken:
             raise session.broken
         return session, result
@@ -99,10 +109,10 @@ class AgentEnvironment:
                 await asyncio.wait([reply], timeout=CANCEL_SECONDS)
             if not reply.done():
                 await asyncio.to_thread(worker.close, ProcessLost(late))
-            scores = await reply
-            return ({}, late) if late else (scores, None)
+            played = await reply
+            return late or played
         except CallFailed as error:
-            return {}, f"{late}\n{error}".lstrip()
+            return f"{late}\n{error}".lstrip()
         finally:
             reply.cancel()  # If we were cancelled, asyncio would log the call's error as never retrieved.
 
@@ -114,3 +124,16 @@ class AgentEnvironment:
         if not self._warned:
             self._warned = True
             log.warning(f"{event} (episode.on_failure: {policy}). More failures are only counted.\n{failure}")
+
+
+def _episode(session: Session, played: Played) -> Episode:
+    turns = tuple(turn for _, turn in sorted(session.turns.items()))
+    replies = [reply for _, reply in sorted(session.replies.items())]
+    counts = {
+        "tool_calls": sum(len(reply.calls) for reply in replies),
+        "tool_errors": played.tool_errors,
+        "malformed_calls": sum(reply.malformed for reply in replies) + played.wrong_calls,
+        "episode_limit": int(session.limited),
+    }
+    answered = not (replies and (replies[-1].calls or replies[-1].malformed))
+    return Episode(turns, played.scores.get("agent"), played.scores, counts=counts, answered=answered)

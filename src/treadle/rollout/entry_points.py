@@ -8,17 +8,19 @@ import math
 import os
 import ssl
 import threading
+import traceback
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import aiohttp
 import openai
-from pydantic import PydanticUserError, TypeAdapter
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from treadle.errors import InputError, summary
-from treadle.records import Message
+from treadle.records import Message, Played
 from treadle.system.imports import find
 
 Code = str | Callable[..., Any]
@@ -27,28 +29,29 @@ Scores = dict[str, float | None]
 _MALFORMED = "That tool call could not be read. Write it again, in the format that you were given."
 
 
-def load(entry_point: str, code: Any) -> tuple[Callable[..., Awaitable[Scores]], None]:
+def load(entry_point: str, code: Any) -> tuple[Callable[..., Awaitable[Played]], None]:
     os.environ["PYDANTIC_ERRORS_INCLUDE_URL"] = "0"  # The model reads a tool's errors, and cannot follow a link.
     agent = _make_agent(entry_point, code)
     context = ssl.create_default_context()  # Making one for each episode would take 20 ms.
 
-    async def play(row: Mapping[str, Any], messages: list[Message], url: str, key: str) -> Scores:
+    async def play(row: Mapping[str, Any], messages: list[Message], url: str, key: str) -> Played:
         http = openai.DefaultAsyncHttpxClient(verify=context, trust_env=False)
         client = openai.AsyncOpenAI(base_url=url, api_key=key, timeout=None, max_retries=0, http_client=http)
         async with client:
-            return _scores(await agent(row, messages, client))
+            result = await agent(row, messages, client)
+        return result if isinstance(result, Played) else Played(_scores(result, "An agent returns"))
 
     return play, None
 
 
-def _scores(result: Any) -> Scores:
+def _scores(result: Any, rule: str) -> Scores:
     """`agent` is the reward. A dict's other numbers are only reported."""
     parts = dict(result) if isinstance(result, Mapping) else {"reward": result}
     key = "reward" if "reward" in parts else "score"
     reward = parts.pop(key, "missing")
     if reward is not None and (not hasattr(reward, "__float__") or math.isinf(reward)):
-        raise TypeError(f"An agent returns a finite number, None or a dict with `reward`, not {result!r:.100}.")
-    others = {str(name): float(it) for name, it in parts.items() if isinstance(it, int | float) and math.isfinite(it)}
+        raise TypeError(f"{rule} a finite number, None or a dict with `reward`, not {result!r:.100}.")
+    others = {str(name): float(it) for name, it in parts.items() if isinstance(it, Real) and math.isfinite(it)}
     return others | {"agent": None if reward is None or math.isnan(reward) else float(reward)}
 
 
@@ -138,11 +141,16 @@ class _Tool:
         own = {"name": self.name, "description": inspect.getdoc(function) or "", "parameters": parameters}
         self.schema = {"type": "function", "function": own}
 
-    async def __call__(self, arguments: str) -> str:
+    async def __call__(self, arguments: str, played: Played) -> str:
         try:
             result = await _call(self._checked, json.loads(arguments))
             return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         except Exception as error:
+            if isinstance(error, ValidationError) and error.title.startswith("call["):
+                played.wrong_calls += 1
+            else:
+                played.tool_errors += 1
+                played.tracebacks.setdefault(self.name, traceback.format_exc())
             return f"{type(error).__name__}: {str(error).strip()[:1000]}"
 
 
@@ -154,28 +162,31 @@ class _ToolLoop:
         if len(self._tools) < len(tools):
             raise InputError("two of them have the same name.")
 
-    async def __call__(self, _: Mapping[str, Any], messages: list[Message], client: openai.AsyncOpenAI) -> None:
+    async def __call__(self, _: Mapping[str, Any], messages: list[Message], client: openai.AsyncOpenAI) -> Played:
+        played = Played({"agent": None})
         schemas = [tool.schema for tool in self._tools.values()]
         while choice := await _next_choice(client, messages, tools=schemas):
             messages.append(choice.message.model_dump(exclude_none=True))
             if getattr(choice, "malformed_tool_call", False):
                 messages.append({"role": "user", "content": _MALFORMED})
             elif not choice.message.tool_calls:
-                return
+                break
             for call in choice.message.tool_calls or ():
                 name = call.function.name
                 if name in self._tools:
-                    result = await self._tools[name](call.function.arguments)
+                    result = await self._tools[name](call.function.arguments, played)
                 else:
+                    played.wrong_calls += 1
                     result = f"There is no such tool. Use: {', '.join(self._tools)}."
                 messages.append({"role": "tool", "tool_call_id": call.id, "name": name, "content": result})
+        return played
 
 
 async def _play_environment(
     kind: Callable[[], Any], row: Mapping[str, Any], messages: list[Message], client: openai.AsyncOpenAI
-) -> float | None:
+) -> Played:
     environment = await _call(kind)
-    rewards = []
+    totals: Scores = {"agent": None}
     async with contextlib.AsyncExitStack() as stack:
         if hasattr(environment, "close"):
             stack.push_async_callback(_call, environment.close)
@@ -186,11 +197,12 @@ async def _play_environment(
         while choice := await _next_choice(client, messages):
             observation, reward, done, *_ = await _call(environment.step, choice.message.content)
             messages += [{"role": "assistant", "content": choice.message.content}, *_said(observation)]
-            if reward is not None:
-                rewards.append(reward)
+            for name, score in _scores(reward, "The reward from an environment's `step` is").items():
+                if score is not None:
+                    totals[name] = (totals.get(name) or 0) + score
             if done:
                 break
-    return sum(rewards) if rewards else None
+    return Played(totals)
 
 
 def _said(observation: Any) -> list[Message]:

@@ -33,6 +33,7 @@ class Display(logging.Handler):
     def __init__(self, live: bool = True) -> None:
         super().__init__(logging.INFO)
         self._notes: set[str] = set()
+        self.has_shown_prompt = False
         self._console = Console(stderr=True, soft_wrap=True)
         columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn())
         self._bar = Progress(
@@ -64,8 +65,7 @@ class Display(logging.Handler):
         self._console.print(Text(printable(text), style))
 
     def prompt(self, prompt: Prompt, rendered: str) -> None:
-        if not prompt.ids:  # The agent makes its own.
-            return
+        self.has_shown_prompt = True
         if (extra := len(rendered) - _PROMPT_CHARACTERS) > 0:
             half = _PROMPT_CHARACTERS // 2
             rendered = f"{rendered[:half]}\n[{extra} characters are not shown]\n{rendered[-half:]}"

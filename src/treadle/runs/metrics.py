@@ -25,6 +25,7 @@ def describe(groups: Sequence[Group]) -> dict[str, Any]:
     """Means are over the episodes that have a value, and shares are of all of them."""
     episodes = [episode for group in groups for episode in group.episodes]
     labels = list(dict.fromkeys(label for episode in episodes for label in episode.scores))
+    counted = dict.fromkeys(name for episode in episodes for name in episode.counts)
     return {
         "reward": _mean(episode.reward for episode in episodes),
         **{f"rewards/{label}": _mean(episode.scores.get(label) for episode in episodes) for label in labels},
@@ -38,6 +39,7 @@ def describe(groups: Sequence[Group]) -> dict[str, Any]:
         "length": _mean(episode.length for episode in episodes),
         "truncated": _mean(episode.truncated for episode in episodes),
         **({"turns": _mean(len(episode.turns) for episode in episodes)} if "agent" in labels else {}),
+        **{name: _mean(episode.counts.get(name, 0) for episode in episodes) for name in counted},
     }
 
 
@@ -67,7 +69,8 @@ def transcripts(
 ) -> Iterator[dict[str, Any]]:
     for index, group in enumerate(groups):
         for sample, episode in enumerate(group.episodes):
-            turns = [_transcript(turn, codec) for turn in episode.turns or [Turn((), (), (), (), "abort")]]
+            played = episode.turns or [Turn((), (), (), (), "abort")]
+            turns = [_transcript(turn, group.prompt.prefill, codec) for turn in played]
             yield {
                 "group": group.draw,
                 "sample": sample,
@@ -76,15 +79,20 @@ def transcripts(
                 "rewards": episode.scores,
                 **({"advantage": advantages[index][sample]} if advantages else {}),
                 **({"failures": episode.failures} if episode.failures else {}),
+                **episode.counts,
                 **turns[-1],
+                **({} if episode.answered else {"reply": ""}),
                 **({"turns": turns[: len(episode.turns)]} if "agent" in episode.scores else {}),
             }
 
 
-def _transcript(turn: Turn, codec: ChatTokenizer) -> dict[str, Any]:
+def _transcript(turn: Turn, prefill: str, codec: ChatTokenizer) -> dict[str, Any]:
+    prompt = codec.verbatim(turn.context)
+    completion = codec.completion(turn, prompt, prefill)
     return {
-        "prompt": codec.verbatim(turn.context),
-        "completion": codec.text(turn.ids),
+        "prompt": prompt,
+        "completion": completion.text,
+        "reply": completion.reply,
         "finish_reason": turn.finish_reason,
         "prompt_ids": turn.context,
         "completion_ids": turn.ids,
@@ -138,7 +146,9 @@ class Health:
 
     def _advice(self, line: Mapping[str, Any]) -> dict[str, str]:
         advice = {}
-        if line["flat_groups"] == 1 and line["reward"] is not None and not self.has_teacher:
+        if line.get("tool_errors") and line["tool_errors"] == line["tool_calls"]:
+            advice["tools"] = "every tool call raised an exception, so the model had no results to work with."
+        elif line["flat_groups"] == 1 and line["reward"] is not None and not self.has_teacher:
             advice["flat"] = (
                 f"all groups are flat: each prompt's samples got the same reward (mean {line['reward']:.3g}), so there "
                 "was nothing to learn. If it lasts, the task is solved, too hard or misgraded: read samples.jsonl, "
@@ -149,6 +159,11 @@ class Health:
                 f"{line['truncated']:.0%} of completions were cut off at sampling.max_tokens "
                 f"({self.max_tokens}), so the reward saw unfinished text. "
                 "Raise it, unless the model is meant to learn to be brief."
+            )
+        if line.get("episode_limit", 0) > 0.5 and line["tool_calls"]:
+            advice["limit"] = (
+                f"{line['episode_limit']:.0%} of episodes ran out of episode.turns, episode.tokens or context. "
+                "One that ends with a tool call has no reply to grade."
             )
         limit = GAP_LIMITS[self.precision]
         if (line.get("logprob_gap") or 0) > limit:

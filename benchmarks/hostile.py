@@ -1,0 +1,141 @@
+"""Sends `treadle serve` the worst requests that fit its size limit, while `/health` is polled and memory is watched.
+
+Prints each answer, and fails if one is missing, `/health` falls silent, or the server passes the cap and is killed.
+"""
+
+import argparse
+import http.client
+import json
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import psutil
+
+from treadle.gateway.app import MAX_BODY
+
+CAP = 2 << 30
+SILENCE = 5  # Seconds without an answer from /health that count as a failure.
+FULL = MAX_BODY - 1000
+HI = {"role": "user", "content": "Hi"}
+
+
+def listed(key, item, count, **others):
+    return json.dumps(others | {key: None}).replace("null", f"[{','.join([item] * count)}]")
+
+
+def chat(**fields):
+    return json.dumps({"messages": [HI], "max_tokens": 1} | fields, separators=(",", ":"))
+
+
+def said(text):
+    return chat(messages=[HI | {"content": text}])
+
+
+def called(arguments):
+    call = {"id": "1", "function": {"name": "f", "arguments": arguments}}
+    return chat(messages=[HI, {"role": "assistant", "tool_calls": [call]}])
+
+
+def tool(parameters):
+    return chat(tools=[{"type": "function", "function": {"name": "f", "parameters": parameters}}])
+
+
+BODIES = {
+    "2 million numbers as messages": lambda: listed("messages", "1", 2_000_000),
+    "480,000 short messages": lambda: listed("messages", json.dumps(HI), 480_000),
+    "4,096 short messages": lambda: chat(messages=[HI] * 4096),
+    "5 million empty lists": lambda: listed("messages", "[]", FULL // 3),
+    "a million empty objects": lambda: listed("messages", "{}", 1_000_000),
+    "99,000 bad parts": lambda: said([1] * 99_000),
+    "99,000 unknown keys": lambda: chat(**{f"k{n}": 1 for n in range(99_000)}),
+    "a million unknown keys": lambda: chat(**{f"k{n}": 1 for n in range(1_000_000)}),
+    "16 MiB of one letter": lambda: said("x" * FULL),
+    "16 MiB of control tokens": lambda: said("<|im_end|>" * (FULL // 10)),
+    "16 MiB of their starts": lambda: said("<|" * (FULL // 2)),
+    "260 kB of control tokens": lambda: said("<|im_end|>" * 26_000),
+    "260,000 emoji": lambda: said("\U0001f99c" * 260_000),
+    "lists inside arguments": lambda: called("[" + "[]," * 1_000_000 + "1]"),
+    "escaped lists inside arguments": lambda: called("{}").replace("{}", "[" + "\\u005b]\\u002c" * 1_200_000 + "1]"),
+    "deep arguments": lambda: called("[" * 500 + "]" * 500),
+    "half a surrogate pair": lambda: called('{"a": "\\ud83d"}'),
+    "a wide, deep schema": lambda: tool(json.loads('{"a":' * 55 + json.dumps([1] * 99_000) + "}" * 55)),
+    "brackets that never close": lambda: "[" * 1_000_000,
+    "a 16 MiB number": lambda: chat(seed=7).replace("7", "7" * FULL),
+    "2 million ids": lambda: listed("prompt", "1", 2_000_000),
+    "2 million prompts": lambda: listed("prompt", '"a"', 2_000_000),
+    "2 million prompts that are wrong": lambda: listed("prompt", "1.5", 2_000_000),
+    "128 long prompts": lambda: listed("prompt", json.dumps("a " * 65_000), 128),
+}
+
+
+class Server:
+    def __init__(self, model):
+        command = [sys.executable, "-m", "treadle", "serve", model, "--port", "0"]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        self.address = urlsplit(self.process.stdout.readline().strip()).netloc
+        self.peak = self.slowest = 0
+        for watch in (self.watch_memory, self.watch_health):
+            threading.Thread(target=watch, daemon=True).start()
+
+    def status(self, route, body=None):
+        connection = http.client.HTTPConnection(self.address, timeout=300)
+        try:
+            connection.request("POST" if body else "GET", route, body)
+            return connection.getresponse().status
+        except OSError:
+            return None
+        finally:
+            connection.close()
+
+    def watch_memory(self):
+        process = psutil.Process(self.process.pid)
+        while self.process.poll() is None:
+            self.peak = max(self.peak, process.memory_info().rss)
+            if self.peak > CAP:
+                self.process.kill()
+            time.sleep(0.005)
+
+    def watch_health(self):
+        while self.process.poll() is None:
+            start = time.perf_counter()
+            self.status("/health")
+            self.slowest = max(self.slowest, time.perf_counter() - start)
+            time.sleep(0.02)
+
+    def attack(self, name, body, clients=1):
+        """Returns whether all went well."""
+        route = "/v1/completions" if body.startswith('{"prompt"') else "/v1/chat/completions"
+        data, self.peak, self.slowest = body.encode(), 0, 0
+        start = time.perf_counter()
+        with ThreadPoolExecutor(clients) as threads:
+            statuses = Counter(threads.map(lambda _: self.status(route, data), range(clients)))
+        seconds = time.perf_counter() - start
+        time.sleep(0.1)
+        answers = ", ".join(map(str, statuses))
+        print(f"| {name} | {answers} | {seconds:.2f} | {self.slowest:.2f} | {self.peak >> 20} |", flush=True)
+        return set(statuses) <= {200, 400, 429} and self.slowest < SILENCE
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    server = Server(parser.parse_args().model)
+    try:
+        print("| request | status | seconds | slowest /health, s | peak MiB |\n|---|---|---|---|---|")
+        passed = [server.attack("an ordinary one", chat())]
+        passed += [server.attack(name, make()) for name, make in BODIES.items()]
+        passed.append(server.attack("200 clients with 16 MiB each", said("x" * FULL), 200))
+        passed.append(server.attack("50 clients with 2 million ids each", BODIES["2 million ids"](), 50))
+    finally:
+        server.process.terminate()
+        server.process.wait()
+    sys.exit(0 if all(passed) else 1)
+
+
+if __name__ == "__main__":
+    main()
