@@ -1,8 +1,10 @@
 """`treadle data`."""
 
 import json
+import sys
+from contextlib import closing
 
-from treadle.cli.arguments import AsJson, DataFile, DataOverrides, notes_on_stderr
+from treadle.cli.arguments import AsJson, DataFile, DataOverrides
 from treadle.errors import printable
 
 
@@ -11,12 +13,14 @@ def data(file: DataFile, overrides: DataOverrides = None, as_json: AsJson = Fals
     from treadle.config.reading import load_data_config
     from treadle.data import survey
     from treadle.data.rows import Rows
+    from treadle.runs.display import Display
 
     config = load_data_config(file, overrides or ())
-    with notes_on_stderr():
+    with closing(Display(live=not (as_json and sys.stdout.isatty()))):  # Rows would be printed through the bar.
         rows = Rows([file], config)
-    if as_json:
-        for prompt in survey.understood(rows, config):
-            print(json.dumps({"messages": prompt.messages, "answer": prompt.answer}))
-    else:
-        print(printable("\n".join(survey.summary(rows, config))))
+        if as_json:
+            for prompt in survey.understood(rows, config):
+                print(json.dumps({"messages": prompt.messages, "answer": prompt.answer}))
+            return
+        summary = "\n".join(survey.summary(rows, config))
+    print(printable(summary))

@@ -3,6 +3,7 @@
 import bisect
 import hashlib
 import json
+import logging
 import marshal
 import os
 import tempfile
@@ -19,8 +20,12 @@ from treadle.data.layouts import Row
 from treadle.data.sources import HELD_OUT, TRAINING, Part, Source
 from treadle.errors import InputError
 from treadle.system.files import MAX_DEPTH, is_unicode
+from treadle.system.progress import counted
+
+log = logging.getLogger(__name__)
 
 _MARSHAL = 2  # The last version in which equal values always give equal bytes.
+_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str).encode
 
 
 class Rows:
@@ -70,7 +75,7 @@ class Rows:
     def _copy(self, part: Part) -> None:
         self._files.append((len(self._lines), part[0]))
         end = self._ends[-1]
-        for line, row in part[1]:
+        for line, row in counted(part[1], "reading"):
             try:
                 stored = marshal.dumps(row, _MARSHAL)  # Several times as fast as JSON.
             except ValueError:  # It holds a date or the like.
@@ -79,13 +84,19 @@ class Rows:
                 self._digest.update(stored)
                 self._ends.append(end := end + self._file.write(stored))
                 self._lines.append(line)
+            else:
+                log.warning(f"{part[0]}:{line}: this row is empty, and is left out.")
 
 
 def as_json(row: Row) -> Row:
     """A copy that holds only what JSON can."""
-    if _is_too_deep(row):
+    try:
+        text = _encode(row)
+        too_deep = text.count("{") + text.count("[") > MAX_DEPTH and _is_too_deep(row)  # Counting is much quicker.
+    except RecursionError:
+        too_deep = True
+    if too_deep:
         raise InputError(f"this row is nested too deeply. The limit is {MAX_DEPTH}.")
-    text = json.dumps(row, ensure_ascii=False, default=str)
     if not is_unicode(text):
         raise InputError("this row holds half of a Unicode surrogate pair.")
     return json.loads(text)

@@ -4,7 +4,6 @@ import statistics
 from array import array
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 
 from treadle.config.data import DataConfig
 from treadle.data import layouts
@@ -12,35 +11,38 @@ from treadle.data.layouts import as_messages, column, normal
 from treadle.data.rows import Rows
 from treadle.errors import InputError, at_line
 from treadle.records import Prompt
+from treadle.system.progress import counted
 
 _SHOWN_ROWS, _SHOWN_CHARACTERS = 3, 600
 
 
 def understood(rows: Rows, data: DataConfig) -> Iterator[Prompt]:
-    for prompt in _bare(rows):
-        with at_line(prompt.file, prompt.line):
-            messages, answer = layouts.understand(dict(prompt.row), data)
-        yield replace(prompt, messages=messages, answer=answer)
+    for index in _indices(rows):
+        with at_line(*rows.place(index)):
+            row = rows.read(index)
+            messages, answer = layouts.understand(row, data)
+        yield Prompt((), messages, answer, row, *rows.place(index))
 
 
 def with_completions(rows: Rows, data: DataConfig) -> Iterator[tuple[Prompt, str]]:
     """A row needs no prompt here, and its completion is never taken for its answer."""
-    for prompt in _bare(rows):
-        with at_line(prompt.file, prompt.line):
+    for index in _indices(rows):
+        with at_line(*rows.place(index)):
+            whole = rows.read(index)
             name = data.columns.response or "completion"
-            row = {key: value for key, value in prompt.row.items() if normal(key) != normal(name)}
-            if len(row) == len(prompt.row):
+            row = {key: value for key, value in whole.items() if normal(key) != normal(name)}
+            if len(row) == len(whole):
                 raise InputError(
                     f"this row has no `{name}` to grade. Its columns are: {', '.join(row)}. "
                     "Name one in data.columns.response."
                 )
-            given = column(prompt.row, name)
+            given = column(whole, name)
             completion = "" if given is None else as_messages(given)[-1]["content"]
             if layouts.prompt_column(row, data.columns):
                 messages, answer = layouts.understand(row, data)
             else:
                 messages, answer = [], layouts.answer_of(row, data.columns)
-        yield replace(prompt, messages=messages, answer=answer), completion
+        yield Prompt((), messages, answer, whole, *rows.place(index)), completion
 
 
 def summary(rows: Rows, data: DataConfig) -> Iterator[str]:
@@ -70,12 +72,8 @@ def summary(rows: Rows, data: DataConfig) -> Iterator[str]:
     )
 
 
-def _bare(rows: Rows) -> Iterator[Prompt]:
-    for index in map(int, rows.chosen):
-        prompt = Prompt((), [], None, {}, *rows.place(index))
-        with at_line(prompt.file, prompt.line):
-            row = rows.read(index)
-        yield replace(prompt, row=row)
+def _indices(rows: Rows) -> Iterator[int]:
+    return counted(map(int, rows.chosen), "checking", len(rows.chosen))
 
 
 def _short(text: str) -> str:

@@ -5,11 +5,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TaskID,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
 from rich.text import Text
 
 from treadle.errors import printable
 from treadle.records import Prompt
+from treadle.system import progress
 
 _STEP_FIELDS = {
     "reward": "reward {:.3f}",
@@ -46,13 +55,16 @@ class Display(logging.Handler):
             speed_estimate_period=3600,
         )
         self._task = self._bar.add_task("starting", total=None)
+        self._counting: TaskID | None = None
         logging.getLogger("treadle").addHandler(self)
         if live and self._console.is_terminal:
             self._bar.start()
+            progress.watchers.append(self._count)
 
     def close(self) -> None:
         logging.getLogger("treadle").removeHandler(self)
         if self._bar.live.is_started:
+            progress.watchers.remove(self._count)
             self._bar.stop()
         super().close()
 
@@ -75,6 +87,17 @@ class Display(logging.Handler):
 
     def phase(self, name: str) -> None:
         self._bar.update(self._task, description=name)
+
+    def _count(self, doing: str | None, done: int, total: int | None) -> None:
+        """While a long loop runs, its bar takes the place of the steps'."""
+        if doing and self._counting is None:
+            self._counting = self._bar.add_task(doing, total=total, completed=done)
+        elif doing and self._counting is not None:
+            self._bar.update(self._counting, completed=done)
+        elif self._counting is not None:
+            self._bar.remove_task(self._counting)
+            self._counting = None
+        self._bar.update(self._task, visible=not doing)
 
     def step(self, line: Mapping[str, Any], steps: int) -> None:
         fields = [form.format(line[key]) for key, form in _STEP_FIELDS.items() if line.get(key) is not None]
