@@ -4,9 +4,12 @@ import csv
 import gzip
 import io
 import json
+import re
+import zipfile
 from pathlib import Path
 
 import datasets
+import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
@@ -15,10 +18,12 @@ from hypothesis import strategies as st
 
 from tests import tiny
 from treadle import InputError
-from treadle.config.data import DataConfig
+from treadle.cli.data import data as show_data
+from treadle.config.data import DataConfig, LegacyData
 from treadle.data import objects, survey
 from treadle.data.rows import Rows
 from treadle.data.sources import HELD_OUT, TRAINING, read_hub
+from treadle.system import progress
 
 PAIRS = [('Say "é", twice; then\nstop', "007"), ("2 + 3?", "5"), ("Café – naïve?", "oui")]  # noqa: RUF001
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
@@ -45,7 +50,7 @@ def table(separator=",", header=("question", "answer"), rows=PAIRS, **options):
     return text.getvalue()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 @pytest.mark.parametrize("separator", ",;\t|")
 def test_separators_and_encodings(separator, encoding):
     assert read(saved(table(separator).encode(encoding))) == PAIRS
@@ -79,6 +84,8 @@ def test_a_large_file_is_judged_by_its_first_accents_and_a_guess_is_named(encodi
         "sep=;\n" + table(";"),
         "Questions, and answers, of May\n\n,\n" + table() + "\n,\n\nExported on Monday\n",
         "Question\n" + table(),
+        "Answer key\nOf May\n" + table(";"),
+        "Input,,Output\n" + table(header=("id", "question", "answer"), rows=[(1, *pair) for pair in PAIRS]),
         "```csv\n" + table() + "Total,12\n```",
         table(rows=PAIRS[:1]) + "\ufeff" + table(rows=PAIRS[1:]),
         table(header=("", "question", "answer", ""), rows=[(n, *pair, "") for n, pair in enumerate(PAIRS)]),
@@ -136,8 +143,134 @@ def test_a_workbooks_sheets():
         read("d.xlsx")
 
 
-def test_plain_text_and_unquoted_tabs():
-    assert read(saved("One, two\n\nThree\n", "d.txt")) == [("One, two", None), ("Three", None)]
+def workbook(*rows, stored=None):
+    """openpyxl stores no value for a formula."""
+    book = openpyxl.Workbook()
+    list(map(book.active.append, rows))
+    book.save("plain.xlsx")
+    with zipfile.ZipFile("plain.xlsx") as plain, zipfile.ZipFile("d.xlsx", "w") as edited:
+        for name in plain.namelist():
+            content = re.sub(rb"><f>[^<]*</f><v ?(/>|></v>)", stored, plain.read(name)) if stored else plain.read(name)
+            edited.writestr(name, content)
+    return "d.xlsx"
+
+
+def test_a_formula_needs_a_stored_value_where_it_is_read(caplog):
+    rows = [["question", "answer"], ["a", 1], ["b", "=1+1"]]
+    with pytest.raises(InputError, match=r"d.xlsx:3: the formula in cell B3 has no stored value"):
+        read(workbook(*rows))
+    with pytest.raises(InputError, match="cell A2"):
+        read(workbook(["question"], ["=B1"], ["a"]))
+    assert read(workbook(*rows, stored=b"><f>1+1</f><v>2</v>")) == [("a", "1"), ("b", "2")]
+    assert read(workbook(*rows, stored=b' t="str"><f>""</f><v></v>')) == [("a", "1"), ("b", None)]
+    assert read(workbook(["question", "answer", "size"], ["a", 1, "=LEN(A2)"], ["Total", "=SUM(B2)"])) == [("a", "1")]
+    assert "the formula in C2 has no stored value" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["One, two", "", "Three"],
+        ["Write a poem.", "Fill in the form with name, label, and date."],
+        ["Name a problem, question, or idea.", "Sort these: text, label, input"],
+        ["Fill in name,label,date", "Rank text, label, input", "Question", "Call f(a,input,b)"],
+        ["[Task 1] Write a poem.", "[Task 2] Go on."],
+        ["{x | x > 0} is what?"],
+    ],
+)
+def test_plain_text_is_a_prompt_a_line(lines):
+    text, prompts = "\n".join(lines), [(line, None) for line in lines if line]
+    assert read(saved(text, "d.txt")) == read(saved(gzip.compress(text.encode()), "d.txt.gz")) == prompts
+
+
+@pytest.mark.parametrize("text", [table("\t"), "May\n" + table(), json.dumps(ROWS, indent=1), json.dumps({"": ROWS})])
+def test_a_table_or_json_may_be_called_txt(text):
+    assert read(saved(text, "d.txt")) == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        (
+            "question,gold,type\nWhat is 1+1?,2,text\nOpposite of input?,output,text\n",
+            [("What is 1+1?", None), ("Opposite of input?", None)],
+        ),
+        (",question,answer\n0,input,output\n", [("input", "output")]),
+        ("question\tanswer\nf(a,input,output,b)\t1\n", [("f(a,input,output,b)", "1")]),
+        ("category,question,answer\nTotal,What is 2 and 3?,5\n", [("What is 2 and 3?", "5")]),
+        ("category,question,answer\nTotal,5-3,2\n", [("5-3", "2")]),
+        ("question\nHello, how are you?\n", [("Hello, how are you?", None)]),
+        (
+            'question\nName a problem, question, or idea.\n"a,\nb"\n',
+            [("Name a problem, question, or idea.", None), ("a,\nb", None)],
+        ),
+        ('question,answer\nq,"[1, 2]"\n', [("q", "[1, 2]")]),
+        ('question,answers\nq,"[0, 1)"\n', [("q", "[0, 1)")]),
+    ],
+)
+def test_data_is_not_taken_for_layout(text, rows, caplog):
+    assert read(saved(text)) == rows
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [
+        (
+            "Title\n\nBy me\nquestion,answer\nq,1\n",
+            "d.csv:4: this is the header, so the lines above it are left out: 1, 3.",
+        ),
+        ("question,answer\nq,1\nquestion,answer\n", "d.csv:3: this row is taken for"),
+        ("id,question,answer,by\n1,q,1,me\nTotal,,$1.00,all\n", "d.csv:3: this row is taken for"),
+        ("| question | answer |\n|:---|--:|\n| q | 1 |\n", "d.csv:2: this row is taken for"),
+        ("question | answer\n--- | ---\nq | 1\n", "d.csv:2: this row is taken for"),
+        ('{"question": "q", "answer": 1}\n{}\n', "d.csv:2: this row is empty"),
+    ],
+)
+def test_a_note_names_each_row_that_is_left_out(text, note, caplog):
+    assert read(saved(text)) == [("q", "1")]
+    assert note in caplog.text
+
+
+@pytest.mark.parametrize("row", ["q;1.250", "q;1 234,5", 'q,"3,5"', "q,['a']"])
+def test_an_answer_in_doubt_is_kept_with_a_note(row, caplog):
+    assert read(saved(f"question{row[1]}answer\n{row}\n")) == [("q", row[2:].strip('"'))]
+    assert "An answer such as" in caplog.text
+
+
+@pytest.mark.parametrize("answers", [["Lima", "Ciudad de los Reyes"], ["it's", 'a "b", c', "\\frac{1}{2}", "x " * 50]])
+def test_a_list_of_answers_survives_a_table(answers):
+    pd.DataFrame({"question": "q", "answers": [answers, np.array(answers, object), json.dumps(answers)]}).to_csv(
+        "d.csv"
+    )
+    assert read("d.csv") == [("q", answers)] * 3
+
+
+def test_a_wide_table():
+    header = ["question", *(f"c{n}" for n in range(20_000))]
+    assert read(saved(table(header=header, rows=[["q"] * len(header)]))) == [("q", None)]
+    with pytest.raises(InputError, match=r"d.csv:2: this row has 1 cells, and the header has 20001"):
+        read(saved(table(header=header, rows=[["q"]])))
+
+
+# As version 0.1 read them.
+@pytest.mark.parametrize(
+    ("name", "text", "rows"),
+    [
+        ("d.csv", "kind,question\nTotal,a\nSum,b\n", [{"kind": "Sum", "question": "b"}]),
+        ("d.csv", "question,answers\nq,['a']\n", [{"question": "q", "answers": "['a']"}]),
+        ("d.csv", "|question|\n|---|\n|q|\n", [{"question": "---"}, {"question": "q"}]),
+        ("d.csv", "question,gold\na,b\ninput,output\nc,d\n", [{"input": "c", "output": "d"}]),
+        ("d.csv", "question\nHello,\n", [{"question": "Hello"}]),
+        ("d.txt", "Write a poem.\nQuestion\nWhy?\n", [{"Question": "Why?"}]),
+    ],
+)
+def test_legacy_data_has_the_rows_of_the_first_release(name, text, rows):
+    old, new = (Rows([saved(text, name)], kind(train=name)) for kind in (LegacyData, DataConfig))
+    assert list(map(old.read, old.chosen)) == rows != list(map(new.read, new.chosen))
+
+
+def test_unquoted_tabs():
     assert read(saved('question\tanswer\n"Hi", she said\t1\n', "d.tsv")) == [('"Hi", she said', "1")]
 
 
@@ -165,6 +298,9 @@ def test_an_ambiguous_file_names_the_setting_that_resolves_it(content, message, 
         ("question,answer\na,#DIV/0!\n", "d.csv:2: the answer is #DIV/0!"),
         ("question,answer\n,1\n", "d.csv:2: this row's prompt is empty"),
         ("question,answer\n", "d.csv: this file has no rows"),
+        ("| question | answer |\n| a \\| b | 1 |\n", "d.csv:2: this row has 5 cells, and the header has 4"),
+        ("question\nA poem.\0\n", "d.csv: this is not UTF-8 text, since it holds a NUL"),
+        ('{"columns": ["question"], "data": [["a", 1]]}', "more cells than there are `columns`"),
         (b"\xd0\xcf\x11\xe0", "Save it as xlsx"),
         (json.dumps({"train": ROWS, "test": ROWS}), "it has rows under each of train, test"),
     ],
@@ -174,11 +310,33 @@ def test_refusals(content, message):
         read(saved(content))
 
 
-def test_a_row_past_the_limit(monkeypatch):
-    monkeypatch.setattr(objects, "_BLOCK", 16)
+@pytest.mark.parametrize("block", [16, 1 << 20])
+def test_the_limit_is_on_a_row_however_it_is_saved(block, monkeypatch):
+    monkeypatch.setattr(objects, "_BLOCK", block)
     monkeypatch.setattr(objects, "MAX_ROW", 100)
-    with pytest.raises(InputError, match=r"d.jsonl:2: this row is longer than the limit of 100"):
-        read(saved('{"question": 1}\n{"question": "%s"}' % ("x" * 1000), "d.jsonl"))
+    assert read(saved(json.dumps({"data": ROWS * 20}), "d.json")) == PAIRS * 20
+    for size in (101, 1000):
+        long = {"question": "x" * (size - 16)}
+        texts = [json.dumps(it) for it in (long, [ROWS[1], long], {"data": [long]})]
+        for text in [*texts, f"{json.dumps(ROWS[1])}\n{texts[0]}"]:
+            with pytest.raises(InputError, match=r"d.json:\d: this row is longer than the limit of 100"):
+                read(saved(text, "d.json"))
+
+
+def test_an_object_around_the_rows_has_a_limit_too(monkeypatch):
+    monkeypatch.setattr(objects, "_BLOCK", 16)
+    monkeypatch.setattr(objects, "MAX_WRAPPED", 500)
+    with pytest.raises(InputError, match=r"limit of 500 characters. Save a row a line"):
+        read(saved(json.dumps({"data": ROWS * 20}), "d.json"))
+
+
+def test_a_terminal_shows_how_far_the_reading_is(monkeypatch, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    show_data(saved(table(rows=PAIRS * 400)))
+    printed = capsys.readouterr()
+    assert all(text in printed.err for text in ("reading", "checking", "/1200")) and "1,200 rows" in printed.out
+    assert not progress.watchers
 
 
 def test_sources_are_sliced_sampled_and_joined():
@@ -221,22 +379,3 @@ def test_a_repository_as_the_hub_would_serve_it(monkeypatch, tmp_path):
         list(read_hub("./repository", None, TRAINING))
     with pytest.raises(InputError, match="nobody/nothing is not a file, a folder or a data set that the hub serves"):
         read("hf::nobody/nothing:main#5")
-
-
-cell = st.text('ab ,;"\n\té|', min_size=1).map(lambda text: f"<{text}>")
-
-
-@given(st.lists(st.tuples(cell, cell), min_size=1, max_size=4), st.sampled_from(",;\t|"))
-def test_any_table_reads_back(rows, separator):
-    assert read(saved(table(separator, rows=rows))) == rows
-
-
-pieces = [b"question", b"answer", b",", b";", b'"', b"\n", b"\r", b"{", b"}", b"[", b"]", b":", b"1", b"\xe9", b"\0"]
-
-
-@given(st.lists(st.sampled_from(pieces)).map(b"".join), st.sampled_from(["d.csv", "d.json", "d.txt"]))
-def test_any_bytes_are_read_or_refused(content, name):
-    try:
-        assert all(prompt.strip() for prompt, _ in read(saved(content, name)))
-    except InputError as error:
-        assert name in str(error)

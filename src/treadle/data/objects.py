@@ -11,6 +11,7 @@ from treadle.errors import InputError
 from treadle.system.files import MAX_DEPTH, MAX_ROW
 
 _BLOCK = 1 << 20
+MAX_WRAPPED = 1 << 30  # Characters of an object around all the rows, which is parsed whole.
 # Files joined end to end keep their byte-order marks, and text from a chat keeps its fence.
 _BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:```|//|#).*\n)*+")
 _OPEN_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+\\?\Z', re.DOTALL)
@@ -22,10 +23,22 @@ def read_objects(file: IO[str], name: str) -> Iterator[tuple[int, Row]]:
     objects = _objects(file, name)
     first = list(itertools.islice(objects, 2))
     inner = _unwrapped(first[0][1], name) if len(first) == 1 else None
-    return itertools.chain(first, objects) if inner is None else enumerate(inner, 1)
+    if inner is not None:
+        may_be_long = first[0][2] > MAX_ROW
+        sizes = (len(json.dumps(row, ensure_ascii=False)) if may_be_long else 0 for row in inner)
+        first, objects = [], zip(itertools.count(1), inner, sizes)
+    for line, row, size in itertools.chain(first, objects):
+        if size > MAX_ROW:
+            raise _too_long(name, line)
+        yield line, row
 
 
-def _objects(file: IO[str], name: str) -> Iterator[tuple[int, Row]]:
+def _too_long(name: str, line: int) -> InputError:
+    return InputError(f"{name}:{line}: this row is longer than the limit of {MAX_ROW:,} characters.")
+
+
+def _objects(file: IO[str], name: str) -> Iterator[tuple[int, Row, int]]:
+    """Each with its line and its length."""
     text, at, line, rows = "", 0, 1, 0
     in_array = ended = False
     while True:
@@ -40,13 +53,17 @@ def _objects(file: IO[str], name: str) -> Iterator[tuple[int, Row]]:
         try:
             row, end = _decode(text, at)
         except json.JSONDecodeError as error:
-            cut_off = error.pos > len(text) - 16 or _OPEN_STRING.match(text, error.pos) or "\n" not in text[at:]
-            if cut_off and len(text) - at > MAX_ROW:
+            in_comment = error.pos == at and "\n" not in text[at:]
+            cut_off = error.pos > len(text) - 16 or in_comment or _OPEN_STRING.match(text, error.pos)
+            may_wrap = not (rows or in_array) and len(text) - error.pos <= MAX_ROW
+            if cut_off and len(text) - at > MAX_ROW and not may_wrap:
+                raise _too_long(name, line) from None
+            if cut_off and len(text) - at > MAX_WRAPPED:
                 raise InputError(
-                    f"{name}:{line}: this row is longer than the limit of {MAX_ROW:,} characters."
+                    f"{name}: this object is longer than the limit of {MAX_WRAPPED:,} characters. Save a row a line."
                 ) from None
             if cut_off and not ended:
-                more = file.read(max(_BLOCK, len(text) - at))
+                more = file.read(max(_BLOCK, min(len(text) - at, MAX_WRAPPED // 4)))
                 text, at, ended = text[at:] + (more or "\n"), 0, not more
                 continue
             if at == len(text) and not in_array:
@@ -61,7 +78,7 @@ def _objects(file: IO[str], name: str) -> Iterator[tuple[int, Row]]:
             raise InputError(f"{name}:{line}: this row has too long a number.") from None
         if not isinstance(row, dict):
             raise InputError(f"{name}:{line}: this line holds a {type(row).__name__}, not one JSON object.")
-        yield line, row
+        yield line, row, end - at
         line, at, rows = line + text.count("\n", at, end), end, rows + 1
 
 
@@ -76,6 +93,8 @@ def _unwrapped(whole: Row, name: str) -> list[Row] | None:
     if prompt is not None:
         return None
     if _all(whole.get("columns"), str) and _all(whole.get("data"), list):
+        if any(len(cells) > len(whole["columns"]) for cells in whole["data"]):
+            raise InputError(f"{name}: a row under `data` has more cells than there are `columns`.")
         return [dict(zip(whole["columns"], cells, strict=False)) for cells in whole["data"]]
     lists = [key for key, it in whole.items() if _all(it, dict) and any(normal(column) in PROMPT for column in it[0])]
     if len(lists) > 1:

@@ -13,7 +13,8 @@ from treadle.config.data import DataConfig
 from treadle.data.arrow import read_arrow, rows_of
 from treadle.data.layouts import Row
 from treadle.data.objects import read_objects
-from treadle.data.tables import read_delimited, read_workbook
+from treadle.data.tables import read_delimited
+from treadle.data.workbooks import read_workbook
 from treadle.errors import InputError, summary
 from treadle.system.files import no_such_file, open_bytes, open_text
 
@@ -22,6 +23,7 @@ _REFUSED = {
     b"\xd0\xcf\x11\xe0": "this is an old or an encrypted Excel file. Save it as xlsx, with no password.",
     b"version https://git-lfs": "this is a Git LFS pointer, not the data. Run `git lfs pull`.",
 }
+_JSON_OPENING = re.compile(r"""(\[\s*)?\{\s*["'}]|\[ *(\n|//)""")  # Not `[Task 1]` or `{x | x > 0}`.
 
 
 def read_file(path: Path, data: DataConfig, sheet: str | None = None) -> Iterator[tuple[int, Row]]:
@@ -39,9 +41,9 @@ def read_file(path: Path, data: DataConfig, sheet: str | None = None) -> Iterato
     else:
         with open_text(path, data.encoding, ", or set data.encoding") as file:
             kinds = {suffix.lower() for suffix in path.suffixes}
-            opening = file.read(4096).lstrip()[:1]
+            opens_as_json = _JSON_OPENING.match(file.read(4096).lstrip())
             file.seek(0)
-            if kinds & {".json", ".jsonl", ".ndjson"} or opening == "{" or (opening == "[" and ".csv" not in kinds):
+            if kinds & {".json", ".jsonl", ".ndjson"} or opens_as_json:
                 yield from read_objects(file, str(path))
             else:
                 yield from read_delimited(file, str(path), data)

@@ -1,95 +1,62 @@
-"""Rows from CSV, TSV and Excel files, as spreadsheets and people save them."""
+"""Rows from tables, as spreadsheets and people save them. Whatever is guessed about a table is guessed here."""
 
 import ast
 import csv
-import datetime
 import itertools
 import json
 import logging
 import re
-import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import IO, Any
 
 from treadle.config.data import DataConfig
-from treadle.data import layouts
+from treadle.data import layouts, legacy
 from treadle.data.layouts import Row, normal
-from treadle.errors import InputError, suggest, summary
-from treadle.system.files import MAX_ROW
+from treadle.errors import InputError
+from treadle.system.files import MAX_ROW, lines_of
 
 log = logging.getLogger(__name__)
 
 Record = tuple[int, Sequence[Any]]  # A line's number and its cells.
-_TOP = 50  # The header is among this many first lines.
-_SEPARATORS = ",;\t|"
+TOP = 50  # The header is among this many first lines.
+_SURE = 4  # The rank of a row that names the prompt's column, or two known ones.
+_MOST_MISSING = 1000  # A row's missing cells are stored too, so a small file could fill the disk.
+_SENTENCE = re.compile(r"\w \w+ \w|: |[.?!]$")
 _DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}(\.\d{3})+),\d+")
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
-_FOOTER = re.compile(r"```|(grand |sub)?totals?:?", re.IGNORECASE)
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}([.\s]\d{3})+(,\d+)?")
+_TOTAL = re.compile(r"```|(grand |sub)?totals?:?", re.IGNORECASE)
 _BROKEN_FORMULA = re.compile(r"#(N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|DIV/0!)")
+_NESTED = re.compile(r"""\[\s*[\[{]|\{\s*["']|\[]$""")
+_QUOTED = re.compile(r"""((['"])(?:\\.|(?!\2).)*+\2?)\s*,?""")
 
 
 def read_delimited(file: IO[str], name: str, data: DataConfig) -> Iterator[tuple[int, Row]]:
     csv.field_size_limit(MAX_ROW)
-    top = list(itertools.islice(_lines(file, name), _TOP))
-    separators = "\t,;|" if ".tsv" in name.lower() else _SEPARATORS
-    fits = {mark: _header(list(enumerate(csv.reader(top, delimiter=mark), 1)), data)[0] for mark in separators}
-    separator = max(fits, key=fits.__getitem__)
-    if name.lower().endswith(".txt") and not fits[separator][0]:
-        file.seek(0)
-        return ((n, {"prompt": line.strip()}) for n, line in enumerate(_lines(file, name), 1) if line.strip())
+    top = list(itertools.islice(lines_of(file, name), TOP))
+    separators = "\t,;|" if ".tsv" in name.lower() else ",;\t|"
+    tops = {mark: list(csv.reader(top, delimiter=mark)) for mark in separators}
+    separator = max(separators, key=lambda mark: find_header(tops[mark], data)[0])
+    (rank, *_), at, known = find_header(tops[separator], data)
+    is_table = known > 1 and ", " not in top[at] if "".join(top[:at]).strip() else rank == _SURE
+    if name.lower().endswith((".txt", ".txt.gz")) and not (known if data.legacy else is_table):
+        return ((n, {"prompt": line.strip()}) for n, line in enumerate(lines_of(file, name), 1) if line.strip())
     quoting = True
     if separator == "\t":  # Many programs write these with no quoting, so that a quotation mark is just text.
         try:
             quoting = all(_records(file, name, separator, True))
         except InputError:
             quoting = False
+    if known and len(tops[separator][at]) == 1 and not data.legacy:
+        separator = "\x1f"  # One column has no separator, and nobody types this one.
     commas = data.decimal == "comma" or (data.decimal == "auto" and separator == ";")
-    return _rows(_records(file, name, separator, quoting), name, data, commas)
-
-
-def read_workbook(path: Path, sheet: str | None, data: DataConfig) -> Iterator[tuple[int, Row]]:
-    import openpyxl
-
-    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-        try:
-            sheets = {it.title: it for it in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets}
-            for it in sheets.values():
-                it.reset_dimensions()  # Some programs record them wrongly, which would hide rows.
-            if sheet is None:
-                visible = {title: it for title, it in sheets.items() if it.sheet_state == "visible"}
-                fits = {
-                    title: _header(list(itertools.islice(_cells(it), _TOP)), data)[0] for title, it in visible.items()
-                }
-                sheet, *others = [title for title in fits if fits[title][0]] or [max(fits, key=fits.__getitem__)]
-                if others:
-                    raise InputError(
-                        f"{path}: the sheets {', '.join([sheet, *others])} all hold prompts. Name one: {path}:{sheet}"
-                    )
-            if sheet not in sheets:
-                raise InputError(f"{path}: there is no sheet `{sheet}`. {suggest(sheet, sheets)}")
-            yield from _rows(_cells(sheets[sheet]), str(path), data, data.decimal == "comma")
-        except InputError:
-            raise
-        except Exception as error:  # The zip, the XML and openpyxl each have their own kinds.
-            raise InputError(f"{path}: this is not an xlsx file that can be read. {summary(error)}") from None
-
-
-def _cells(sheet: Any) -> Iterator[Record]:
-    return enumerate(sheet.iter_rows(values_only=True), 1)
-
-
-def _lines(file: IO[str], name: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW), ""), 1):
-        if len(line) == MAX_ROW:
-            raise InputError(f"{name}:{number}: this row is longer than the limit of {MAX_ROW:,} characters.")
-        yield line.strip("\ufeff\x1a")
+    return read_records(_records(file, name, separator, quoting), name, data, commas)
 
 
 def _records(file: IO[str], name: str, separator: str, quoting: bool) -> Iterator[Record]:
-    file.seek(0)
     reader = csv.reader(
-        (line.rstrip(" \n") + "\n" if line.rstrip(" \n").endswith('"') else line for line in _lines(file, name)),
+        (line.rstrip(" \n") + "\n" if line.rstrip(" \n").endswith('"') else line for line in lines_of(file, name)),
         delimiter=separator,
         quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
         skipinitialspace=True,
@@ -106,47 +73,68 @@ def _records(file: IO[str], name: str, separator: str, quoting: bool) -> Iterato
         ) from None
 
 
-def _header(top: Sequence[Record], data: DataConfig) -> tuple[tuple[int, int], int]:
-    """The best candidate for the header: its fit (known names, then width) and its index. Titles may be above it."""
+def known_columns(data: DataConfig) -> set[str]:
     named = {normal(name) for _, name in data.columns if name}
-    known = {*layouts.PROMPT, *layouts.ANSWER, *layouts.RESPONSE, *layouts.SYSTEM, *named}
-    names = [{normal(str(cell)) for cell in cells if cell} - {""} for _, cells in top]
-    hits = [len(row & known) for row in names]
-    fits = [(hit, len(row) if hit or not any(hits) else 0) for hit, row in zip(hits, names, strict=True)]
-    if not any(hits):  # Then a row that is too wide must not be taken for it.
-        at = next((at for at, row in enumerate(names) if len(row) > 1), 0)
-        return (fits[at] if fits else (0, 0)), at
-    return max(fits), fits.index(max(fits))
+    return {*layouts.PROMPT, *layouts.ANSWER, *layouts.RESPONSE, *layouts.SYSTEM, *named}
 
 
-def _rows(records: Iterable[Record], name: str, data: DataConfig, commas: bool) -> Iterator[tuple[int, Row]]:
+def find_header(top: Sequence[Sequence[Any]], data: DataConfig) -> tuple[tuple[int, ...], int, int]:
+    """The first of the most plausible rows: how well it fits, its index, and how many of its names are known."""
+    if data.legacy:
+        return legacy.header(top, known_columns(data))
+    ranks, widths, known = zip(*(_rank(cells, data) for cells in top or [[]]), strict=True)
+    rivals = [at for at, rank in enumerate(ranks) if rank == max(ranks)]
+    at = max(rivals, key=lambda at: widths[at] if known[at] else 0)  # A title can name a column too, but is narrower.
+    return (ranks[at], -rivals[0], widths[at]), at, known[at]
+
+
+def _rank(cells: Sequence[Any], data: DataConfig) -> tuple[int, int, int]:
+    """How plausible a row is as the header, how many names it has, and how many of them are known."""
+    texts = [str(cell) for cell in cells if cell and not str(cell).isdigit()]
+    names = set(map(normal, texts)) - {""}
+    known = names & known_columns(data)
+    is_prose = any(text.startswith(" ") for text in texts) and any(map(_SENTENCE.search, texts))
+    if is_prose or not known:
+        return bool(known) + (len(names) > 1), len(names), 0
+    has_prompt = known & {*layouts.PROMPT, normal(data.columns.prompt or "")}
+    return _SURE if has_prompt or len(known) > 1 else _SURE - 1, len(names), len(known)
+
+
+def read_records(records: Iterable[Record], name: str, data: DataConfig, commas: bool) -> Iterator[tuple[int, Row]]:
     records = iter(records)
-    if not (top := list(itertools.islice(records, _TOP))):
+    if not (top := list(itertools.islice(records, TOP))):
         return
-    _, at = _header(top, data)
+    _, at, _ = find_header([cells for _, cells in top], data)
     line, cells = top[at]
+    if above := [str(number) for number, cells in top[:at] if any(map(_value, cells))]:
+        log.warning(f"{name}:{line}: this is the header, so the lines above it are left out: {', '.join(above)}.")
     header = ["" if cell is None else str(cell).strip() for cell in cells]
-    kinds = [normal(title) for title in header]
-    if twice := next((kind for kind in kinds if kind and kinds.count(kind) > 1), None):
-        raise InputError(f"{name}:{line}: two columns are called `{twice}`. Rename one.")
+    width = max((at + 1 for at, title in enumerate(header) if title), default=0)
+    kinds = [normal(title) for title in header[:width]]
+    if twice := [kind for kind, count in Counter(kinds).items() if kind and count > 1]:
+        raise InputError(f"{name}:{line}: two columns are called `{twice[0]}`. Rename one.")
     answers = {normal(data.columns.answer)} if data.columns.answer else {*layouts.ANSWER, *layouts.RESPONSE}
     after_gap = False
     for line, cells in itertools.chain(top[at + 1 :], records):
         cells = [_value(cell) for cell in cells]
         filled = len(cells) - cells.count(None)
-        if filled and any(cell is not None for cell in cells[len(header) :]):
+        spills = len(cells) > len(header) and any(cell is not None for cell in cells[width:])
+        if spills or (filled and len(cells) < width - _MOST_MISSING):
             raise InputError(
                 f"{name}:{line}: this row has {len(cells)} cells, and the header has {len(header)}. "
                 "Put quotation marks around a cell that holds the separator."
             )
-        lone = filled == 1 and sum(map(bool, header)) > 1 and (after_gap or str(cells[0]).startswith("#"))
-        if lone or (filled and _FOOTER.fullmatch(str(cells[0]))):
-            log.warning(f"{name}:{line}: this row is taken for a remark or a total, and left out.")
-        elif filled and [cell or "" for cell in cells] != header:  # Files joined end to end repeat it.
+        lone = filled == 1 and (after_gap or str(cells[0]).startswith("#")) and sum(map(bool, header[:width])) > 1
+        repeated = [cell or "" for cell in cells] == header  # As in files that are joined end to end.
+        if filled and (lone or repeated or _is_total_or_rule(cells, kinds, data)):
+            log.warning(f"{name}:{line}: this row is taken for a remark, a total or a header, and left out.")
+        elif filled:
             row = {}
-            for title, kind, cell in itertools.zip_longest(header, kinds, cells):
+            for title, kind, cell in zip(header, kinds, cells + [None] * width, strict=False):
                 if isinstance(cell, str) and kind in layouts.NESTED:
-                    cell = _nested(cell)
+                    cell = _parsed(cell, cell.replace("}\n {", "}, {")) if _NESTED.match(cell) else cell
+                elif isinstance(cell, str) and kind in ("answers", "targets") and cell[0] == "[" and not data.legacy:
+                    cell = _parsed(cell, _QUOTED.sub(r"\1,", cell))
                 elif isinstance(cell, str) and kind in answers:
                     cell = _answer(cell, f"{name}:{line}", commas, data.decimal == "auto")
                 if title:
@@ -155,30 +143,40 @@ def _rows(records: Iterable[Record], name: str, data: DataConfig, commas: bool) 
         after_gap = not filled
 
 
+def _is_total_or_rule(cells: Sequence[Any], kinds: Sequence[str], data: DataConfig) -> bool:
+    """A total has only amounts in the columns that are read. Markdown rules a line under its header."""
+    if _TOTAL.fullmatch(str(cells[0])):
+        read = [cell for kind, cell in zip(kinds[1:], cells[1:], strict=False) if cell and kind in known_columns(data)]
+        return data.legacy or all(re.fullmatch(r"[-$€£]?[\d.,\s]+%?", str(cell)) for cell in read)
+    return not data.legacy and all(cell is None or re.fullmatch(":?-+:?", str(cell)) for cell in cells)
+
+
 def _value(cell: Any) -> Any:
-    if isinstance(cell, str):
-        cell = cell.replace("_x000D_\n", "\n")  # How xlsx spells a carriage return.
-        cell = cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell  # Keeps Excel from parsing it.
-        return (cell if "\n" in cell else cell.strip()) or None
-    if isinstance(cell, datetime.datetime) and cell.time() == datetime.time():
-        return cell.date()
-    return cell
+    if not isinstance(cell, str):
+        return cell
+    cell = cell.replace("_x000D_\n", "\n")  # How xlsx spells a carriage return.
+    cell = cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell  # Keeps Excel from parsing it.
+    return (cell if "\n" in cell else cell.strip()) or None
 
 
-def _nested(cell: str) -> Any:
-    if re.match(r"""\[\s*[\[{]|\{\s*["']|\[]$""", cell):
-        for parse in (json.loads, lambda text: ast.literal_eval(text.replace("}\n {", "}, {"))):  # NumPy has no commas.
-            try:
-                return json.loads(json.dumps(parse(cell)))  # Python has sets, and keys that are not text.
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
+def _parsed(cell: str, with_commas: str) -> Any:
+    """JSON, or what Python prints. NumPy prints no commas between items."""
+    for parse, text in ((json.loads, cell), (ast.literal_eval, with_commas)):
+        try:
+            return json.loads(json.dumps(parse(text)))  # Python has sets, and keys that are not text.
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
     return cell
 
 
 def _answer(cell: str, place: str, commas: bool, guessed: bool) -> str:
     if _BROKEN_FORMULA.fullmatch(cell):
         raise InputError(f"{place}: the answer is {cell}, which is a formula's error.")
+    if cell.startswith(("['", '["')):
+        log.warning("An answer such as ['a', 'b'] is one text. If it lists accepted answers, call the column answers.")
     if not (commas and _DECIMAL_COMMA.fullmatch(cell)):
+        if _GROUPED.fullmatch(cell) if commas else guessed and _DECIMAL_COMMA.fullmatch(cell):
+            log.warning("An answer such as 1.250 or 1,250 is kept as it is written. Check it, and see data.decimal.")
         return cell
     if guessed and _THOUSANDS.fullmatch(cell):
         raise InputError(f"{place}: the answer {cell} could be in thousands or have decimals. Set data.decimal.")

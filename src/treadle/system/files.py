@@ -1,5 +1,6 @@
 """Reading a user's text file, however their editor saved it, and writing ours so that a crash never tears one."""
 
+import codecs
 import contextlib
 import errno
 import gzip
@@ -50,8 +51,13 @@ def no_such_file(path: Path) -> InputError:
 def open_text(path: Path, encoding: str | None = None, remedy: str = "") -> Iterator[IO[str]]:
     """Every line ends in a plain newline. `encoding` is for a file that turns out not to be Unicode."""
     with open_bytes(path) as raw:
+        start = raw.read(4)
+        raw.seek(0)
         sample = _sample(raw)
-        candidates = _WIDE if b"\0" in sample else ["utf_8", encoding or "cp1252"]
+        is_wide = b"\0" in start or start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        if b"\0" in sample and not is_wide:  # Almost any bytes would pass for UTF-16.
+            raise InputError(f"{path}: this is not UTF-8 text, since it holds a NUL character. Save it as UTF-8.")
+        candidates = _WIDE if is_wide else ["utf_8", encoding or "cp1252"]
         # Maths and code look like noise to the library, so no reading is ruled out for that, and UTF-8 comes first.
         matches = charset_normalizer.from_bytes(
             sample, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False
@@ -70,6 +76,15 @@ def read_text(path: Path, limit: int = MAX_ROW) -> str:
         if len(text := file.read(limit + 1)) > limit:
             raise InputError(f"{path}: this file is longer than the limit of {limit:,} characters.")
     return text
+
+
+def lines_of(file: IO[str], name: str) -> Iterator[str]:
+    """From its start, without the marks that are left where files were joined."""
+    file.seek(0)
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW), ""), 1):
+        if len(line) == MAX_ROW:
+            raise InputError(f"{name}:{number}: this row is longer than the limit of {MAX_ROW:,} characters.")
+        yield line.strip("\ufeff\x1a")
 
 
 def _sample(raw: IO[bytes]) -> bytes:
