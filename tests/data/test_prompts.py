@@ -68,13 +68,13 @@ def training_set(path, rows, **options):
     ],
 )
 def test_layouts(row, answer):
-    assert understand(row, Columns(), None) == ([USER], answer)
+    assert understand(row, DataConfig(train="t")) == ([USER], answer)
 
 
 def test_history_and_input_join_the_prompt():
     row = {"instruction": "Add.", "input": "2, 3", "output": 5, "history": [["q", "5"]], "system_prompt": "s"}
     expected = [{"role": "system", "content": "s"}, USER, REPLY, {"role": "user", "content": "Add.\n2, 3"}]
-    assert understand(row, Columns(), None) == (expected, "5")
+    assert understand(row, DataConfig(train="t")) == (expected, "5")
 
 
 def test_a_row_has_its_own_tools_and_template_arguments(load):
@@ -85,14 +85,14 @@ def test_a_row_has_its_own_tools_and_template_arguments(load):
 
 def test_named_columns_win():
     row = {"question": "no", "answer": "no", "q": "q", "gold": {"value": 2}}
-    assert understand(row, Columns(prompt="q", answer="gold.value"), None) == ([USER], "2")
+    assert understand(row, DataConfig(train="t", columns=Columns(prompt="q", answer="gold.value"))) == ([USER], "2")
 
 
 def test_a_rows_own_system_prompt_wins():
     own = {"role": "system", "content": "own"}
-    assert understand({"messages": [USER]}, Columns(), "s")[0] == [{"role": "system", "content": "s"}, USER]
-    assert understand({"messages": [own, USER]}, Columns(), "s")[0] == [own, USER]
-    assert understand({"question": "q", "system": "own"}, Columns(), "s")[0] == [own, USER]
+    assert understand({"messages": [USER]}, DataConfig(train="t", system="s"))[0] == [{"role": "system", "content": "s"}, USER]
+    assert understand({"messages": [own, USER]}, DataConfig(train="t", system="s"))[0] == [own, USER]
+    assert understand({"question": "q", "system": "own"}, DataConfig(train="t", system="s"))[0] == [own, USER]
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n  \n"])
@@ -169,7 +169,7 @@ values = st.recursive(names | st.none() | st.floats(), lambda v: st.lists(v) | s
 @given(st.dictionaries(names, values))
 def test_any_row_is_understood_or_refused(row):
     try:
-        messages, _ = understand(row, Columns(), None)
+        messages, _ = understand(row, DataConfig(train="t"))
     except InputError:
         return
     assert all(isinstance(message["content"], str) for message in messages)

@@ -37,14 +37,20 @@ def normal(name: str) -> str:
 
 def column(row: Any, name: str) -> Any:
     """A column's value, however its name is spelt, or None. A dotted name reaches into an object."""
-    if not isinstance(row, Mapping):
+    if not isinstance(row, (dict, Mapping)):  # The first is much quicker to check.
         return None
-    if name not in row:
-        name = next((key for key in row if normal(key) == normal(name)), name)
-    if name in row:
-        return None if row[name] != row[name] else row[name]  # pandas writes an empty cell as NaN.
-    outer, dot, inner = name.partition(".")
-    return column(column(row, outer), inner) if dot else None
+    key = name if name in row else _spelling(tuple(row), name)
+    if key is not None:
+        return None if row[key] != row[key] else row[key]  # pandas writes an empty cell as NaN.
+    if "." not in name:
+        return None
+    outer, inner = name.split(".", 1)
+    return column(column(row, outer), inner)
+
+
+@functools.lru_cache(maxsize=256)  # Most rows have the same columns, and most names are not among them.
+def _spelling(keys: tuple[str, ...], name: str) -> str | None:
+    return next((key for key in keys if normal(key) == normal(name)), None)
 
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")

@@ -1,10 +1,11 @@
 """Rows as a set of prompts, and the order that training draws them in."""
 
+from treadle.system.progress import counted
 import functools
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,7 +40,7 @@ class PromptReader:
     response_ends: frozenset[int] | None = None  # To read responses: the ids that can end one.
 
     def all(self, indices: NDArray[np.int64]) -> list[Prompt]:
-        prompts = [self.one(index) for index in indices.tolist()]
+        prompts = [self.one(index) for index in counted(indices.tolist(), "tokenising", len(indices))]
         if too_long := [prompt for prompt in prompts if not self.fits(prompt)]:
             limits = {"data.max_prompt_tokens": self.data.max_prompt_tokens, "the context less max_tokens": self.room}
             limit, reason = min((size, name) for name, size in limits.items() if size)
@@ -149,9 +150,17 @@ class TrainingSet:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Of the rows and their tokens, in order. How the file was saved, and where, makes no difference."""
+        return self._digest([prompt.ids, prompt.row] for prompt in self.checked)
+
+    @functools.cached_property
+    def rows_fingerprint(self) -> str:
+        """The same without the tokens, which tells edited rows from other prompts of the same rows."""
+        return self._digest(prompt.row for prompt in self.checked)
+
+    def _digest(self, values: Iterable[object]) -> str:
         digest = hashlib.sha256(self.reader.rows.digest + self._indices.astype("<i8").tobytes() if self._large else b"")
-        for prompt in self.checked:
-            digest.update(json.dumps([prompt.ids, prompt.row], sort_keys=True).encode())
+        for value in values:
+            digest.update(json.dumps(value, sort_keys=True).encode())
         return digest.hexdigest()
 
     def shuffled(self, seed: int) -> Callable[[int], Prompt | None]:

@@ -59,7 +59,7 @@ def make_loop(
     config, steps, train = inputs.config, inputs.data.steps, inputs.data.train
     assert train and roles.trainer
     versions = {name: version(name) for name in ("treadle", "torch", "transformers")}
-    facts = {"steps": steps, "data": train.fingerprint, **roles.facts, "versions": versions}
+    facts = {"steps": steps, "data": train.fingerprint, "rows": train.rows_fingerprint, **roles.facts, "versions": versions}
     run = {"config": resolved(config), "backend": config.train.backend, "base": config.portable.model, **facts}
     contents = Contents(run, describe(inputs.source))
     checkpoints = CheckpointManager(
