@@ -181,8 +181,11 @@ def naive_gkd(config, p, q, t):
     p, q = p.double().exp(), q.double().exp()
     if config.teacher.top_k:
         ids = p.topk(config.teacher.top_k).indices
-        p, q = (side.gather(1, ids) for side in (p, q))
+        known = ids < q.shape[1]  # An id that only the teacher has counts with the rest.
+        p, q = (side.gather(1, ids * known).where(known, 1e-300) for side in (p, q))
         p, q = (s / s.sum(1, True) if o.renormalize else torch.cat([s, 1 - s.sum(1, True)], 1) for s in (p, q))
+    else:  # The teacher's head is cut, or filled up, to the student's width.
+        p = torch.nn.functional.pad(p, (0, q.shape[1] - p.shape[1]), value=np.exp(-30))
 
     def kl(a, b):
         return (a * (a / b).log()).sum(1)

@@ -35,10 +35,9 @@ def groups_with(*rewards):
     return groups
 
 
-def step(learner, groups):
-    return Algorithm(load_config({"model": "m", "data": {"train": "t"}, "rewards": "f1"})).step(
-        groups, Models(learner), 1
-    )
+def step(learner, groups, **options):
+    config = load_config({"model": "m", "data": {"train": "t"}, "rewards": "f1", "algorithm": options})
+    return Algorithm(config).step(groups, Models(learner), 1)
 
 
 @pytest.mark.parametrize("budget", [1, 1000])
@@ -49,14 +48,31 @@ def test_the_mean_is_over_tokens_and_not_over_micro_batches(model_of, budget):
     assert learner.update(batch, lambda scores, columns: columns["x"] + 0 * scores.logprob, 1).loss == 1.75
 
 
-def test_an_unscored_episode_is_in_neither_the_sum_nor_the_denominator(model_of):
+@pytest.mark.parametrize("correction", ["none", "truncate", "mask"])
+def test_an_unscored_episode_is_in_neither_the_sum_nor_the_denominator(model_of, correction):
+    """A correction takes `exp` of the sampled log-probabilities, and a weight of 0 after that would leave a NaN."""
     live = (Episode((tiny.turn([5], [6]),), 1), Episode((tiny.turn([5], [7]),), 0))
     poisoned = [Episode((tiny.turn([5], [9] * 6, logprob),), None) for logprob in (math.nan, -math.inf)]
     learner = watched(model_of("llama"))
-    clean, dirty = (step(learner, [Group(0, None, episodes)]) for episodes in (live, (*live, *poisoned)))
-    assert dirty.metrics == clean.metrics
+    clean, dirty = (step(learner, [Group(0, None, it)], correction=correction) for it in (live, (*live, *poisoned)))
+    assert dirty.metrics["grad_norm"] == clean.metrics["grad_norm"] > 0
     torch.testing.assert_close(*learner.gradients, atol=0, rtol=0)
+    assert dirty.metrics == clean.metrics
     assert learner.update(learner.batches[1], lambda scores, _: 1 + 0 * scores.logprob, 1).loss == 1.0
+
+
+def test_an_end_token_that_is_also_the_pad_token_is_read_and_trained(model_of):
+    """Against stock transformers, on a model whose config and tokenizer both pad with it."""
+    stock, prompt = tiny.stock(model_of("qwen3")), (7, tiny.EOS, 8)
+    assert stock.config.pad_token_id == tiny.make_tokenizer().pad_token_id == tiny.EOS
+    right, wrong = (5, tiny.EOS), (5, 6, tiny.EOS)
+    episodes = Episode((tiny.turn(prompt, right),), 1), Episode((tiny.turn(prompt, wrong),), 0)
+    learner = watched(model_of("qwen3"))
+    step(learner, [Group(0, None, episodes)], advantage="dr_grpo")
+    gain = tiny.stock_logprobs(stock, prompt, right).sum() - tiny.stock_logprobs(stock, prompt, wrong).sum()
+    (-0.5 * gain / 5).backward()
+    expected = {name: parameter.grad for name, parameter in stock.named_parameters()}
+    torch.testing.assert_close(learner.gradients[0], expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("rewards", [[None, None], [0.7] * 7, [None, 1]])

@@ -58,6 +58,6 @@ def test_each_distinct_prefix_is_computed_once(turns):
     assert sum(len(packed.tokens) for packed in pack(turns, 10_000)) == len(prefixes)
 
 
-def test_an_end_token_that_is_also_the_pad_token_is_trained():
+def test_the_last_token_is_a_target_and_no_input():
     (packed,) = pack([turn([7, 2, 8], [5, 2])], 100)
     assert (list(packed.tokens), list(packed.sources), list(packed.targets)) == ([7, 2, 8, 5], [2, 3], [5, 2])

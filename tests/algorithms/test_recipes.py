@@ -49,6 +49,18 @@ def test_beta_weighs_the_teacher(beta, value):
     assert jsd_terms(teacher, student, beta).sum().item() == pytest.approx(value, abs=1e-6)
 
 
+@pytest.mark.parametrize("beta", [1e-4, 0.01, 0.99, 1 - 1e-4])
+def test_a_beta_near_an_end_is_not_taken_for_that_end(beta):
+    """The divergence goes to 0 there, and not to the KL that beta 0 or 1 stands for."""
+    teacher, student = [0.9, 0.1 - 1e-6, 1e-6], [0.5, 1e-6, 0.5 - 1e-6]
+    exact = 0
+    for p, q in zip(teacher, student, strict=True):
+        mixture = beta * p + (1 - beta) * q
+        exact += beta * p * math.log(p / mixture) + (1 - beta) * q * math.log(q / mixture)
+    terms = jsd_terms(torch.tensor(teacher).log(), torch.tensor(student).log(), beta)
+    assert terms.sum().item() == pytest.approx(exact, rel=1e-3)
+
+
 def test_the_top_k_is_a_lower_bound_that_all_of_the_vocabulary_meets(model_of):
     def loss(top_k):
         return step(
@@ -58,12 +70,12 @@ def test_the_top_k_is_a_lower_bound_that_all_of_the_vocabulary_meets(model_of):
     assert 0 < loss(2) < loss(50) < loss(None) == pytest.approx(loss(10_000), abs=1e-5)
 
 
-@pytest.mark.parametrize("top_k", [None, 100])
+@pytest.mark.parametrize(("top_k", "beta"), [(None, 0.25), (None, 1), (100, 0.25)])
 @pytest.mark.parametrize("widths", [(272, 600), (600, 272)])
-def test_heads_of_different_widths(tmp_path, widths, top_k):
+def test_heads_of_different_widths(tmp_path, widths, top_k, beta):
     student, teacher = (tiny.save_model(tmp_path / str(w), "llama", seed=w, vocab_size=w) for w in widths)
-    metrics, gradients = step(naive.configure(student, teacher, {"name": "gkd", "top_k": top_k}))
-    assert 0 < metrics["loss"] < math.log(2) and all(g.isfinite().all() for g in gradients[0].values())
+    config = naive.configure(student, teacher, {"name": "gkd", "top_k": top_k, "beta": beta})
+    naive.assert_equals_naive(config, *step(config))
 
 
 @pytest.mark.parametrize(

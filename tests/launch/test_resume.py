@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,8 +17,10 @@ from tests import tiny
 from tests.conftest import ROOT
 from tests.launch.test_train import rows, untimed, weights
 from treadle.checkpoint.store import CheckpointStore
-from treadle.launch import training
+from treadle.launch import assembly, training
 from treadle.launch.export import export
+from treadle.rollout.collector import Collector
+from treadle.rollout.steps import Rollout
 from treadle.runs.folder import Logs
 from treadle.runs.recorder import Recorder
 
@@ -78,6 +81,25 @@ def test_a_crash_loses_only_the_steps_since_the_last_checkpoint_and_logs_each_on
     with Path(config["output_dir"], "samples.jsonl").open("a") as file:
         file.write('{"step": 1')
     assert_identical(treadle.train(config), unbroken(config))
+
+
+def test_prompts_that_were_sampled_ahead_are_trained_once_after_a_resume(config, monkeypatch):
+    """Staleness needs Ray. So here the rollout alone is told of it, and samples each step as soon as it starts it."""
+    start = Collector.start
+
+    def at_once(*arguments):
+        groups = start(*arguments)()
+        return lambda: groups
+
+    monkeypatch.setattr(Collector, "start", at_once)
+    monkeypatch.setattr(assembly, "Rollout", lambda *arguments: replace(Rollout(*arguments), staleness=2))
+    options = ["steps=6", "checkpoint.every=2"]
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        after_steps(patch, lambda step: 1 / (step - 3))
+        treadle.train(config, options)
+    result = treadle.train(config, options)
+    assert [sample["group"] for sample in rows(result, "samples")[::4]] == list(range(12))
+    assert [line["staleness"] for line in result.metrics] == [0, 1, 0, 1, 2, 2]
 
 
 def test_a_finished_run_says_so_and_can_be_extended_and_exported(config, tmp_path, monkeypatch, capsys):
