@@ -6,7 +6,10 @@ import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any
+
+import numpy as np
 
 from treadle.chat.answers import last_box, untagged
 from treadle.config.data import Columns, DataConfig
@@ -238,9 +241,13 @@ def _gold(answer: Any) -> Any:
     """Numbers become text, and a worked solution becomes its last `<answer>`, what follows `####`, or its last box."""
     if isinstance(answer, list) and answer and column(answer[-1], "role") == "assistant":
         answer = column(answer[-1], "content")
-    if isinstance(answer, float) and answer.is_integer():
-        answer = int(answer)
-    if isinstance(answer, int | float):
+    if isinstance(answer, list):
+        return [_gold(one) if isinstance(one, float | Decimal) else one for one in answer]
+    if isinstance(answer, float) and answer % 1 and float(np.float32(f"{answer:.6g}")) == answer:
+        answer = Decimal(f"{answer:.6g}")  # A column of float32 holds 0.1 as 0.10000000149011612.
+    if isinstance(answer, float | Decimal):
+        return format(Decimal(str(answer or 0).removesuffix(".0")), "f")
+    if isinstance(answer, int):
         return json.dumps(answer)
     if not isinstance(answer, str):
         return answer
