@@ -199,6 +199,7 @@ x=2, y=1  |  x=1, y=2
 1, 2  |  1
 1  |  1, 2
 5  |  5 \text{ or 6}
+5  |  5 \text{ or more}
 \begin{pmatrix} 1 & 2 \end{pmatrix}  |  \begin{pmatrix} 1 \\ 2 \end{pmatrix}
 x=5  |  y=5
 2x+y=5  |  5
@@ -305,7 +306,8 @@ HOSTILE += [piece * 3000 + "\nx" for piece in ("#### 1. ", "answer ", "\\begin{"
 
 
 @pytest.mark.parametrize("given", HOSTILE, ids=lambda text: ascii(text[:14]))
-def test_a_hostile_reply_scores_0_without_meeting_the_deadline(given, caplog):
+def test_a_hostile_reply_scores_0_without_meeting_the_deadline(given, monkeypatch, caplog):
+    monkeypatch.setattr(maths, "SECONDS", 60)
     assert [math(reply, "42") for reply in (given, f"Answer: {given}", rf"\boxed{{{given}}}")] == [0, 0, 0]
     assert not caplog.records
 

@@ -44,7 +44,7 @@ def power_of_ten(units: Collection[str]) -> int:
 
 def _is_unit(suffix: str, before: str, variables: Collection[str]) -> bool:
     words = _words(suffix)
-    if not words or re.match(r" ?\^\{-?\d", suffix) or words in (["i"], ["e"]):
+    if not words or "or" in words or re.match(r" ?\^\{-?\d", suffix) or words in (["i"], ["e"]):
         return False
     if "percent" in words:
         return re.search(r"\d ?[-+*]|\\(?:times|cdot)", before) is None  # In a sum, it belongs to one term.
