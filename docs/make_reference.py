@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from treadle import Config
+from treadle.config.rollout import FROM_SAMPLING
 
 PAGE = Path(__file__).with_name("config.md")
 ITEMS = {tuple: ".N.", dict: ".NAME."}
@@ -29,6 +30,8 @@ def rows(section, prefix=""):
             yield from rows(inner, prefix + name + ITEMS.get(typing.get_origin(field.annotation), "."))
             continue
         default = "required" if field.is_required() else f"`{json.dumps(field.default, default=str)}`".replace('"', "")
+        if prefix == "eval." and name in FROM_SAMPLING:
+            default = f"`sampling.{name}`"
         choices = typing.get_args(field.annotation) if typing.get_origin(field.annotation) is typing.Literal else ()
         listed = ", ".join(f"`{choice}`" for choice in choices)
         limit = "" if not choices else f" One of {listed}." if len(choices) > 1 else f" Only {listed} is supported."

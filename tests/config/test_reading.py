@@ -128,6 +128,9 @@ def test_an_error_names_the_line_and_the_key(extra, message):
         (BASE, "steps", "`steps` is not an override"),
         (BASE, "rewards=[", "not valid YAML"),
         ("model: m\nrewards: [f1]", "seed=1", "c.yaml: data.train is missing."),
+        (BASE, "data.train={a: 1}", "data.train is {'a': 1}, but should be a valid string or a list."),
+        (BASE, "data.eval=[]", "data.eval is [], but should have at least 1 item, not 0."),
+        (BASE, "sampling.stop=[[1]]", "sampling.stop.0 is [1], but should be a valid string."),
         ("", "seed=1", "c.yaml: a config is a mapping"),
     ],
 )
@@ -135,6 +138,12 @@ def test_other_errors(text, override, message):
     with pytest.raises(InputError) as error:
         load(text, override)
     assert message in str(error.value)
+
+
+def test_a_wrong_item_of_a_union_gets_one_line():
+    with pytest.raises(InputError) as error:
+        load_config(MINIMAL | {"data": {"train": "t", "eval": {"a": ["b", None]}}})
+    assert str(error.value) == "data.eval.a.1 is None, but should be a valid string."
 
 
 keys = st.sampled_from(["data", "train", "eval", "rewards", "name", "0", "batch", "steps", "optimizer", "betas", "x"])

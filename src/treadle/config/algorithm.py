@@ -5,8 +5,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
 from treadle.config.section import KeyProblem, Section, Share, Text
+from treadle.errors import suggest
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+NAMES = {"grpo", "gkd"}  # `register_algorithm` adds to them.
 _OF_GKD = {"beta", "on_policy", "sft_weight", "renormalize"}
 _OF_BOTH = {"name", "average", "overlong_filter", "router_replay"}
 # Each of these keys is read only if another has one of some values, or is set at all.
@@ -18,6 +20,10 @@ _ONLY_WITH: dict[str, tuple[str, tuple[str, ...]]] = {
     "kl_estimator": ("kl", ()),
     "redraws": ("dynamic_sampling", ()),
 }
+
+
+def unknown_name(name: str) -> str:
+    return f"is `{name}`. {suggest(name, NAMES)} Name your own as file.py:Class."
 
 
 class AlgorithmConfig(Section):

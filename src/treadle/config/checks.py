@@ -1,10 +1,11 @@
 """A whole `Config`: one whose sections agree with each other, and whose roles can be placed."""
 
 import re
-from typing import Self
+from typing import ClassVar, Self
 
 from pydantic import model_validator
 
+from treadle.config.algorithm import NAMES, unknown_name
 from treadle.config.schema import Schema
 from treadle.config.section import KeyProblem
 from treadle.errors import suggest
@@ -16,11 +17,29 @@ _RESERVED = {"train", "rollout", "teacher", "advantage", "weight", "turn", "old"
 class Config(Schema):
     """A whole run. Sections can be given as dicts."""
 
+    _trains: ClassVar[bool] = True
+
     @model_validator(mode="after")
     def _can_run(self) -> Self:
-        for check in (_check_agents, _check_recipe, _check_schedule, _check_scorers, _check_layout):
+        if not self.data.train and (self._trains or self.data.holdout):
+            raise KeyProblem("data.train", "is missing.")
+        try:
+            _check_agents(self)
+            _check_recipe(self, self._trains)
+        except KeyProblem:
+            # What a recipe needs depends on its algorithm. Only here is the name judged: it may be registered later.
+            if self.algorithm.name not in NAMES and ":" not in self.algorithm.name:
+                raise KeyProblem("algorithm.name", unknown_name(self.algorithm.name)) from None
+            raise
+        for check in (_check_schedule, _check_scorers, _check_layout):
             check(self)
         return self
+
+
+class InferenceConfig(Config):
+    """For evaluating and serving, which need no training data, and no samples that differ."""
+
+    _trains = False
 
 
 def _check_schedule(config: Schema) -> None:
@@ -56,18 +75,21 @@ def _check_agents(config: Schema) -> None:
         raise KeyProblem("algorithm.on_policy", "is 0, so there is no engine for an agent, a gateway or staleness.")
 
 
-def _check_recipe(config: Schema) -> None:
+def _check_recipe(config: Schema, trains: bool) -> None:
     """The algorithm's keys against the rest of the config."""
     algorithm = config.algorithm
     if not (config.rewarded or config.teacher or config.scorers):
         raise KeyProblem("rewards", "is missing or empty. Name at least one, such as `rewards: [math]`, or a teacher.")
-    if config.sampling.temperature == 0:
+    if trains and config.sampling.temperature == 0:
         raise KeyProblem("sampling.temperature", "is 0, so a prompt's samples would all be the same.")
+    if config.teacher and config.sampling.temperature == 0:
+        raise KeyProblem("sampling.temperature", "is 0, but the teacher's divergence is measured at that temperature.")
     _check_teacher(config)
     changed = set(algorithm.changed())
     if not config.rewarded and (idle := changed & {"advantage", "dynamic_sampling", "overlong_buffer"}):
         raise KeyProblem(f"algorithm.{min(idle)}", "works on rewards, and this run has none.")
-    if config.batch.samples < 2 and (algorithm.dynamic_sampling or (algorithm.name == "grpo" and config.rewarded)):
+    compares = algorithm.dynamic_sampling or (algorithm.name == "grpo" and config.rewarded)
+    if trains and compares and config.batch.samples < 2:
         raise KeyProblem("batch.samples", "is 1, but rewards teach by comparing a prompt's samples. Use 2 or more.")
     if algorithm.overlong_buffer > (limit := config.sampling.max_tokens):
         raise KeyProblem("algorithm.overlong_buffer", f"is longer than a whole completion, which is {limit} tokens.")

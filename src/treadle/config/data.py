@@ -31,8 +31,8 @@ class Columns(Section):
 class DataConfig(Section):
     legacy: ClassVar[bool] = False  # See `LegacyData`.
 
-    train: Sources
-    """A file, a folder or a hub data set of prompts, or a list of them. `#N` after one samples N of its rows."""
+    train: Sources | None = None
+    """Required to train: a file, a folder or a hub data set, or a list of them. `#N` after one samples N rows."""
     eval: Sources | dict[str, Sources] | None = None
     """Held-out prompts: the same, or `{name: file, ...}` for sets that are scored apart."""
     holdout: NonNegativeFloat = 0
@@ -65,7 +65,7 @@ class DataConfig(Section):
 
     @property
     def train_sources(self) -> tuple[str, ...]:
-        return _many(self.train)
+        return _many(self.train or ())
 
     @property
     def eval_sources(self) -> dict[str, tuple[str, ...]]:

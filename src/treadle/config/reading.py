@@ -1,7 +1,9 @@
 """From a YAML file or a dict, and dotted overrides, to a `Config` or an error that names the line and the key."""
 
+import itertools
 import os
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,50 +12,58 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from treadle.config import swift
-from treadle.config.checks import Config
+from treadle.config.checks import Config, InferenceConfig
 from treadle.config.data import DataConfig
 from treadle.config.rollout import RewardConfig
 from treadle.config.section import KeyProblem, Section
 from treadle.config.yaml_text import UNREADABLE, Key, Origins, parse, read_file
 from treadle.errors import InputError
+from treadle.system.files import MAX_DEPTH
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 AnySection = TypeVar("AnySection", bound=Section)
 
+MAX_OVERRIDES = 1000
+MAX_PROBLEMS = 20  # In one message.
+_SHAPES = {"model_type": "a mapping of keys", "dict_type": "a mapping", "tuple_type": "a list"}
 
-def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
+
+def load_config(source: ConfigSource, overrides: Sequence[str] = (), trains: bool = True) -> Config:
     """Overrides look like `optimizer.lr=2e-5`, and apply in order."""
     if isinstance(source, Config) and not overrides:
         return source
-    config, account = load_with_account(source, overrides)
+    config, account = load_with_account(source, overrides, trains)
     swift.require_support(account)
     return config
 
 
-def load_with_account(source: ConfigSource, overrides: Sequence[str] = ()) -> tuple[Config, list[swift.Entry]]:
+def load_with_account(
+    source: ConfigSource, overrides: Sequence[str] = (), trains: bool = True
+) -> tuple[Config, list[swift.Entry]]:
     """For a config of ms-swift's, also what became of each of its keys."""
     origins: Origins = {}
     defaults: dict[str, Any] = {"data": {}}
+    kind = Config if trains and not isinstance(source, InferenceConfig) else InferenceConfig
     if isinstance(source, Config):
         values = source.model_dump(exclude_unset=True) | {"rewards": [dict(reward) for reward in source.rewards]}
     elif isinstance(source, Mapping):
         values = dict(source)
     else:
         values, origins = read_file(Path(source))
-        defaults["output_dir"] = f"runs/{Path(source).stem}"
+        defaults |= {"output_dir": f"runs/{Path(source).stem}"} if trains else {}
     account: list[swift.Entry] = []
     if "rlhf_type" in values:
         theirs = [it for it in overrides if swift.is_theirs(_parse_override(it)[0])]
         overrides = [it for it in overrides if it not in theirs]
         ours = {".".join(key): value for key, value in map(_parse_override, overrides)}
         values, origins, account = swift.convert(*_overridden(values, origins, theirs), ours)
-    return _checked(Config, *_overridden(defaults | values, origins, overrides)), account
+    return _checked(kind, *_overridden(defaults | values, origins, overrides)), account
 
 
 class _Parts(Section):
     """For commands that need no model."""
 
-    data: DataConfig = DataConfig(train="unused")
+    data: DataConfig = DataConfig()
     rewards: tuple[RewardConfig, ...] = ()
 
 
@@ -74,6 +84,8 @@ def _checked(kind: type[AnySection], values: Any, origins: Origins) -> AnySectio
 
 
 def _overridden(values: Any, origins: Origins, overrides: Sequence[str]) -> tuple[Any, Origins]:
+    if len(overrides) > MAX_OVERRIDES:
+        raise InputError(f"There are more overrides than the limit of {MAX_OVERRIDES:,}. Put them in the config.")
     changed = set()
     for override in overrides:
         key, value = _parse_override(override)
@@ -83,7 +95,7 @@ def _overridden(values: Any, origins: Origins, overrides: Sequence[str]) -> tupl
         changed.add(key)
         values = _with(values, key, value)
         origins = {known: place for known, place in origins.items() if known[: len(key)] != key}
-        origins[key] = f"the override {override}"
+        origins[key] = f"the override {override:.200}"
     return values, origins
 
 
@@ -92,13 +104,15 @@ def _parse_override(override: str) -> tuple[Key, Any]:
     key = tuple(name.strip().split("."))
     if not equals or not all(key):
         raise InputError(f"`{override}` is not an override. Write key=value, such as optimizer.lr=2e-5.")
+    if len(key) > MAX_DEPTH:
+        raise InputError(f"the override {override:.200}: its key is nested more deeply than the limit of {MAX_DEPTH}.")
     structured = text.lstrip().startswith(("[", "{", '"', "'"))
     if not structured and not re.fullmatch(r"[\w.+~-]*", text):
         return key, text  # Prose keeps its colons and hashes.
     try:
         return key, parse(text)[0]
     except UNREADABLE:
-        raise InputError(f"the override {override}: its value is not valid YAML.") from None
+        raise InputError(f"the override {override:.200}: its value is not valid YAML.") from None
 
 
 def _with(values: Any, key: Key, value: Any) -> Any:
@@ -107,8 +121,8 @@ def _with(values: Any, key: Key, value: Any) -> Any:
         return value
     head, rest = key[0], key[1:]
     if isinstance(values, list | tuple):
-        if not head.isdecimal() or int(head) >= len(values):
-            raise InputError(f"An override asks for item `{head}` of a list of {len(values)}. Items count from 0.")
+        if not re.fullmatch(r"\d{1,9}", head) or int(head) >= len(values):
+            raise InputError(f"An override asks for item `{head:.80}` of a list of {len(values)}. Items count from 0.")
         item = values[int(head)]
         if rest and (isinstance(item, str) or callable(item)):  # A reward given by its name alone.
             item = {"name": item}
@@ -119,26 +133,42 @@ def _with(values: Any, key: Key, value: Any) -> Any:
 
 def _explain(errors: list[ErrorDetails], values: Any, origins: Origins) -> str:
     """A line for each wrong key. pydantic reports each member of a union apart, so those are joined again."""
-    problems: dict[Key, list[str]] = {}
+    problems: dict[Key, str] = {}
+    by_key: defaultdict[Key, list[ErrorDetails]] = defaultdict(list)
     for error in errors:
         key = _user_key(error, values)
         cause = error.get("ctx", {}).get("error")
         if isinstance(cause, KeyProblem):
-            problems[(*key, *cause.key.split("."))] = [cause.problem]
+            problems[(*key, *cause.key.split("."))] = cause.problem
         elif error["type"] == "missing":
-            problems[(*key, str(error["loc"][-1]))] = ["is missing."]
-        elif key in problems:
-            problems[key][-1] = problems[key][-1].removesuffix(".")
-            problems[key].append(f"or {_wanted(error).removeprefix('should be ')}.")
+            problems[(*key, str(error["loc"][-1]))] = "is missing."
         else:
-            problems[key] = [f"is {repr(error['input'])[:80]}, but {cause or _wanted(error)}."]
-    return "\n".join(f"{_origin(key, origins)}{'.'.join(key)} {' '.join(parts)}" for key, parts in problems.items())
+            by_key[key].append(error)
+    # Where something inside a value is wrong, one member of its union had the right shape. The others do not matter.
+    outer = {key[:length] for key in by_key for length in range(len(key))}
+    for key, found in by_key.items():
+        if key not in outer:
+            problems[key] = f"is {found[0]['input']!r:.80}, but {_alternatives(found)}."
+    shown = itertools.islice(problems.items(), MAX_PROBLEMS)
+    lines = [f"{_origin(key, origins)}{'.'.join(key):.200} {problem}" for key, problem in shown]
+    more = len(problems) - len(lines)
+    return "\n".join([*lines, f"And {more:,} more."] if more else lines)
+
+
+def _alternatives(errors: list[ErrorDetails]) -> str:
+    """What a value should be. If it has the type of one of a union's members, the other types are left out."""
+    right_type = [error for error in errors if not error["type"].endswith("_type")]
+    only_literals = all(error["type"] == "literal_error" for error in right_type)
+    first, *others = dict.fromkeys(map(_wanted, errors if only_literals else right_type))
+    return " or ".join([first, *(other.removeprefix("should be ") for other in others)])
 
 
 def _wanted(error: ErrorDetails) -> str:
-    if error["type"] == "model_type":
-        return "should be a mapping of keys"
-    return re.sub(r"^\w+ |, unable to .*", "", error["msg"])
+    if cause := error.get("ctx", {}).get("error"):
+        return str(cause)
+    if shape := _SHAPES.get(error["type"]):
+        return f"should be {shape}"
+    return re.sub(r"^\w+ |, unable to .*| after validation", "", error["msg"])
 
 
 def _user_key(error: ErrorDetails, values: Any) -> Key:

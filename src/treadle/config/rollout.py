@@ -49,6 +49,9 @@ class SamplingConfig(Section):
     """Token ids that end a completion, besides the model's own."""
 
 
+FROM_SAMPLING = set(SamplingConfig.model_fields) - {"temperature"}  # The keys whose defaults `eval` takes from there.
+
+
 class EvalConfig(SamplingConfig):
     """Sampling keys that are not given, other than the temperature, are taken from `sampling`."""
 

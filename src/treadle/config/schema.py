@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from treadle.config.algorithm import AlgorithmConfig
 from treadle.config.data import DataConfig
@@ -23,6 +23,7 @@ from treadle.config.roles import (
     TrainConfig,
 )
 from treadle.config.rollout import (
+    FROM_SAMPLING,
     BatchConfig,
     Code,
     EpisodeConfig,
@@ -72,7 +73,7 @@ class CheckpointConfig(Section):
     timeout: PositiveFloat = 1800
     """Seconds for one save."""
     allow_changes: bool = False
-    """Resume although the settings or the data have changed. `--allow-changes` sets it."""
+    """Resume although the settings or the data have changed, and record how. `--allow-changes` sets it."""
 
 
 class RecoveryConfig(Section):
@@ -88,6 +89,10 @@ class LogConfig(Section):
     to: Annotated[tuple[Literal["tensorboard", "wandb"], ...], OneOrMany] = ()
     """Also send the metrics to `tensorboard`, `wandb` or both."""
 
+    @property
+    def limit(self) -> int | None:
+        return None if self.samples == "all" else self.samples
+
 
 _STARTING_MODEL = ScorerConfig()
 
@@ -100,7 +105,7 @@ class Schema(Section):
     trust_remote_code: bool = False
     """Run code that comes with the model."""
     output_dir: Text = "runs/default"
-    """The run folder. For a config file, the default is `runs/` and the file's name."""
+    """The run folder. To train from a config file, the default is `runs/` and the file's name."""
     seed: NonNegativeInt = 0
     """Decides the order of the prompts and every sample."""
     steps: PositiveInt | None = None
@@ -126,7 +131,7 @@ class Schema(Section):
     train: TrainConfig = TrainConfig()
     rollout: RolloutConfig = RolloutConfig()
     teacher: TeacherConfig | None = None
-    scorers: dict[str, ScorerConfig] = {}
+    scorers: dict[str, ScorerConfig] = Field({}, max_length=64)
     colocate: tuple[tuple[str, ...], ...] | None = None
     """Lists of roles that share their devices. `null` is `[[train, rollout]]` for equal devices and no staleness."""
     runtime: Literal["auto", "embedded", "ray"] = "auto"
@@ -245,7 +250,7 @@ class Schema(Section):
     @property
     def evaluation(self) -> EvalConfig:
         """`eval`, completed from `sampling`."""
-        inherited = set(SamplingConfig.model_fields) - self.eval.model_fields_set - {"temperature"}
+        inherited = FROM_SAMPLING - self.eval.model_fields_set
         return self.eval.model_copy(update={key: getattr(self.sampling, key) for key in inherited})
 
     @property

@@ -9,6 +9,7 @@ import yaml
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from treadle.config.checks import Config
+from treadle.config.rollout import FROM_SAMPLING
 
 # Where a run is placed, how long it goes on, and how it is watched. The training data is compared by its content.
 _FREE = re.compile(
@@ -67,4 +68,6 @@ def json_schema() -> dict[str, Any]:
     schema = Config.model_json_schema(schema_generator=_AsWritten)
     for name in _BY_NAME:
         schema["$defs"][name]["type"] = ["object", "string"]
+    for key in FROM_SAMPLING:
+        del schema["$defs"]["EvalConfig"]["properties"][key]["default"], schema["properties"]["eval"]["default"][key]
     return {"$schema": _AsWritten.schema_dialect, **schema, "title": "Treadle config"}

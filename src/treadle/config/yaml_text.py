@@ -21,7 +21,8 @@ Origins = dict[Key, str]  # Where each key was set.
 
 MAX_CHARACTERS = 1 << 20
 MAX_VALUES = 20_000  # With every alias spelt out.
-UNREADABLE = (YAMLError, ValueError, RecursionError)
+# ruamel.yaml lets the others through from escapes, tags and directives, such as `!!bool x`.
+UNREADABLE = (YAMLError, ValueError, RecursionError, OverflowError, LookupError, TypeError, AssertionError)
 # YAML 1.2 would read `no` and `off` as text, a model called `007` as 7, and a folder called `2026-01-02` as a date.
 _SCALARS = {
     "bool": r"[Yy]es|YES|[Nn]o|NO|[Tt]rue|TRUE|[Ff]alse|FALSE|[Oo]n|ON|[Oo]ff|OFF",
@@ -51,14 +52,19 @@ def parse(text: str) -> tuple[Any, dict[Key, int]]:
 
 def _lines(root: Any) -> Iterator[tuple[Key, int]]:
     waiting: deque[tuple[Key, Any]] = deque([((), root)])
-    count = 0
+    count = characters = 0
     while waiting:
         above, node = waiting.popleft()
         for index, item in enumerate([] if isinstance(node, ScalarNode) else node.value):
             name, marked, child = (item[0].value, *item) if isinstance(item, tuple) else (index, item, item)
+            if not isinstance(name, str | int):
+                raise ValueError(f"the key on line {marked.start_mark.line + 1} is a list or a mapping.")
             count += 1
+            characters += len(str(name)) + (len(child.value) if isinstance(child, ScalarNode) else 0)
             if count > MAX_VALUES or len(above) > MAX_DEPTH:
                 raise ValueError(f"with its aliases spelt out, it passes the limit of {MAX_VALUES:,} values.")
+            if characters > 2 * MAX_CHARACTERS:
+                raise ValueError(f"with its aliases spelt out, it is longer than {2 * MAX_CHARACTERS:,} characters.")
             waiting.append(((*above, str(name)), child))
             yield (*above, str(name)), marked.start_mark.line + 1
 
