@@ -4,6 +4,8 @@ begin, then for each step: sample and learn, any number of times, and end_step. 
 """
 
 import copy
+import json
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -86,7 +88,7 @@ class Loop:
     def learn(self, groups: Sequence[Group]) -> Outcome:
         with self.record.phase("train"):
             self._release()
-            outcome = self.algorithm.step(groups, self.models, self.step)
+            outcome = _checked_outcome(self.algorithm.step(groups, self.models, self.step))
         self.learned.append((groups, outcome))
         return outcome
 
@@ -167,8 +169,31 @@ def _averaged(lines: Sequence[Metrics]) -> dict[str, float | None]:
     averaged = {key: value for line in lines for key, value in line.items()}
     for key in averaged:
         values = [value for line in lines if (value := line.get(key)) is not None]
-        averaged[key] = statistics.fmean(values) if len(values) > 1 else next(iter(values), None)
+        has_mean = len(values) > 1 and all(isinstance(value, int | float) for value in values)
+        averaged[key] = statistics.fmean(values) if has_mean else next(iter(values), None)
     return averaged
+
+
+def _checked_outcome(outcome: Outcome) -> Outcome:
+    """With Python's own numbers in place of NumPy's and torch's."""
+    if not isinstance(getattr(outcome, "metrics", None), Mapping):
+        raise InputError(f"An algorithm's `step` returns treadle.Outcome(advantages, metrics), not {outcome!r:.60}.")
+    metrics = {name: _as_json(_scalar(value), f"The metric `{name}`") for name, value in outcome.metrics.items()}
+    return Outcome(_as_json(outcome.advantages, "Outcome.advantages"), metrics)
+
+
+def _scalar(value: Any) -> Any:
+    return value.item() if math.prod(getattr(value, "shape", [0])) == 1 else value
+
+
+def _as_json(value: Any, name: str) -> Any:
+    def plain(part: Any) -> Any:
+        return part.tolist() if hasattr(part, "tolist") else float(part)
+
+    try:
+        return json.loads(json.dumps(value, default=plain))
+    except (TypeError, ValueError):
+        raise InputError(f"{name} goes into the logs, so it must be made of numbers. It is {value!r:.60}.") from None
 
 
 def checked_state(state: Mapping[str, Any], name: str) -> dict[str, Any]:

@@ -3,10 +3,12 @@
 import inspect
 
 from treadle.algorithms.base import BaseAlgorithm
+from treadle.algorithms.dropped_keys import note_dropped_keys
 from treadle.algorithms.gkd import Gkd
 from treadle.algorithms.grpo import Algorithm
 from treadle.config import Config, load_config
-from treadle.errors import InputError, suggest, summary
+from treadle.config.algorithm import NAMES, unknown_name
+from treadle.errors import InputError, summary
 from treadle.system.imports import find, pickled, send_with_its_code
 
 _REGISTERED: dict[str, type[BaseAlgorithm]] = {}
@@ -19,12 +21,13 @@ def register_algorithm(name: str, algorithm: type[BaseAlgorithm]) -> None:
     if name in _REGISTERED:
         raise InputError(f"The algorithm `{name}` is already registered. Choose another name.")
     _REGISTERED[name] = _checked(name, algorithm)
+    NAMES.add(name)
 
 
 def make_algorithm(config: Config) -> BaseAlgorithm:
     name, args = config.algorithm.name, config.algorithm.args
     if name not in _REGISTERED and ":" not in name:
-        raise InputError(f"algorithm.name is `{name}`. {suggest(name, _REGISTERED)} Name your own as file.py:Class.")
+        raise InputError(f"algorithm.name {unknown_name(name)}")
     try:
         kind = _REGISTERED.get(name) or _checked(name, find(name))
         send_with_its_code(kind)
@@ -35,6 +38,7 @@ def make_algorithm(config: Config) -> BaseAlgorithm:
         raise InputError(f"algorithm.name is {name}: {error}") from None
     except Exception as error:
         raise InputError(f"algorithm.name is {name}, which cannot be made: {summary(error)}") from None
+    note_dropped_keys(algorithm)
     return algorithm
 
 
