@@ -1,18 +1,18 @@
 """The parts that stay in the driver, put together around the running roles: the collector, and the whole `Loop`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from importlib.metadata import version
 from pathlib import Path
 
 from treadle.algorithms.models import Models
+from treadle.checkpoint.description import HAS_TEMPLATE, tokenizer_files
 from treadle.checkpoint.manager import CheckpointManager, Contents
 from treadle.checkpoint.store import CheckpointStore
 from treadle.config.serialize import as_yaml, resolved
 from treadle.launch.inputs import Inputs
 from treadle.launch.roles import Roles
 from treadle.loop import Loop
-from treadle.model.loading import describe
 from treadle.protocols import Environment
 from treadle.records import Ids, Prompt
 from treadle.rollout.collector import Collector, Evaluation, SingleTurn
@@ -22,6 +22,7 @@ from treadle.runs.folder import RunFolder
 from treadle.runs.metrics import Health
 from treadle.runs.recorder import Recorder, Trackers
 from treadle.runs.services import ServiceRegistry
+from treadle.runs.sources import SourceLog
 
 
 def start_collector(
@@ -54,14 +55,23 @@ def start_collector(
 
 
 def make_loop(
-    inputs: Inputs, roles: Roles, collector: Collector | None, folder: RunFolder, display: Display, stack: ExitStack
+    inputs: Inputs,
+    roles: Roles,
+    collector: Collector | None,
+    folder: RunFolder,
+    display: Display,
+    description: Mapping[str, bytes],
+    sources: SourceLog,
+    stack: ExitStack,
 ) -> Loop:
+    """The `description` is the files of `model/`, less the weights."""
     config, steps, train = inputs.config, inputs.data.steps, inputs.data.train
     assert train and roles.trainer
     versions = {name: version(name) for name in ("treadle", "torch", "transformers")}
-    facts = {"steps": steps, "data": train.fingerprint, "rows": train.rows_fingerprint, **roles.facts, "versions": versions}
+    fingerprints = {"data": train.fingerprint, "rows": train.rows_fingerprint}
+    facts = {"steps": steps, **fingerprints, **roles.facts, "versions": versions, HAS_TEMPLATE: True}
     run = {"config": resolved(config), "backend": config.train.backend, "base": config.portable.model, **facts}
-    contents = Contents(run, describe(inputs.source))
+    contents = Contents(run, description)
     checkpoints = CheckpointManager(
         config.checkpoint, config.recovery.silence, CheckpointStore(folder.path), roles.trainer, contents, folder.logs
     )
@@ -76,7 +86,7 @@ def make_loop(
         has_teacher=config.teacher is not None,
     )
     trackers = stack.enter_context(closing(Trackers(config.log.to, folder.path, resolved(config))))
-    descriptions = ({"adapter": inputs.adapter} if inputs.adapter else {}) | {"model": contents.description}
+    adapter = {"adapter": tokenizer_files(description) | inputs.adapter} if inputs.adapter else {}
     draws = Draws(train.shuffled(config.seed))
     frozen = {name: inputs.frozen_model(name, scorer) for name, scorer in roles.scorers.items()}
     return Loop(
@@ -97,6 +107,7 @@ def make_loop(
             config.eval,
             as_yaml(config),
             facts,
-            descriptions,
+            {**adapter, "model": description},
+            sources,
         ),
     )

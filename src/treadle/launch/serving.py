@@ -1,6 +1,7 @@
 """`treadle serve`: the gateway and its engines, with no trainer."""
 
 import asyncio
+import logging
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.chat.tokenizer import ChatTokenizer
+from treadle.checkpoint.description import HAS_TEMPLATE
 from treadle.config import Config, load_config
 from treadle.errors import InputError, Preempted
 from treadle.launch.checks import check_engine, check_servers
@@ -21,6 +23,8 @@ from treadle.runs.folder import read_facts
 from treadle.runs.services import ServiceRegistry
 from treadle.runtime.workers import Restarts
 from treadle.system.preemption import Preemption
+
+log = logging.getLogger(__name__)
 
 _SERVING_KEYS = (
     "gateway",
@@ -65,21 +69,25 @@ def _configure(name: str, overrides: Sequence[str], scratch: Path) -> Config:
     for override in overrides:
         if not override.startswith(tuple(f"{key}{end}" for key in _SERVING_KEYS for end in ".=")):
             raise InputError(f"the override {override} has no effect on serving. These do: {', '.join(_SERVING_KEYS)}.")
-    # A config is a training run's, so this has placeholders for what that needs.
     values: dict[str, Any] = {
         "model": name,
         "output_dir": scratch,
-        "rewards": "exact",
-        "data": {"train": "none"},
+        "rewards": "exact",  # Never called, but a config needs one.
         "colocate": [],
     }
     values["sampling"] = {"max_tokens": 1 << 20}
     run = Path(name).expanduser()
     if (run / "run.json").exists():
         trained = load_config(run / "config.yaml")
-        values["data"] |= {"template": trained.data.template, "date": trained.data.date}
+        facts, template = read_facts(run), dict(trained.data.template)
+        if facts.get(HAS_TEMPLATE):  # The model has it, whatever has become of the file.
+            template.pop("chat_template", None)
+        values["data"] = {"template": template, "date": trained.data.date}
+        values["gateway"] = {"tool_format": trained.gateway.tool_format}
         values["model"], values["trust_remote_code"] = run / "model", trained.trust_remote_code
-        if not read_facts(run).get("finished"):
+        if not facts.get("finished"):
             export(run, None, scratch / "model")
             values["model"] = scratch / "model"
-    return load_config(values, overrides)
+        if system := trained.data.system:
+            log.warning(f"The run trained with data.system, which the gateway never adds. Send it yourself: {system}")
+    return load_config(values, overrides, trains=False)

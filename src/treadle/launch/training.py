@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from treadle.algorithms.grpo import Algorithm
+from treadle.checkpoint.description import HAS_TEMPLATE, with_template
 from treadle.checkpoint.store import CheckpointStore
 from treadle.config import Config, load_config
 from treadle.config.serialize import changes
@@ -19,9 +20,11 @@ from treadle.launch.assembly import make_loop, start_collector
 from treadle.launch.inputs import Inputs
 from treadle.launch.roles import Roles, start_roles
 from treadle.loop import Loop, checked_state
+from treadle.model.loading import describe
 from treadle.records import Group, Outcome, Prompt
 from treadle.runs.display import Display
 from treadle.runs.folder import Result, RunFolder
+from treadle.runs.sources import SourceLog
 from treadle.runtime.workers import Restarts
 from treadle.system.preemption import Preemption
 
@@ -39,6 +42,8 @@ class Training:
         self._preemption = Preemption()
         self._overrides: dict[str, object] = {}  # For restarts: the kind of device, and remedies for a lack of memory.
         self._first_state = checked_state(inputs.algorithm.state_dict(), "state_dict()")
+        self._sources = SourceLog(folder.logs, _users_code(inputs))
+        self._description: dict[str, bytes] = {}  # Made once: the template's file may be edited during the run.
         self._stack = contextlib.ExitStack()
         self._journal: list[tuple[int, Callable[[Loop], Any]]] = []  # Each call, with the number of its step.
         self._journal_start = 0  # The step that it goes on from.
@@ -59,8 +64,10 @@ class Training:
         if check_resume(inputs.config, steps, inputs.data.train.fingerprint, self._folder):
             done = f"The run in {self._folder.name} has already finished its {steps} steps."
             self._display.say(f"{done} To extend it, ask for more.", "bold")
+            self._note_stale_result()
             self.result = self._folder.result()
         else:
+            self._description = with_template(describe(inputs.source), inputs.config.data.template)
             inputs.show_first_prompt(self._display)
             self._start_workers()
 
@@ -112,6 +119,13 @@ class Training:
         self.loop = self.roles = None
         self._caught_up = False
         self._stack.close()
+
+    def _note_stale_result(self) -> None:
+        folder = self._folder
+        for change in (*(f"{it}." for it in folder.changes), *self._sources.edits()):
+            log.warning(f"{change} The finished run is from before that. To train anew, choose another output_dir.")
+        if self._inputs.config.data.template and not folder.facts().get(HAS_TEMPLATE):
+            log.warning("Its model/ has the base model's chat template. `treadle export` writes that of data.template.")
 
     def _begin(self) -> None:
         if not self.step:
@@ -214,7 +228,9 @@ class Training:
         )
         if self.gateway:
             self._display.say(f"The gateway is at {self.gateway}")
-        self.loop = make_loop(inputs, self.roles, collector, self._folder, self._display, stack)
+        self.loop = make_loop(
+            inputs, self.roles, collector, self._folder, self._display, self._description, self._sources, stack
+        )
         return self.loop
 
     def _check_preemption(self) -> None:
@@ -250,6 +266,19 @@ def _layout(config: Config, device: str) -> str:
     return f"Ray ({device}: {', '.join(pools)})" if config.on_ray else device
 
 
+def _users_code(inputs: Inputs) -> dict[str, Any]:
+    """By the key that names it."""
+    config = inputs.config
+    named = {
+        **{f"rewards.{number}": reward.name for number, reward in enumerate(config.rewards)},
+        **{f"tools.{number}": tool for number, tool in enumerate(config.tools)},
+        "agent": config.agent,
+        "environment": config.environment,
+        "algorithm": config.algorithm.name if ":" in config.algorithm.name else type(inputs.algorithm),
+    }
+    return {key: code for key, code in named.items() if code is not None}
+
+
 def check_resume(config: Config, steps: int, fingerprint: str, folder: RunFolder) -> bool:
     """Refuses to carry on a different run. Returns whether it has already finished."""
     facts, where = folder.facts(), config.output_dir
@@ -273,6 +302,7 @@ def check_resume(config: Config, steps: int, fingerprint: str, folder: RunFolder
             + "".join(f"  {difference}\n" for difference in differences)
             + f"Choose another output_dir, or add --allow-changes to {carry_on} with these changes."
         )
+    folder.changes += differences
     done = max(finished, checkpoint.step if checkpoint else 0)
     if done > steps:
         raise InputError(f"steps is {steps}, but the run in {where} has already trained for {done}.")

@@ -52,8 +52,9 @@ def find_model(name: str, trust_remote_code: bool = False, needs_tokenizer: bool
     transformers.logging.disable_progress_bar()
     path = Path(name).expanduser()
     if path.is_dir() and not (path / "config.json").is_file():
-        hint = f" Did you mean {path / 'model'}?" if (path / "model").is_dir() else ""
-        raise InputError(f"model: the folder {path} has no config.json.{hint}")
+        raise InputError(f"model: the folder {path} has no config.json.{_hint(path)}")
+    if needs_tokenizer and path.name == "model" and _is_checkpoint(path.parent) and not any(path.glob("*.safetensors")):
+        raise InputError(f"model: the folder {path} has no weights.{_hint(path.parent)}")
     if path.is_dir() or (path.is_file() and not needs_tokenizer):
         name = str(path)
     elif name.startswith((".", "/", "~")) or name.count("/") > 1 or path.exists():
@@ -72,6 +73,20 @@ def find_model(name: str, trust_remote_code: bool = False, needs_tokenizer: bool
             raise
         return ModelSource(name, trust_remote_code, text, _estimator(), frozenset({0}), estimates_tokens=True)
     return ModelSource(name, trust_remote_code, text, tokenizer, _stop_ids(name, config, text, tokenizer))
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    return (folder / "checkpoint.json").is_file()
+
+
+def _hint(folder: Path) -> str:
+    """For a run's folder or a part of one, where its model is to be had."""
+    run = folder.parent if folder.name in ("checkpoints", "adapter") else folder
+    if (run / "model").is_dir() and not _is_checkpoint(run):
+        return f" Did you mean {run / 'model'}?"
+    if _is_checkpoint(run) or any(run.glob("checkpoints/step-*")):
+        return f" To make a model of a checkpoint, run `treadle export {run} --to DIR`, and use model=DIR."
+    return ""
 
 
 def _load(kind: Any, name: str, trust_remote_code: bool) -> Any:

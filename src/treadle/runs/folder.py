@@ -27,7 +27,7 @@ from treadle.system.files import flush, replace_text, replacing, write_files
 log = logging.getLogger(__name__)
 
 _EVALS = ("eval", "eval_samples")
-_BY_STEP = ("metrics", "samples", *_EVALS)
+_BY_STEP = ("metrics", "samples", "sources", *_EVALS)
 
 
 class Logs:
@@ -45,7 +45,8 @@ class Logs:
                 self._truncate(name, step)
             self._truncate("events", math.inf)
             self._open = True
-        evaluated = {line["set"] for line in self.read("eval") if line["step"] == step} >= set(sets)
+        # A run that starts again may do so with another model or other rewards.
+        evaluated = step > 0 and {line["set"] for line in self.read("eval") if line["step"] == step} >= set(sets)
         for name in () if evaluated else _EVALS:
             self._truncate(name, step - 1)
         self.append("events", [])
@@ -132,7 +133,9 @@ def to_json(line: Mapping[str, Any]) -> str:
 FORMAT = 1
 LOCK = ".lock"
 TOKEN = ".token"
-_HARMLESS = {".DS_Store", "lost+found", LOCK, TOKEN, ".run.json.draft", "logs", "services.json", ".services.json.draft"}
+EVALUATIONS = "evaluations"  # Where `treadle eval` writes. A run may start beside it.
+_OURS = {LOCK, TOKEN, EVALUATIONS, ".run.json.draft", "logs", "services.json", ".services.json.draft"}
+_HARMLESS = {".DS_Store", "lost+found", *_OURS}
 
 
 @dataclass(frozen=True)
@@ -186,6 +189,7 @@ class RunFolder:
             pass  # Some file systems have no locks.
         self.logs = Logs(self.path)
         self.events = Events(self.logs)
+        self.changes: list[str] = []  # What `--allow-changes` let through, until its first step is known.
 
     def _refusal(self, obstacle: str) -> InputError:
         return InputError(f"output_dir: {self.name} {obstacle}. Choose another with output_dir=...")

@@ -23,6 +23,7 @@ from treadle.records import Group, Outcome, Sampled
 from treadle.runs.display import Display
 from treadle.runs.folder import Result, RunFolder
 from treadle.runs.metrics import Health, describe, describe_eval, transcripts
+from treadle.runs.sources import SourceLog
 
 log = logging.getLogger(__name__)
 
@@ -114,6 +115,7 @@ class Recorder:
     config_yaml: str
     facts: Mapping[str, Any]  # For run.json.
     descriptions: Mapping[str, Mapping[str, bytes]]  # The files of `model/` and any `adapter/`, less the weights.
+    sources: SourceLog
 
     def __post_init__(self) -> None:
         self._seconds: defaultdict[str, float] = defaultdict(float)
@@ -131,6 +133,9 @@ class Recorder:
             message = f"Resuming after step {step}." if step else "There is no checkpoint yet, so this starts again."
             self.display.say(message, "bold")
             folder.events.add("resume", message)
+        while folder.changes:
+            log.warning(f"From step {step + 1} on: {folder.changes.pop(0)}.", extra={"event": "changed_setting"})
+        self.sources.begin(step)
         self._last_line = time.perf_counter()
         return evaluated
 
@@ -174,5 +179,5 @@ class Recorder:
         return result
 
     def _keep(self, log: str, labels: dict[str, Any], episodes: Iterable[dict[str, Any]]) -> None:
-        kept = itertools.islice(episodes, None if self.log.samples == "all" else self.log.samples)
+        kept = itertools.islice(episodes, self.log.limit)
         self.folder.logs.append(log, (labels | episode for episode in kept))
