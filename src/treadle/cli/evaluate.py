@@ -6,11 +6,11 @@ from treadle.errors import printable
 
 
 def evaluate(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Score a model on data.eval. For a trained one, add model=RUN/model."""
+    """Score a model on data.eval. For a trained one, add model=RUN/model. To keep samples, add output_dir=DIR."""
     from treadle.config import load_config
     from treadle.runs.display import eval_summary
     from treadle.runs.folder import to_json
 
-    checked = load_config(config, overrides or ())
-    for line in treadle.evaluate(checked):
+    load_config(config, overrides or (), trains=False)  # Before torch is imported, which takes seconds.
+    for line in treadle.evaluate(config, overrides or ()):
         print(to_json(line) if as_json else printable(eval_summary(line)))

@@ -1,15 +1,18 @@
 """`treadle eval`: the held-out sets on the config's own engine, with no trainer."""
 
+import itertools
 import logging
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 from typing import Any
 
 from treadle.accelerator.device import gpu_count, release_memory
 from treadle.algorithms.updates import held_out_divergence
 from treadle.config import Config, ConfigSource, load_config
+from treadle.config.serialize import as_yaml
 from treadle.errors import InputError, RunError, Unavailable
 from treadle.launch.assembly import start_collector
 from treadle.launch.checks import check_engine, check_servers
@@ -18,8 +21,10 @@ from treadle.launch.roles import Roles, model_spec, start_roles
 from treadle.records import Group
 from treadle.rollout.collector import Evaluation
 from treadle.runs.display import Display
-from treadle.runs.metrics import always_fails, describe_eval
+from treadle.runs.folder import EVALUATIONS, to_json
+from treadle.runs.metrics import always_fails, describe_eval, transcripts
 from treadle.runtime.workers import Restarts
+from treadle.system.files import write_files
 from treadle.trainer.torch.rank import ScorerReplica
 
 log = logging.getLogger(__name__)
@@ -35,23 +40,74 @@ _IN_ONE_PROCESS = {
 
 
 def evaluate(config: ConfigSource, overrides: Sequence[str] = ()) -> list[dict[str, Any]]:
-    """Score the config's model on `data.eval`. Returns a line for each set, as in eval.jsonl, and writes nothing."""
-    config = load_config(config, overrides)
+    """Score the config's model on `data.eval`. Returns a line for each set, as in eval.jsonl."""
+    config = load_config(config, overrides, trains=False)
     if not config.data.eval_sets:
         raise InputError("data.eval is not set, so there is nothing to evaluate on.")
     with ExitStack() as stack:
         stack.callback(release_memory)
         display = stack.enter_context(closing(Display()))
         inputs = read_inputs(config, stack, training=False)
+        folder = _destination(config, overrides)
         inputs.show_first_prompt(display)
         display.phase("eval")
         sets = _sample(inputs, display)
         divergences = _divergences(inputs, sets) if config.teacher else {}
+        lines = [describe_eval(0, name, groups, config.eval, divergences.get(name)) for name, groups in sets.items()]
+        if folder:
+            display.say(f"The scores and samples are in {_write(folder, lines, sets, inputs)}", "bold")
     groups = [group for held_out in sets.values() for group in held_out]
     for label in groups[0].episodes[0].failures:
         if all(label in episode.failures for group in groups for episode in group.episodes):
             raise RunError(always_fails(label, groups))
-    return [describe_eval(0, name, held_out, config.eval, divergences.get(name)) for name, held_out in sets.items()]
+    return lines
+
+
+def _destination(config: Config, overrides: Sequence[str]) -> Path | None:
+    """The `output_dir` of a config that can train is that run's, so only an override makes it the evaluation's."""
+    given = "output_dir" in config.model_fields_set
+    overridden = any(override.partition("=")[0].strip() == "output_dir" for override in overrides)
+    path = Path(config.output_dir).expanduser()
+    if given and (overridden or not config.data.train) and not any(path.glob("run.json")):
+        if "://" in config.output_dir:
+            raise InputError(f"output_dir is the URL {config.output_dir}, but must be a folder that is mounted here.")
+        try:
+            (path / EVALUATIONS).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"output_dir: {path} cannot be used as a folder: {error.strerror}.") from None
+        return path / EVALUATIONS
+    if given or "samples" in config.log.model_fields_set:
+        log.warning(
+            "Nothing is written, so output_dir and log.samples have no effect. To keep the scores and samples, "
+            "add the override output_dir=DIR, with a folder that holds no training run."
+        )
+    return None
+
+
+def _write(parent: Path, lines: list[dict[str, Any]], sets: Mapping[str, Sequence[Group]], inputs: Inputs) -> Path:
+    """Into a new, numbered folder, which is returned."""
+    samples = [
+        {"step": 0, "set": name, **episode}
+        for name, groups in sets.items()
+        for episode in itertools.islice(transcripts(groups, inputs.codec), inputs.config.log.limit)
+    ]
+    logs = {"eval.jsonl": lines, "eval_samples.jsonl": samples}
+    files = {name: "".join(f"{to_json(line)}\n" for line in it).encode() for name, it in logs.items()}
+    try:
+        folder = _new_folder(parent)
+        write_files(folder, files | {"config.yaml": as_yaml(inputs.config).encode()})
+    except OSError as error:
+        raise RunError(f"{parent} cannot be written to: {error.strerror}.") from None
+    return folder
+
+
+def _new_folder(parent: Path) -> Path:
+    folders = (parent / str(number) for number in itertools.count(1))
+    while True:
+        with suppress(FileExistsError):  # Evaluations may run side by side.
+            folder = next(folders)
+            folder.mkdir()
+            return folder
 
 
 def _sample(inputs: Inputs, display: Display) -> dict[str, list[Group]]:
