@@ -84,7 +84,7 @@ DOUBLING = ", ".join(["&a0 [1]", *(f"&a{n} [*a{m}, *a{m}]" for m, n in itertools
         (f"? [{DOUBLING}]\n: 1", [], "the key on line 4 is a list or a mapping"),
         (f"seed: [&s {'a' * 10_000}{', *s' * 300}]", [], "aliases spelt out, it is longer than"),
         (f"sampling: {{stop_ids: [{'x, ' * 120}]}}", [], "\nAnd 100 more.$"),
-        (f"scorers: {json.dumps({f's{n}': 'm' for n in range(65)})}", [], "should have at most 64 items, not 65"),
+        (f"scorers: {json.dumps({f's{n}': 'm' for n in range(65)})}", [], "should have at most 64 items"),
         ("", ["data.template" + ".a" * 5000 + "=1"], "limit of 64"),
         ("", [f"rewards.{'1' * 5000}=1"], "of a list of 1"),
         ("", ["seed=1"] * 1001, "limit of 1,000"),

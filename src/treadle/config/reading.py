@@ -17,7 +17,7 @@ from treadle.config.data import DataConfig
 from treadle.config.rollout import RewardConfig
 from treadle.config.section import KeyProblem, Section
 from treadle.config.yaml_text import UNREADABLE, Key, Origins, parse, read_file
-from treadle.errors import InputError
+from treadle.errors import InputError, summary
 from treadle.system.files import MAX_DEPTH
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
@@ -56,7 +56,10 @@ def load_with_account(
         theirs = [it for it in overrides if swift.is_theirs(_parse_override(it)[0])]
         overrides = [it for it in overrides if it not in theirs]
         ours = {".".join(key): value for key, value in map(_parse_override, overrides)}
-        values, origins, account = swift.convert(*_overridden(values, origins, theirs), ours)
+        try:
+            values, origins, account = swift.convert(*_overridden(values, origins, theirs), ours)
+        except (OverflowError, OSError, RuntimeError) as error:  # A huge number, or a path that cannot be looked up.
+            raise InputError(f"{_origin((), origins)}a value of ms-swift's cannot be used. {summary(error)}") from None
     return _checked(kind, *_overridden(defaults | values, origins, overrides)), account
 
 
