@@ -43,7 +43,7 @@ def test_an_edited_lambda_is_noted_and_each_version_is_kept(config, capsys):
 
 def test_a_reward_that_crashed_is_mended_and_the_same_command_goes_on(config, tmp_path):
     (file := tmp_path / "mine.py").write_text("def reward(completion): return 1 / 0")
-    config["rewards"] = [f"{file}:reward"]
+    config |= {"rewards": [f"{file}:reward"], "checkpoint": {"keep": 0}}
     with pytest.raises(treadle.RunError, match="ZeroDivisionError"):
         treadle.train(config)
     file.write_text("def reward(completion): return len(completion)")
@@ -57,7 +57,7 @@ def test_an_algorithm_and_an_environment_are_watched_too(config, tmp_path, monke
     (game := tmp_path / "game.py").write_text(
         "class Game:\n    def reset(self, row): return 'Go.'\n    def step(self, reply): return '', 1, True\n"
     )
-    config |= {"algorithm": f"{file}:Mine", "environment": f"{game}:Game", "steps": 1}
+    config |= {"algorithm": f"{file}:Mine", "environment": f"{game}:Game", "steps": 1, "checkpoint": {"keep": 0}}
     treadle.train(config)
     (line,) = tiny.read_rows(Path(config["output_dir"], "sources.jsonl"))
     assert {key: list(code["source"]) for key, code in line["code"].items() if key != "rewards.0"} == {

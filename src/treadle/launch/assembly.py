@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from treadle.algorithms.models import Models
 from treadle.checkpoint.description import HAS_TEMPLATE, tokenizer_files
@@ -52,6 +53,19 @@ def start_collector(
             environment = inputs.gateway.agents(gateway, inputs.grader, show, stack)
     collector = Collector(engine, environment, inputs.grader, background, config.seed, inputs.source.stop_ids, check)
     return collector, registry.gateway
+
+
+def users_code(inputs: Inputs) -> dict[str, Any]:
+    """The functions, classes and files that the config names, by their keys."""
+    config = inputs.config
+    named = {
+        **{f"rewards.{number}": reward.name for number, reward in enumerate(config.rewards)},
+        **{f"tools.{number}": tool for number, tool in enumerate(config.tools)},
+        "agent": config.agent,
+        "environment": config.environment,
+        "algorithm": config.algorithm.name if ":" in config.algorithm.name else type(inputs.algorithm),
+    }
+    return {key: code for key, code in named.items() if code is not None}
 
 
 def make_loop(

@@ -16,7 +16,7 @@ from treadle.checkpoint.store import CheckpointStore
 from treadle.config import Config, load_config
 from treadle.config.serialize import changes
 from treadle.errors import InputError, OutOfMemory, Preempted, RunError, WorkerLost
-from treadle.launch.assembly import make_loop, start_collector
+from treadle.launch.assembly import make_loop, start_collector, users_code
 from treadle.launch.inputs import Inputs
 from treadle.launch.roles import Roles, start_roles
 from treadle.loop import Loop, checked_state
@@ -42,7 +42,7 @@ class Training:
         self._preemption = Preemption()
         self._overrides: dict[str, object] = {}  # For restarts: the kind of device, and remedies for a lack of memory.
         self._first_state = checked_state(inputs.algorithm.state_dict(), "state_dict()")
-        self._sources = SourceLog(folder.logs, _users_code(inputs))
+        self._sources = SourceLog(folder.logs, users_code(inputs))
         self._description: dict[str, bytes] = {}  # Made once: the template's file may be edited during the run.
         self._stack = contextlib.ExitStack()
         self._journal: list[tuple[int, Callable[[Loop], Any]]] = []  # Each call, with the number of its step.
@@ -264,19 +264,6 @@ class Training:
 def _layout(config: Config, device: str) -> str:
     pools = [f"{config.roles[pool[0]].workers} for {' and '.join(pool)}" for pool in config.pools]
     return f"Ray ({device}: {', '.join(pools)})" if config.on_ray else device
-
-
-def _users_code(inputs: Inputs) -> dict[str, Any]:
-    """By the key that names it."""
-    config = inputs.config
-    named = {
-        **{f"rewards.{number}": reward.name for number, reward in enumerate(config.rewards)},
-        **{f"tools.{number}": tool for number, tool in enumerate(config.tools)},
-        "agent": config.agent,
-        "environment": config.environment,
-        "algorithm": config.algorithm.name if ":" in config.algorithm.name else type(inputs.algorithm),
-    }
-    return {key: code for key, code in named.items() if code is not None}
 
 
 def check_resume(config: Config, steps: int, fingerprint: str, folder: RunFolder) -> bool:
