@@ -90,7 +90,10 @@ def test_named_columns_win():
 
 def test_a_rows_own_system_prompt_wins():
     own = {"role": "system", "content": "own"}
-    assert understand({"messages": [USER]}, DataConfig(train="t", system="s"))[0] == [{"role": "system", "content": "s"}, USER]
+    assert understand({"messages": [USER]}, DataConfig(train="t", system="s"))[0] == [
+        {"role": "system", "content": "s"},
+        USER,
+    ]
     assert understand({"messages": [own, USER]}, DataConfig(train="t", system="s"))[0] == [own, USER]
     assert understand({"question": "q", "system": "own"}, DataConfig(train="t", system="s"))[0] == [own, USER]
 

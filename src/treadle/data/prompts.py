@@ -1,6 +1,5 @@
 """Rows as a set of prompts, and the order that training draws them in."""
 
-from treadle.system.progress import counted
 import functools
 import hashlib
 import json
@@ -18,6 +17,7 @@ from treadle.data.layouts import Row
 from treadle.data.rows import Rows, as_json, permutation
 from treadle.errors import InputError, at_line
 from treadle.records import Prompt
+from treadle.system.progress import counted
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from treadle.algorithms.models import FrozenModel
 from treadle.algorithms.registry import make_algorithm, with_roles
 from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config import Config
-from treadle.config.data import HOLDOUT, LegacyData
+from treadle.config.data import HOLDOUT
 from treadle.config.rollout import SamplingConfig
 from treadle.data.prompts import PromptReader, TrainingSet, split
 from treadle.data.rows import Rows
@@ -149,18 +149,6 @@ def read_data(
         if config.epochs:
             steps = math.ceil(round(config.epochs * len(train) / config.batch.prompts, 9))
     return Data(train, held_out, max(lengths), steps)
-
-
-def legacy_fingerprint(inputs: Inputs) -> str | None:
-    """What version 0.1 would have stored for the training data."""
-    data = LegacyData.model_construct(**dict(inputs.config.data))
-    config = inputs.config.model_copy(update={"data": data})
-    context = usable_context(config, inputs.source, *inputs.scorers.values())
-    try:
-        train = read_data(config, inputs.source, ChatTokenizer(inputs.source.tokenizer, data), context).train
-    except InputError:
-        return None
-    return train.fingerprint if train else None
 
 
 def usable_context(config: Config, *models: ModelSource) -> int | None:

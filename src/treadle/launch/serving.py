@@ -36,6 +36,7 @@ _SERVING_KEYS = (
     "recovery",
     "data.template",
     "data.date",
+    "data.control_tokens",
 )
 
 
@@ -82,7 +83,11 @@ def _configure(name: str, overrides: Sequence[str], scratch: Path) -> Config:
         facts, template = read_facts(run), dict(trained.data.template)
         if facts.get(HAS_TEMPLATE):  # The model has it, whatever has become of the file.
             template.pop("chat_template", None)
-        values["data"] = {"template": template, "date": trained.data.date}
+        values["data"] = {
+            "template": template,
+            "date": trained.data.date,
+            "control_tokens": trained.data.control_tokens,
+        }
         values["gateway"] = {"tool_format": trained.gateway.tool_format}
         values["model"], values["trust_remote_code"] = run / "model", trained.trust_remote_code
         if not facts.get("finished"):

@@ -13,11 +13,11 @@ from typing import Any, NoReturn, TypeVar
 from treadle.algorithms.grpo import Algorithm
 from treadle.checkpoint.description import HAS_TEMPLATE, with_template
 from treadle.checkpoint.store import CheckpointStore
-from treadle.config import Config, load_config
-from treadle.config.serialize import changes
+from treadle.config import Config
 from treadle.errors import InputError, OutOfMemory, Preempted, RunError, WorkerLost
 from treadle.launch.assembly import make_loop, start_collector, users_code
 from treadle.launch.inputs import Inputs
+from treadle.launch.resume import check_resume
 from treadle.launch.roles import Roles, start_roles
 from treadle.loop import Loop, checked_state
 from treadle.model.loading import describe
@@ -60,8 +60,7 @@ class Training:
     def start(self) -> None:
         """Load the model, unless the run has already finished."""
         inputs, steps = self._inputs, self._inputs.data.steps
-        assert inputs.data.train
-        if check_resume(inputs.config, steps, inputs.data.train.fingerprint, self._folder):
+        if check_resume(inputs, self._folder):
             done = f"The run in {self._folder.name} has already finished its {steps} steps."
             self._display.say(f"{done} To extend it, ask for more.", "bold")
             self._note_stale_result()
@@ -264,35 +263,3 @@ class Training:
 def _layout(config: Config, device: str) -> str:
     pools = [f"{config.roles[pool[0]].workers} for {' and '.join(pool)}" for pool in config.pools]
     return f"Ray ({device}: {', '.join(pools)})" if config.on_ray else device
-
-
-def check_resume(config: Config, steps: int, fingerprint: str, folder: RunFolder) -> bool:
-    """Refuses to carry on a different run. Returns whether it has already finished."""
-    facts, where = folder.facts(), config.output_dir
-    finished = facts["steps"] if facts.get("finished") and (folder.path / "model").is_dir() else 0
-    checkpoint = CheckpointStore(folder.path).newest(lambda checkpoint: checkpoint) if finished != steps else None
-    if checkpoint:
-        before, data = load_config(checkpoint.run["config"]), checkpoint.run["data"]
-    elif (folder.path / "config.yaml").exists():
-        before, data = load_config(folder.path / "config.yaml"), facts.get("data")
-    else:
-        return False
-    differences = changes(before, config)
-    if data != fingerprint:
-        differences.append(
-            f"the rows of {', '.join(config.data.train_sources)}, or the prompts that they make, are not the same"
-        )
-    if differences and not config.checkpoint.allow_changes:
-        carry_on = "carry it on" if checkpoint or finished else "start it again"
-        raise InputError(
-            f"output_dir: {where} holds a run that differs from this one:\n"
-            + "".join(f"  {difference}\n" for difference in differences)
-            + f"Choose another output_dir, or add --allow-changes to {carry_on} with these changes."
-        )
-    folder.changes += differences
-    done = max(finished, checkpoint.step if checkpoint else 0)
-    if done > steps:
-        raise InputError(f"steps is {steps}, but the run in {where} has already trained for {done}.")
-    if 0 < finished < steps and not checkpoint:
-        raise InputError(f"The run in {where} has no checkpoint to go on from. Start another with model={where}/model.")
-    return finished == steps

@@ -189,7 +189,7 @@ class RunFolder:
             pass  # Some file systems have no locks.
         self.logs = Logs(self.path)
         self.events = Events(self.logs)
-        self.changes: list[str] = []  # What `--allow-changes` let through, until its first step is known.
+        self.changes: dict[str, str] = {}  # What a resume lets through, with its event, until its step is known.
 
     def _refusal(self, obstacle: str) -> InputError:
         return InputError(f"output_dir: {self.name} {obstacle}. Choose another with output_dir=...")

@@ -133,8 +133,9 @@ class Recorder:
             message = f"Resuming after step {step}." if step else "There is no checkpoint yet, so this starts again."
             self.display.say(message, "bold")
             folder.events.add("resume", message)
-        while folder.changes:
-            log.warning(f"From step {step + 1} on: {folder.changes.pop(0)}.", extra={"event": "changed_setting"})
+        for change, event in folder.changes.items():
+            log.warning(f"From step {step + 1} on: {change}.", extra={"event": event})
+        folder.changes.clear()
         self.sources.begin(step)
         self._last_line = time.perf_counter()
         return evaluated

@@ -1,0 +1,70 @@
+"""Whether the run that a folder holds is the one that a config describes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from treadle.chat.tokenizer import ChatTokenizer
+from treadle.checkpoint.store import CheckpointStore
+from treadle.config import load_config
+from treadle.config.data import LegacyData
+from treadle.config.serialize import changes
+from treadle.errors import InputError
+from treadle.launch.inputs import Inputs, read_data, usable_context
+from treadle.runs.folder import RunFolder
+
+
+def check_resume(inputs: Inputs, folder: RunFolder) -> bool:
+    """Refuses to carry on a different run. Returns whether it has already finished."""
+    config, steps = inputs.config, inputs.data.steps
+    facts: Mapping[str, Any] = folder.facts()
+    where = config.output_dir
+    finished = facts["steps"] if facts.get("finished") and (folder.path / "model").is_dir() else 0
+    checkpoint = CheckpointStore(folder.path).newest(lambda checkpoint: checkpoint) if finished != steps else None
+    if checkpoint:
+        before, facts = load_config(checkpoint.run["config"]), checkpoint.run
+    elif (folder.path / "config.yaml").exists():
+        before = load_config(folder.path / "config.yaml")
+    else:
+        return False
+    differences = changes(before, config) + _data_changes(inputs, facts, folder)
+    if differences and not config.checkpoint.allow_changes:
+        carry_on = "carry it on" if checkpoint or finished else "start it again"
+        raise InputError(
+            f"output_dir: {where} holds a run that differs from this one:\n"
+            + "".join(f"  {difference}\n" for difference in differences)
+            + f"Choose another output_dir, or add --allow-changes to {carry_on} with these changes."
+        )
+    folder.changes |= dict.fromkeys(differences, "changed_setting")
+    done = max(finished, checkpoint.step if checkpoint else 0)
+    if done > steps:
+        raise InputError(f"steps is {steps}, but the run in {where} has already trained for {done}.")
+    if 0 < finished < steps and not checkpoint:
+        raise InputError(f"The run in {where} has no checkpoint to go on from. Start another with model={where}/model.")
+    return finished == steps
+
+
+def _data_changes(inputs: Inputs, stored: Mapping[str, Any], folder: RunFolder) -> list[str]:
+    """Those that are the user's doing. Where only Treadle has changed, there is a note."""
+    train, files = inputs.data.train, ", ".join(inputs.config.data.train_sources)
+    assert train
+    if stored.get("data") == train.fingerprint:
+        return []
+    if stored.get("rows") == train.rows_fingerprint:
+        return [f"the prompts that the rows of {files} make are not the same: the template or tokenizer has changed"]
+    if "rows" not in stored and stored.get("data", "") == _legacy_fingerprint(inputs):
+        note = f"some prompts are corrected. {files} is unchanged, but the Treadle that began this run misread it"
+        folder.changes[note] = "changed_prompts"
+        return []
+    return [f"the rows of {files}, or the prompts that they make, are not the same"]
+
+
+def _legacy_fingerprint(inputs: Inputs) -> str | None:
+    """What version 0.1 would have stored for the training data."""
+    data = LegacyData.model_construct(**dict(inputs.config.data))
+    config = inputs.config.model_copy(update={"data": data})
+    context = usable_context(config, inputs.source, *inputs.scorers.values())
+    try:
+        train = read_data(config, inputs.source, ChatTokenizer(inputs.source.tokenizer, data), context).train
+    except InputError:
+        return None
+    return train.fingerprint if train else None
