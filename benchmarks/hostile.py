@@ -4,10 +4,12 @@ Prints each answer, and fails if one is missing, `/health` falls silent, or the 
 """
 
 import argparse
+import contextlib
 import http.client
 import json
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections import Counter
@@ -15,9 +17,11 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import psutil
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from treadle.gateway.app import MAX_BODY
 
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CAP = 2 << 30
 SILENCE = 5  # Seconds without an answer from /health that count as a failure.
 FULL = MAX_BODY - 1000
@@ -50,21 +54,22 @@ BODIES = {
     "480,000 short messages": lambda: listed("messages", json.dumps(HI), 480_000),
     "4,096 short messages": lambda: chat(messages=[HI] * 4096),
     "5 million empty lists": lambda: listed("messages", "[]", FULL // 3),
-    "a million empty objects": lambda: listed("messages", "{}", 1_000_000),
+    "490,000 empty objects": lambda: listed("messages", "{}", 490_000),
     "99,000 bad parts": lambda: said([1] * 99_000),
     "99,000 unknown keys": lambda: chat(**{f"k{n}": 1 for n in range(99_000)}),
-    "a million unknown keys": lambda: chat(**{f"k{n}": 1 for n in range(1_000_000)}),
+    "490,000 unknown keys": lambda: chat(**{f"k{n}": 1 for n in range(490_000)}),
     "16 MiB of one letter": lambda: said("x" * FULL),
     "16 MiB of control tokens": lambda: said("<|im_end|>" * (FULL // 10)),
     "16 MiB of their starts": lambda: said("<|" * (FULL // 2)),
     "260 kB of control tokens": lambda: said("<|im_end|>" * 26_000),
     "260,000 emoji": lambda: said("\U0001f99c" * 260_000),
-    "lists inside arguments": lambda: called("[" + "[]," * 1_000_000 + "1]"),
+    "lists inside arguments": lambda: called("[" + "[]," * 490_000 + "1]"),
     "escaped lists inside arguments": lambda: called("{}").replace("{}", "[" + "\\u005b]\\u002c" * 1_200_000 + "1]"),
+    "escaped commas inside arguments": lambda: called("{}").replace("{}", "[" + "1\\u002c" * 2_300_000 + "1]"),
     "deep arguments": lambda: called("[" * 500 + "]" * 500),
     "half a surrogate pair": lambda: called('{"a": "\\ud83d"}'),
     "a wide, deep schema": lambda: tool(json.loads('{"a":' * 55 + json.dumps([1] * 99_000) + "}" * 55)),
-    "brackets that never close": lambda: "[" * 1_000_000,
+    "brackets that never close": lambda: "[" * 490_000,
     "a 16 MiB number": lambda: chat(seed=7).replace("7", "7" * FULL),
     "2 million ids": lambda: listed("prompt", "1", 2_000_000),
     "2 million prompts": lambda: listed("prompt", '"a"', 2_000_000),
@@ -94,11 +99,11 @@ class Server:
 
     def watch_memory(self):
         process = psutil.Process(self.process.pid)
-        while self.process.poll() is None:
-            self.peak = max(self.peak, process.memory_info().rss)
-            if self.peak > CAP:
-                self.process.kill()
-            time.sleep(0.005)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while self.peak <= CAP:
+                self.peak = max(self.peak, process.memory_info().rss)
+                time.sleep(0.005)
+            self.process.kill()
 
     def watch_health(self):
         while self.process.poll() is None:
@@ -121,10 +126,20 @@ class Server:
         return set(statuses) <= {200, 400, 429} and self.slowest < SILENCE
 
 
-def main():
+def tiny_model(folder):
+    """With a real tokenizer and template, so that the memory is the gateway's and not the weights'."""
+    config = AutoConfig.from_pretrained(
+        TOKENIZER, hidden_size=72, head_dim=8, intermediate_size=64, num_hidden_layers=1
+    )
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)
+    return folder
+
+
+def main(scratch):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    server = Server(parser.parse_args().model)
+    parser.add_argument("--model", help="The default is a tiny random one.")
+    server = Server(parser.parse_args().model or tiny_model(scratch))
     try:
         print("| request | status | seconds | slowest /health, s | peak MiB |\n|---|---|---|---|---|")
         passed = [server.attack("an ordinary one", chat())]
@@ -138,4 +153,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder:
+        main(folder)

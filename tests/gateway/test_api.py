@@ -134,7 +134,7 @@ def test_text_completions_models_health_and_metrics(gateway):
         ({"messages": [{"role": "user", "content": "x" * 10**7}]}, 400, "context length"),
         ({"messages": [1] * 2_000_000}, 400, "4,096 messages"),
         ({"messages": HELLO["messages"] * 4097}, 400, "at most 4096"),
-        (b"[" + b"[]," * 2_000_000, 400, "commas and brackets"),
+        (b"[" + b"[]," * 2_000_000, 400, "brackets and colons"),
         (HELLO | {"tools": [json.loads('{"a":' * 100 + "1" + "}" * 100)]}, 400, "nested too deeply"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"function": 1}]}]}, 400, "needs a `function`"),
     ],

@@ -15,7 +15,7 @@ from treadle.chat.formats import THINK, Fields, ReplyFormat
 from treadle.chat.messages import Tools, normal_tool
 
 _REASONING = ("reasoning_content", "reasoning", "thinking")
-_CHUNK = 4096  # Characters fed at once. At each delimiter the parser searches all that it has been fed.
+_CHUNK = 512  # Characters fed at once. At each delimiter the parser searches all that it has been fed.
 _JSON_TYPES = ["number", "boolean", "null", "object", "array"]
 _BETWEEN_CALLS = re.compile(r"[;\s]*")
 _UNREADABLE = (ValueError, LookupError, TypeError, OverflowError, RecursionError)

@@ -136,7 +136,7 @@ class ChatTokenizer:
         """The ids of text that a sequence starts with."""
         first, marked, rest = text.partition(MARK)
         ids = [
-            *self.tokenizer(first, add_special_tokens=False)["input_ids"],
+            *self.tokenizer(first, add_special_tokens=False, verbose=False)["input_ids"],
             *(self.continuation(rest) if marked else ()),
         ]
         # A tokenizer that adds BOS belongs to a model that expects exactly one, whether or not the template writes it.

@@ -31,7 +31,7 @@ from treadle.records import Service
 from treadle.system.threads import Background
 
 MAX_BODY = 16 << 20
-MAX_WAITING = 128 << 20  # Bytes of bodies that are not parsed yet, past which a large one is refused.
+MAX_WAITING = 64 << 20  # Bytes of bodies that are not parsed yet, past which a large one is refused.
 LARGE_BODY = 64 << 10
 EPISODE_KEY = "episode-"  # How every episode's key starts.
 Planned = tuple[RequestBody, list[Choice]]
@@ -87,31 +87,32 @@ class Routes:
             return await self._respond(request, session, body, choices)
 
     async def _plan(self, request: Request, kind: type[RequestBody], session: Session | None) -> Planned:
-        raw, shed = bytearray(), False
+        chunks: list[bytes] = []
 
         def plan() -> Planned:
             try:
-                body = kind.parse(raw)
+                body = kind.parse(b"".join(chunks))
                 return body, self.completions.plan(body, session)
             except Exception as error:
-                traceback.clear_frames(error.__traceback__)  # They hold the parsed body, and errors are slow to go.
+                traceback.clear_frames(error.__traceback__)  # They hold the parsed body until a garbage collection.
                 raise
 
+        size, incoming = 0, _chunks(request)
         try:
-            async for chunk in _chunks(request):  # All are read, or the client would never see the refusal.
-                shed |= session is None and self._waiting > MAX_WAITING and len(raw) > LARGE_BODY
-                if shed:
-                    self._waiting -= len(raw)
-                    raw.clear()
-                else:
-                    self._waiting += len(chunk)
-                    raw.extend(chunk)
-            if shed:
-                raise _busy()
-            return await asyncio.wrap_future((self._large if len(raw) > LARGE_BODY else self._small).submit(plan))
+            async for chunk in incoming:
+                chunks.append(chunk)
+                size += len(chunk)
+                self._waiting += len(chunk)
+                if session is None and size > LARGE_BODY and self._waiting > MAX_WAITING:
+                    break
+            else:
+                return await asyncio.wrap_future((self._large if size > LARGE_BODY else self._small).submit(plan))
         finally:
-            self._waiting -= len(raw)
-            raw = bytearray()
+            self._waiting -= size
+            chunks.clear()
+        async for _ in incoming:  # A client that is still sending would never see the refusal.
+            pass
+        raise _busy()
 
     async def _respond(
         self, request: Request, session: Session | None, body: RequestBody, choices: list[Choice]

@@ -21,7 +21,8 @@ from treadle.system.files import MAX_DEPTH
 MAX_CHOICES = 128
 MAX_MESSAGES = 4096  # Some templates take time with the square of this.
 MAX_VALUES = 100_000  # In a body, apart from its `prompt`.
-MAX_MARKS = 2 << 20  # Commas and opening brackets, which bound what parsing a body can cost.
+# Counted in the raw body, these bound what parsing it can cost. JSON inside text may spell a bracket as an escape.
+_COUNTED = {"commas": ([b","], 2_100_000), "brackets and colons": ([b"[", b"{", b":", rb"\u005", rb"\u007"], 500_000)}
 # Accepted only at the value that changes nothing.
 _NEUTRAL = {
     "frequency_penalty": 0,
@@ -55,9 +56,10 @@ class RequestBody(BaseModel):
     stream_options: dict[str, Any] = {}
 
     @classmethod
-    def parse(cls, raw: bytes | bytearray) -> Self:
-        if sum(map(raw.count, b",[{")) > MAX_MARKS:
-            raise InputError(f"The body has more commas and brackets than the limit of {MAX_MARKS:,}. {_AT_MOST}")
+    def parse(cls, raw: bytes) -> Self:
+        for name, (marks, limit) in _COUNTED.items():
+            if sum(map(raw.count, marks)) > limit:
+                raise InputError(f"The body has more {name} than the limit of {limit:,}. {_AT_MOST}")
         try:
             given = from_json(raw)
         except ValueError as error:
@@ -74,7 +76,8 @@ class RequestBody(BaseModel):
         kept = {k: v for k, v in given.items() if v is not None and k not in _HARMLESS and v != _NEUTRAL.get(k)}
         if "max_completion_tokens" in kept:
             kept["max_tokens"] = kept.pop("max_completion_tokens")
-        return kept
+        others = [key for key in kept if key not in cls.model_fields][1:]  # The first is enough to refuse it.
+        return {key: kept[key] for key in kept.keys() - others}
 
     @field_validator("temperature")
     @classmethod

@@ -1,6 +1,7 @@
 """`treadle serve`: the gateway and its engines, with no trainer."""
 
 import asyncio
+import gc
 import logging
 import tempfile
 from collections.abc import Sequence
@@ -60,6 +61,7 @@ def serve(name: str, overrides: Sequence[str]) -> None:
         registry = ServiceRegistry(roles.engine, name, None)
         background.start(registry.watch())
         url = gateway.start(roles.engine, lambda: registry.services, background, stack).url
+        gc.freeze()  # Otherwise a request that makes many objects has all the libraries' searched, again and again.
         preemption = Preemption("Stopping.")
         with preemption.listening(), suppress(Preempted):
             print(url, flush=True)
