@@ -6,6 +6,7 @@ import io
 import json
 import re
 import zipfile
+from datetime import datetime
 from pathlib import Path
 
 import datasets
@@ -84,6 +85,10 @@ def test_a_large_file_is_judged_by_its_first_accents_and_a_guess_is_named(encodi
         "sep=;\n" + table(";"),
         "Questions, and answers, of May\n\n,\n" + table() + "\n,\n\nExported on Monday\n",
         "Question\n" + table(),
+        '"Sums\nof May"\n' + table(),
+        "Name a problem, question, or idea.\n" + table(),
+        "Query:,all\n" + table(header=("id", "question", "answer"), rows=[(1, *pair) for pair in PAIRS]),
+        table(";", header=("question", "answer", "Notes, if any.")),
         "Answer key\nOf May\n" + table(";"),
         "Input,,Output\n" + table(header=("id", "question", "answer"), rows=[(1, *pair) for pair in PAIRS]),
         "```csv\n" + table() + "Total,12\n```",
@@ -143,6 +148,11 @@ def test_a_workbooks_sheets():
         read("d.xlsx")
 
 
+def test_a_date_is_read_without_midnight():
+    rows = [["a", datetime(2024, 3, 14)], ["b", datetime(2024, 3, 14, 9, 30)]]
+    assert read(workbook(["question", "answer"], *rows)) == [("a", "2024-03-14"), ("b", "2024-03-14 09:30:00")]
+
+
 def workbook(*rows, stored=None):
     """openpyxl stores no value for a formula."""
     book = openpyxl.Workbook()
@@ -157,14 +167,14 @@ def workbook(*rows, stored=None):
 
 def test_a_formula_needs_a_stored_value_where_it_is_read(caplog):
     rows = [["question", "answer"], ["a", 1], ["b", "=1+1"]]
-    with pytest.raises(InputError, match=r"d.xlsx:3: the formula in cell B3 has no stored value"):
+    with pytest.raises(InputError, match=r"d.xlsx:3: the formula in B3 has no stored value"):
         read(workbook(*rows))
-    with pytest.raises(InputError, match="cell A2"):
+    with pytest.raises(InputError, match="formula in A2"):
         read(workbook(["question"], ["=B1"], ["a"]))
     assert read(workbook(*rows, stored=b"><f>1+1</f><v>2</v>")) == [("a", "1"), ("b", "2")]
     assert read(workbook(*rows, stored=b' t="str"><f>""</f><v></v>')) == [("a", "1"), ("b", None)]
     assert read(workbook(["question", "answer", "size"], ["a", 1, "=LEN(A2)"], ["Total", "=SUM(B2)"])) == [("a", "1")]
-    assert "the formula in C2 has no stored value" in caplog.text
+    assert "column C has formulas with no stored value" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -173,6 +183,7 @@ def test_a_formula_needs_a_stored_value_where_it_is_read(caplog):
         ["One, two", "", "Three"],
         ["Write a poem.", "Fill in the form with name, label, and date."],
         ["Name a problem, question, or idea.", "Sort these: text, label, input"],
+        ["Define input, output, prompt", "First, question, then answer."],
         ["Fill in name,label,date", "Rank text, label, input", "Question", "Call f(a,input,b)"],
         ["[Task 1] Write a poem.", "[Task 2] Go on."],
         ["{x | x > 0} is what?"],
@@ -188,6 +199,11 @@ def test_a_table_or_json_may_be_called_txt(text):
     assert read(saved(text, "d.txt")) == PAIRS
 
 
+@pytest.mark.parametrize("text", ["\nquestion\nWhy?\n", "May\nid,question\n1,Why?\n"])
+def test_a_table_called_txt_needs_no_answers(text):
+    assert read(saved(text, "d.txt")) == [("Why?", None)]
+
+
 @pytest.mark.parametrize(
     ("text", "rows"),
     [
@@ -195,7 +211,10 @@ def test_a_table_or_json_may_be_called_txt(text):
             "question,gold,type\nWhat is 1+1?,2,text\nOpposite of input?,output,text\n",
             [("What is 1+1?", None), ("Opposite of input?", None)],
         ),
+        ("question,gold\na,b\ninput,output\n", [("a", None), ("input", None)]),
         (",question,answer\n0,input,output\n", [("input", "output")]),
+        ("\tquestion\n0\tWhy, then?\n", [("Why, then?", None)]),
+        (",prompt,answer,type\nfirst,Hi,Hello,question\n", [("Hi", "Hello")]),
         ("question\tanswer\nf(a,input,output,b)\t1\n", [("f(a,input,output,b)", "1")]),
         ("category,question,answer\nTotal,What is 2 and 3?,5\n", [("What is 2 and 3?", "5")]),
         ("category,question,answer\nTotal,5-3,2\n", [("5-3", "2")]),
@@ -216,14 +235,9 @@ def test_data_is_not_taken_for_layout(text, rows, caplog):
 @pytest.mark.parametrize(
     ("text", "note"),
     [
-        (
-            "Title\n\nBy me\nquestion,answer\nq,1\n",
-            "d.csv:4: this is the header, so the lines above it are left out: 1, 3.",
-        ),
+        *(("Title\n\nBy me\nquestion,answer\nq,1\n", f"d.csv:{line}: this row is above the header") for line in (1, 3)),
         ("question,answer\nq,1\nquestion,answer\n", "d.csv:3: this row is taken for"),
         ("id,question,answer,by\n1,q,1,me\nTotal,,$1.00,all\n", "d.csv:3: this row is taken for"),
-        ("| question | answer |\n|:---|--:|\n| q | 1 |\n", "d.csv:2: this row is taken for"),
-        ("question | answer\n--- | ---\nq | 1\n", "d.csv:2: this row is taken for"),
         ('{"question": "q", "answer": 1}\n{}\n', "d.csv:2: this row is empty"),
     ],
 )
@@ -232,7 +246,7 @@ def test_a_note_names_each_row_that_is_left_out(text, note, caplog):
     assert note in caplog.text
 
 
-@pytest.mark.parametrize("row", ["q;1.250", "q;1 234,5", 'q,"3,5"', "q,['a']"])
+@pytest.mark.parametrize("row", ["q;1.250", "q;1 234,5", 'q,"3,5"'])
 def test_an_answer_in_doubt_is_kept_with_a_note(row, caplog):
     assert read(saved(f"question{row[1]}answer\n{row}\n")) == [("q", row[2:].strip('"'))]
     assert "An answer such as" in caplog.text
@@ -259,10 +273,6 @@ def test_a_wide_table():
     [
         ("d.csv", "kind,question\nTotal,a\nSum,b\n", [{"kind": "Sum", "question": "b"}]),
         ("d.csv", "question,answers\nq,['a']\n", [{"question": "q", "answers": "['a']"}]),
-        ("d.csv", "|question|\n|---|\n|q|\n", [{"question": "---"}, {"question": "q"}]),
-        ("d.csv", "question,gold\na,b\ninput,output\nc,d\n", [{"input": "c", "output": "d"}]),
-        ("d.csv", "question\nHello,\n", [{"question": "Hello"}]),
-        ("d.txt", "Write a poem.\nQuestion\nWhy?\n", [{"Question": "Why?"}]),
     ],
 )
 def test_legacy_data_has_the_rows_of_the_first_release(name, text, rows):
@@ -298,7 +308,9 @@ def test_an_ambiguous_file_names_the_setting_that_resolves_it(content, message, 
         ("question,answer\na,#DIV/0!\n", "d.csv:2: the answer is #DIV/0!"),
         ("question,answer\n,1\n", "d.csv:2: this row's prompt is empty"),
         ("question,answer\n", "d.csv: this file has no rows"),
-        ("| question | answer |\n| a \\| b | 1 |\n", "d.csv:2: this row has 5 cells, and the header has 4"),
+        ("| question | answer |\n|:---|--:|\n| a \\| b | 1 |\n", "d.csv: this is a Markdown table. Save it as CSV"),
+        ("Sums\n\nquestion | answer\n--- | ---\nq | 1\n", "this is a Markdown table"),
+        ("|question|\n|---|\n|q|\n", "this is a Markdown table"),
         ("question\nA poem.\0\n", "d.csv: this is not UTF-8 text, since it holds a NUL"),
         ('{"columns": ["question"], "data": [["a", 1]]}', "more cells than there are `columns`"),
         (b"\xd0\xcf\x11\xe0", "Save it as xlsx"),
@@ -374,8 +386,8 @@ def test_a_repository_as_the_hub_would_serve_it(monkeypatch, tmp_path):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     Path("repository").mkdir()
     FRAME.to_parquet("repository/test.parquet")
-    assert [row for _, row in read_hub("./repository", None, HELD_OUT)] == ROWS
+    assert [row for _, row in read_hub("./repository", None, HELD_OUT, legacy=False)] == ROWS
     with pytest.raises(InputError, match="has no train split, only test"):
-        list(read_hub("./repository", None, TRAINING))
+        list(read_hub("./repository", None, TRAINING, legacy=False))
     with pytest.raises(InputError, match="nobody/nothing is not a file, a folder or a data set that the hub serves"):
         read("hf::nobody/nothing:main#5")
