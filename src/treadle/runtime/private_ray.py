@@ -8,15 +8,18 @@ import os
 import pickle
 import secrets
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, wait
 from pathlib import Path
 
+import psutil
+
 from treadle.compat.glibc import ONE_ARENA
-from treadle.compat.ray import rereading_environment
+from treadle.compat.ray import PATIENT, lift_start_limits, rereading_environment
 from treadle.errors import RunError
 from treadle.system.pool import ProcessError, WorkerProcess
 
-START_SECONDS = 120
+STALL_SECONDS = 120
 MARK = "treadle-private"  # A resource that only such a Ray has.
 QUIET = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or Ray opens a socket toward a public address, to learn its own.
@@ -39,14 +42,36 @@ def private_ray(on_cpu: bool) -> Iterator[str]:
         home = stack.enter_context(folder)
         # Where this file is missing, Ray asks the clouds' metadata services where it runs, even with statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        environment = os.environ | {"HOME": home} | (ONE_ARENA if on_cpu else {})
-        head = WorkerProcess(__name__, pickle.dumps((home,)), "Ray", environment=environment)
+        environment = PATIENT | os.environ | {"HOME": home} | (ONE_ARENA if on_cpu else {})
+        head = WorkerProcess(__name__, pickle.dumps(()), "Ray", environment=environment)
         stack.callback(head.close)
         try:
-            address = head.wait(head.loaded, START_SECONDS)
+            pid = head.wait(head.loaded)
+            address = _wait_while_progressing(head.call(home), lambda: _megabytes(pid))
         except ProcessError as error:
             raise RunError(f"Ray did not start, and what it printed is above: {error}") from None
         yield address
+
+
+def _wait_while_progressing(address: Future[str], megabytes: Callable[[], int]) -> str:
+    """Programs that load keep reaching new sizes. CPU time would not do: those that wait for a stuck one use it too."""
+    seen = set()
+    stalled = 0
+    while wait([address], timeout=1).not_done:
+        size = megabytes()
+        stalled = stalled + 1 if size in seen else 0
+        seen.add(size)
+        if stalled == STALL_SECONDS:
+            raise ProcessError(f"it made no progress for {STALL_SECONDS} seconds.")
+    return address.result()
+
+
+def _megabytes(pid: int) -> int:
+    """The memory of a process and of all that it started."""
+    with contextlib.suppress(psutil.Error):
+        root = psutil.Process(pid)
+        return sum(process.memory_info().rss for process in (root, *root.children(recursive=True))) >> 20
+    return 0
 
 
 @contextlib.contextmanager
@@ -61,10 +86,15 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def load(home: str) -> tuple[None, str]:
-    """In the child, which then takes no calls."""
+def load() -> tuple[Callable[[str], str], int]:
+    """In the child. Ray starts in a call, since loading has a fixed deadline."""
+    return _start, os.getpid()
+
+
+def _start(home: str) -> str:
     import ray
 
+    lift_start_limits()
     context = ray.init(
         "local",
         num_cpus=2,  # Ray starts a worker for each. On a private Ray a device asks for next to none.
@@ -75,4 +105,4 @@ def load(home: str) -> tuple[None, str]:
         logging_level="error",
         _temp_dir=home,
     )
-    return None, context.address_info["gcs_address"]
+    return str(context.address_info["gcs_address"])
