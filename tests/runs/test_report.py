@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import sys
+from unittest.mock import Mock
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -11,6 +13,7 @@ import treadle
 from tests import tiny
 from treadle import InputError
 from treadle.runs import report
+from treadle.runs.recorder import Wandb
 from treadle.runs.report import write_report
 
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
@@ -82,3 +85,14 @@ def test_tensorboard_and_wandb_get_each_step_across_a_resume(resumable, monkeypa
     import wandb
 
     wandb.teardown()
+
+
+@pytest.mark.parametrize("variables", [{}, {"WANDB_NAME": "mine", "WANDB_DIR": "elsewhere"}])
+def test_wandbs_own_variables_name_and_place_its_run(tmp_path, monkeypatch, variables):
+    wandb = Mock(**{"init.return_value.id": "abc"})
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    for name in ("WANDB_NAME", "WANDB_DIR"):
+        monkeypatch.setenv(name, variables.get(name, ""))
+    Wandb(tmp_path, {}, 0)
+    given = wandb.init.call_args.kwargs
+    assert [given["name"], given["dir"]] == (list(variables.values()) or [tmp_path.name, tmp_path])

@@ -6,6 +6,7 @@ The run folder is the record, so a tracker's failure ends nothing.
 import contextlib
 import itertools
 import logging
+import os
 import statistics
 import time
 from collections import defaultdict
@@ -50,7 +51,12 @@ class Wandb:
         known = folder / "wandb-id"
         earlier = known.read_text() if known.exists() else None
         self._run = wandb.init(
-            id=earlier, resume="allow", name=folder.name, dir=folder, config=dict(settings), reinit="create_new"
+            id=earlier,
+            resume="allow",
+            name=os.environ.get("WANDB_NAME") or folder.name,  # An argument would win over wandb's own variable.
+            dir=os.environ.get("WANDB_DIR") or folder,
+            config=dict(settings),
+            reinit="create_new",
         )
         known.write_text(self._run.id)
         self._run.define_metric("*", step_metric="step")  # Its own count of steps cannot go back after a crash.
