@@ -8,6 +8,7 @@ import pytest
 from tests.conftest import ROOT
 
 SERVERS = [pytest.param(name, marks=pytest.mark.engines) for name in ("sglang", "vllm")]
+SAMPLING_DEFAULTS = {"temperature": 0.1, "top_k": 1, "top_p": 0.1, "min_p": 0.9, "repetition_penalty": 2.0}
 WIDE_HEADS = {"head_dim": 32}  # The narrowest that vLLM takes.
 
 

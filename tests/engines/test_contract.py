@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from transformers import GenerationConfig
 
 from tests import tiny
 from tests.engines import real
@@ -25,12 +26,21 @@ from treadle.weight_sync.driver import make_probe
 TEMPERATURE = 0.7
 SHORT = Request("short", (5, 6, 7), 3, 40, TEMPERATURE)
 LONG = Request("long", tuple(range(10, 50)), 1, 900, TEMPERATURE)
+ENDS = list(range(100, 200))
+# By themselves, the servers take only the ends from a model on the routes that we use. These make them take the rest.
+DEFERRING = {
+    "sglang": [f"rollout.args.preferred_sampling_params={real.SAMPLING_DEFAULTS}"],
+    "vllm": ["rollout.args.generation_config=auto"],
+    "builtin": [],
+}
 
 
 class Rig:
     def __init__(self, folder, *overrides):
         self.loop, self.versions = asyncio.new_event_loop(), itertools.count(1)
         model = tiny.save_model(folder / "model", "llama", **real.WIDE_HEADS)
+        defaults = GenerationConfig(do_sample=True, max_new_tokens=2, eos_token_id=ENDS, **real.SAMPLING_DEFAULTS)
+        defaults.save_pretrained(model)
         config = {"model": model, "output_dir": str(folder), "data": {"train": "unread"}, "rewards": "f1"}
         config = load_config(config, [f"sampling.temperature={TEMPERATURE}", "precision=fp32", *overrides])
         self.source, self.stock = find_model(model), tiny.stock(model)
@@ -91,7 +101,7 @@ def rig(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TREADLE_REHEARSE", "1")
         patch.setattr(torch.cuda, "is_available", lambda: False)
-        rig = Rig(tmp_path_factory.mktemp(request.param), *real.launching(request.param))
+        rig = Rig(tmp_path_factory.mktemp(request.param), *real.launching(request.param), *DEFERRING[request.param])
     try:
         assert isinstance(rig.generate(SHORT)[0], RunError), "It must not serve before its first sync."
         rig.run(rig.sync())
@@ -106,6 +116,16 @@ def test_logprobs_are_the_stock_models_at_the_temperature(rig):
     for request, turn in zip(requests := mixed_requests(), rig.generate(*requests), strict=True):
         assert (turn.context, len(turn.ids), turn.finish_reason) == (request.context, request.max_tokens, "length")
         rig.assert_current(turn)
+
+
+def test_the_models_own_sampling_defaults_are_not_used(rig):
+    # A server is asked directly, since its engine would go on after a reply that ends too soon.
+    (turn,) = [rig.run(rig.server.api.generate("0" * 32, SHORT))] if rig.server else rig.generate(SHORT)
+    assert len(turn.ids) == SHORT.max_tokens and set(turn.ids[:-1]) & set(ENDS)
+    rig.assert_current(turn)
+    ranked = tiny.stock_distributions(rig.stock, turn.context, turn.ids, TEMPERATURE).softmax(1).sort(descending=True)
+    drawn = ranked.indices == torch.tensor(turn.ids)[:, None]
+    assert (ranked.values.cumsum(1) - ranked.values)[drawn].max() > 0.7, "The tail is never drawn."
 
 
 def test_greedy_and_top_k_of_one_take_the_likeliest(rig):

@@ -11,7 +11,7 @@ from packaging.version import Version
 from treadle.compat.transformers import expert_plan, routers, tensor_plan
 from treadle.config import Config
 from treadle.config.roles import Role
-from treadle.engines.servers.installed import check_client, check_installed
+from treadle.engines.servers.installed import SGLANG_DATA_PARALLEL, check_client, check_installed
 from treadle.errors import InputError
 from treadle.model import lora
 from treadle.model.loading import ModelSource, empty_model, find_model
@@ -106,7 +106,13 @@ def check_megatron(config: Config) -> None:
 
 def check_engine(config: Config, role: Role, model: ModelSource) -> None:
     key, degree = f"{role.key}.tensor", role.section.tensor
-    if degree > 1 and role.name in config.servers:
+    server, family = config.servers.get(role.name), model.config.model_type
+    if server and server.engine == "sglang" and server.data > 1 and family not in SGLANG_DATA_PARALLEL:
+        raise InputError(
+            f"{role.key}.data is {server.data}, but SGLang has no data-parallel attention for {family} models. "
+            "Use 1: the same devices then run more servers."
+        )
+    if degree > 1 and server:
         _divides(key, degree, role.model_key, {"attention heads": model.config.num_attention_heads})
     elif degree > 1:
         _check_plan(key, role.model_key, model)

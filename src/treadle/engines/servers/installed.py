@@ -10,6 +10,13 @@ from treadle.config.roles import EngineConfig
 from treadle.errors import Unavailable
 
 SUPPORTED = {"sglang": "1.0", "vllm": "0.35"}
+# The types of text model whose attention SGLang splits by its `attn_tp_size`. It takes the flag for the others too.
+SGLANG_DATA_PARALLEL = """
+    deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 glm4_moe glm4_moe_lite glm4v_moe_text glm5_next_text glm_moe_dsa
+    qwen2_moe qwen3 qwen3_moe qwen3_next qwen3_vl_text qwen3_vl_moe_text qwen3_5_text qwen3_5_moe_text qwen4_exp_text
+    beam exaone_moe falcon_h1 flint gpt_oss hy_v4 kimi_k2 kimi_linear laguna llama4_text longcat_flash mellum
+    mimo_v2_flash minimax_m2 minimax_m3_vl_text nemotron_h param2moe sarvam_mla sarvam_moe step3p5 zaya
+""".split()  # noqa: SIM905
 _ASK = "import importlib.metadata as m, sys; print(m.version(sys.argv[1]))"
 
 

@@ -11,7 +11,7 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -72,7 +72,7 @@ class ServerProcess:
             "load-format": "dummy" if launch.spec.synced else None,
             "trust-remote-code": launch.source.trust_remote_code,
         }
-        flags |= {_flag(key): value for key, value in launch.spec.section.args.items()}
+        flags = with_args(flags, launch.spec.section.args)
         environment = own_environment() | _QUIET | api.environment()
         environment |= {"CUDA_VISIBLE_DEVICES": gpus or "-1", "PYTHONPATH": os.pathsep.join(_GUESTS)}
         environment |= {"PYTHONUNBUFFERED": "1", "PATH": f"{Path(python).parent}:{os.environ.get('PATH', '')}"}
@@ -118,8 +118,36 @@ def _is_taken(port: int) -> bool:
     return False
 
 
+def with_args(flags: Mapping[str, Any], args: Mapping[str, Any]) -> dict[str, Any]:
+    """A user's value replaces ours, except that two mappings merge."""
+    merged = dict(flags)
+    for key, value in args.items():
+        flag, path = _flag(key), key.split(".")[1:]
+        ours = merged.get(flag)
+        if isinstance(ours, dict) and isinstance(theirs := _nested(path, value), dict):
+            merged[flag] = _merge(ours, theirs)
+        else:
+            merged[".".join([flag, *path])] = value
+    return merged
+
+
+def _nested(path: Sequence[str], value: Any) -> Any:
+    """As vLLM reads `--flag.a.b VALUE`, where the value may be JSON."""
+    if path:
+        return {path[0]: _nested(path[1:], value)}
+    with contextlib.suppress(TypeError, ValueError):
+        return json.loads(value)
+    return value
+
+
+def _merge(ours: Any, theirs: Any) -> Any:
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return ours | {key: _merge(ours.get(key), value) for key, value in theirs.items()}
+    return theirs
+
+
 def _flag(key: str) -> str:
-    return key.lstrip("-").replace("_", "-")
+    return key.partition(".")[0].lstrip("-").replace("_", "-")
 
 
 def _words(flags: Mapping[str, Any]) -> Iterator[str]:

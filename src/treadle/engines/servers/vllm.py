@@ -25,6 +25,7 @@ class Vllm(ServerApi):
             "model": launch.source.name,
             "tensor-parallel-size": role.tensor,
             "data-parallel-size": role.data,
+            "api-server-count": 1,  # Or each data-parallel rank has one, and an abort reaches only one of them.
             "enable-expert-parallel": role.expert > 1,
             "max-model-len": launch.spec.longest + 1,
             "max-num-seqs": role.max_running,
