@@ -19,7 +19,15 @@ def with_template(files: Mapping[str, bytes], settings: Mapping[str, Any]) -> di
     others = {name: content for name, content in files.items() if name not in templates}
     if file := arguments.pop("chat_template", None):
         templates = {_TEMPLATE: read_text(Path(str(file)))}
+    if templates and settings:
+        others.pop("chat_template.json", None)  # A processor would take this one instead.
     return others | {name: (_defaults(arguments, text) + text).encode() for name, text in templates.items()}
+
+
+def with_dtype(files: Mapping[str, bytes], precision: str) -> dict[str, bytes]:
+    """The config, and each one inside it, names the dtype that loaders and servers then pick."""
+    name = {"fp32": b"float32", "bf16": b"bfloat16"}[precision]
+    return {**files, "config.json": re.sub(rb'(?<="dtype": ")b?float\d+', name, files["config.json"])}
 
 
 def tokenizer_files(files: Mapping[str, bytes]) -> dict[str, bytes]:

@@ -2,9 +2,11 @@
 
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
+
+from treadle.errors import InputError
 
 
 def export(
@@ -12,12 +14,17 @@ def export(
     to: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write. It must be new or empty.")],
     step: Annotated[int | None, typer.Option(metavar="N", help="Which checkpoint. The default is the newest.")] = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="Of a LoRA run: the adapter alone, for peft.")] = False,
+    best: Annotated[bool, typer.Option("--best", help="The checkpoint that did best in evaluation.")] = False,
+    dtype: Annotated[Literal["fp32", "bf16"], typer.Option(help="Of the weights.")] = "fp32",
 ) -> None:
     """Write a Hugging Face folder from a checkpoint."""
     from treadle.launch import export
     from treadle.runs.display import Display
 
+    if best and step is not None:
+        raise InputError("--best and --step each choose the checkpoint. Keep one.")
     with closing(Display()) as display:
         display.phase("export")
-        step = export.export(run.expanduser(), step, to.expanduser(), adapter)
+        step = export.best_step(run.expanduser()) if best else step
+        step = export.export(run.expanduser(), step, to.expanduser(), adapter, dtype)
         display.say(f"The {'adapter' if adapter else 'model'} of step {step} is in {to}", "bold")

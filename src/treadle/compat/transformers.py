@@ -1,9 +1,12 @@
 """What depends on transformers' private names and on how it lays its models out."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.distributed.expert_parallel import apply_expert_parallelism
 from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -21,6 +24,17 @@ def are_gated_experts(module: Any) -> bool:
 
 def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:
     return experts._apply_gate(gate_up)
+
+
+def convert_as_if_loaded(model: Any, names: Iterable[str]) -> None:
+    """Loading keeps the conversions that the checkpoint's names needed, and only those are undone on saving."""
+    conversions = get_model_conversion_mapping(model)
+    renamings, converters = (
+        [it for it in conversions if isinstance(it, kind)] for kind in (WeightRenaming, WeightConverter)
+    )
+    for name in names:
+        rename_source_key(name, renamings, converters)
+    model._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
 
 
 def tensor_plan(model: Any) -> dict[str, str]:

@@ -76,6 +76,11 @@ class CheckpointConfig(Section):
     """Resume although the settings or the data have changed, and record how. `--allow-changes` sets it."""
 
 
+class ExportConfig(Section):
+    dtype: Literal["fp32", "bf16"] = "fp32"
+    """Of `model/`. bf16 is half the size, but rounds away much of what a short run has learned."""
+
+
 class RecoveryConfig(Section):
     restarts: NonNegativeInt = 5
     """How many times one command may replace an engine or restart the trainer."""
@@ -139,6 +144,7 @@ class Schema(Section):
     ray: RayConfig = RayConfig()
     sync: SyncConfig = SyncConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    export: ExportConfig = ExportConfig()
     recovery: RecoveryConfig = RecoveryConfig()
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()

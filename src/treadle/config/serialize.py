@@ -13,7 +13,7 @@ from treadle.config.rollout import FROM_SAMPLING
 
 # Where a run is placed, how long it goes on, and how it is watched. The training data is compared by its content.
 _FREE = re.compile(
-    r"(output_dir|trust_remote_code|steps|epochs|colocate|runtime|ray|sync|checkpoint|recovery|eval|log|gateway"
+    r"(output_dir|trust_remote_code|steps|epochs|colocate|runtime|ray|sync|checkpoint|export|recovery|eval|log|gateway"
     r"|data\.(train|eval|encoding|decimal)|rewards\.\d+\.(label|timeout|workers)|train\.(?!lora)\w+|rollout\.(?!staleness)\w+"
     r"|(teacher|scorers\.\w+)\.(?!model|top_k)\w+|episode\.(seconds|concurrency|workers))(\..*)?"
 )

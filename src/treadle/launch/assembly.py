@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.algorithms.models import Models
-from treadle.checkpoint.description import HAS_TEMPLATE, tokenizer_files
+from treadle.checkpoint.description import HAS_TEMPLATE, tokenizer_files, with_dtype
 from treadle.checkpoint.manager import CheckpointManager, Contents
 from treadle.checkpoint.store import CheckpointStore
 from treadle.config.serialize import as_yaml, resolved
@@ -121,7 +121,7 @@ def make_loop(
             config.eval,
             as_yaml(config),
             facts,
-            {**adapter, "model": description},
+            {**adapter, "model": with_dtype(description, config.export.dtype)},
             sources,
         ),
     )

@@ -14,7 +14,7 @@ from treadle.config.roles import Role
 from treadle.engines.servers.installed import SGLANG_DATA_PARALLEL, check_client, check_installed
 from treadle.errors import InputError
 from treadle.model import lora
-from treadle.model.loading import ModelSource, empty_model, find_model
+from treadle.model.loading import ModelSource, decoder_path, empty_model, find_model
 from treadle.trainer.megatron.families import family_of
 
 
@@ -33,7 +33,8 @@ def check_model(config: Config, source: ModelSource) -> dict[str, bytes] | None:
     if config.train.backend == "torch":
         lora.check_installed()
     tensors = [lora.factor_names(f"{layer}.weight")[0] for layer in lora.targets(model, adapters)]
-    return lora.adapter_config(config.portable.model, adapters, tensors)
+    decoder = decoder_path(source)
+    return lora.adapter_config(config.portable.model, adapters, [lora.exported_name(it, decoder) for it in tensors])
 
 
 def find_scorers(config: Config, policy: ModelSource, needs_tokenizer: bool = True) -> dict[str, ModelSource]:

@@ -1,44 +1,69 @@
 """A checkpoint as a Hugging Face model or a peft adapter. A checkpoint of adapters needs its base for the first."""
 
+import functools
 import logging
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from treadle.checkpoint import export as files
-from treadle.checkpoint.description import HAS_TEMPLATE, tokenizer_files, with_template
-from treadle.checkpoint.store import Checkpoint
+from treadle.checkpoint.description import HAS_TEMPLATE, tokenizer_files, with_dtype, with_template
+from treadle.checkpoint.store import Checkpoint, CheckpointStore
 from treadle.checkpoint.tensors import Stored
 from treadle.config.roles import LoraConfig
 from treadle.errors import InputError
 from treadle.model import lora
 from treadle.model.loading import find_model, load_model
 from treadle.model.names import checkpoint_parts, stored_tensors
+from treadle.model.original import Getter, Specs, completed, never_loaded
+from treadle.runs.folder import Logs
 from treadle.system.files import write_files
 
 log = logging.getLogger(__name__)
 
 
-def export(run: Path, step: int | None, to: Path, adapter: bool = False) -> int:
+def export(run: Path, step: int | None, to: Path, adapter: bool = False, dtype: str = "fp32") -> int:
     """Returns the step."""
-    return files.export(run, step, to, _write_adapter if adapter else _write_model)
+    return files.export(run, step, to, functools.partial(_write_adapter if adapter else _write_model, dtype=dtype))
 
 
-def _write_adapter(checkpoint: Checkpoint, folder: Path) -> None:
+def best_step(run: Path) -> int:
+    """Of the checkpoints that the run has kept, the one that did best in evaluation."""
+    steps, rewards = CheckpointStore(run).steps(), Logs(run).held_out()
+    if not (evaluated := [step for step in steps if step in rewards]):
+        raise InputError(f"--best needs a run's folder with a checkpoint that was evaluated, and {run} has none.")
+    best = max(evaluated, key=rewards.__getitem__)
+    if (better := max(rewards, key=rewards.__getitem__)) and rewards[better] > rewards[best]:
+        log.warning(f"Step {better} did better, but has no checkpoint. checkpoint.best would have kept it.")
+    return best
+
+
+def _write_adapter(checkpoint: Checkpoint, folder: Path, dtype: str) -> None:
     if not (config := _lora(checkpoint)):
         raise InputError(f"--adapter needs a run with train.lora, and {checkpoint.path} trained all its weights.")
     specs, get = files.weights_of(Stored(checkpoint.path))
+    names = {lora.exported_name(name, checkpoint.run.get("decoder", "model")): name for name in specs}
     write_files(folder, tokenizer_files(_description(checkpoint)))
-    write_files(folder, lora.adapter_config(checkpoint.run["base"], config, specs))
-    files.write_adapter(folder, specs, get)
+    write_files(folder, lora.adapter_config(checkpoint.run["base"], config, names))
+    renamed = files.in_dtype({name: specs[stored] for name, stored in names.items()}, dtype)
+    files.write_adapter(folder, renamed, lambda name: get(names[name]))
 
 
-def _write_model(checkpoint: Checkpoint, folder: Path) -> None:
-    write_files(folder, _description(checkpoint))
+def _write_model(checkpoint: Checkpoint, folder: Path, dtype: str) -> None:
+    write_files(folder, with_dtype(_description(checkpoint), dtype))
     specs, get = files.weights_of(Stored(checkpoint.path))
-    if not (config := _lora(checkpoint)):
-        return files.write_weights(folder, specs, get)
+    if config := _lora(checkpoint):
+        specs, get = _merged(checkpoint, config, specs, get)
+    if count := checkpoint.run.get("never_loaded"):
+        base = checkpoint.run["base"]
+        if len(never_loaded(base, specs)) == count:
+            specs, get = completed(base, specs, get)
+        else:
+            log.warning(f"The export lacks {count} tensors that do not train, since {base} no longer has them.")
+    files.write_weights(folder, files.in_dtype(specs, dtype), get)
+
+
+def _merged(checkpoint: Checkpoint, config: LoraConfig, factors: Specs, get: Getter) -> tuple[Specs, Getter]:
     try:
         source = find_model(checkpoint.run["base"], checkpoint.run["config"]["trust_remote_code"])
     except InputError as error:
@@ -46,19 +71,16 @@ def _write_model(checkpoint: Checkpoint, folder: Path) -> None:
     model = load_model(source, "auto", mapped=True)
     tensors = stored_tensors(model)
     parts = {part.name: (name, part) for name, group in checkpoint_parts(model).items() for part in group}
-    if strays := set(specs) - {factor for name in tensors for factor in lora.factor_names(name)}:
+    if strays := set(factors) - {factor for name in tensors for factor in lora.factor_names(name)}:
         raise InputError(f"{source.name} is not this checkpoint's base: it has no layer for {min(strays)}.")
 
     def merged(stored: str) -> Tensor:
         name, part = parts[stored]
         weight, (down, up) = tensors[name].detach(), lora.factor_names(name)
-        weight = lora.merged(model, name, weight, get(down), get(up), config) if down in specs else weight
+        weight = lora.merged(model, name, weight, get(down), get(up), config) if down in factors else weight
         return part.of(weight.contiguous())
 
-    dtypes = {name: torch.float32 if it.is_floating_point() else it.dtype for name, it in tensors.items()}
-    return files.write_weights(
-        folder, {k: (part.geometry[0], dtypes[name]) for k, (name, part) in parts.items()}, merged
-    )
+    return {stored: (part.geometry[0], tensors[name].dtype) for stored, (name, part) in parts.items()}, merged
 
 
 def _description(checkpoint: Checkpoint) -> dict[str, bytes]:

@@ -91,6 +91,7 @@ def trainer_spec(config: Config, steps: int) -> TrainerSpec:
         temperature=config.sampling.temperature,
         replays_routing=config.algorithm.router_replay != "none",
         frozen={role.name: role.model for role in config.portable.roles_that("scores") if not role.section.workers},
+        export_dtype=config.export.dtype,
     )
 
 

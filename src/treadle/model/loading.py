@@ -12,6 +12,7 @@ import torch
 import transformers
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -23,8 +24,11 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from treadle.accelerator.matmul import use_fastest
+from treadle.compat.transformers import convert_as_if_loaded
 from treadle.errors import InputError, summary
+from treadle.model.original import side_files, tensor_files
 from treadle.model.policy import Policy, probe
+from treadle.system.files import write_files
 
 
 @dataclass(frozen=True)
@@ -157,15 +161,40 @@ def empty_model(source: ModelSource, dtype: torch.dtype) -> Any:
         return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code).eval()
 
 
+def named_skeleton(source: ModelSource, dtype: torch.dtype) -> Any:
+    """An empty model whose tensors have the same names on disk as a loaded one's."""
+    model = empty_model(source, dtype)
+    if names := tensor_files(source.name):
+        convert_as_if_loaded(model, names)
+    return model
+
+
+def decoder_path(source: ModelSource) -> str:
+    """Where the checkpoint's own class has the layers that the loaded model has under `model`."""
+    config = AutoConfig.from_pretrained(source.name, trust_remote_code=source.trust_remote_code)
+    if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return "model"
+    kind = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    if isinstance(empty_model(source, torch.float32), kind):
+        return "model"
+    with torch.device("meta"):
+        whole = kind(config)
+    return next(name for name, module in whole.named_modules() if module is whole.get_decoder())
+
+
 def describe(source: ModelSource) -> dict[str, bytes]:
-    """The files that make fp32 weights a Hugging Face folder: the configs, the tokenizer and any code."""
+    """The files that make weights a Hugging Face folder of the original class: configs, tokenizer and side files."""
     model = empty_model(source, torch.float32)
-    model.config.architectures = [type(model).__name__]
+    config = model.config
+    config.architectures = [type(model).__name__]
+    if decoder_path(source) != "model" and tensor_files(source.name):
+        config = AutoConfig.from_pretrained(source.name, dtype=torch.float32)
     with tempfile.TemporaryDirectory() as name:
-        if model.is_remote_code():
-            custom_object_save(model, name, config=model.config)
         folder = Path(name)
-        model.config.save_pretrained(folder)
+        write_files(folder, side_files(source.name))
+        if model.is_remote_code():
+            custom_object_save(model, name, config=config)
+        config.save_pretrained(folder)
         source.tokenizer.save_pretrained(folder)
         with contextlib.suppress(OSError):  # Not every model has generation defaults.
             # Not `save_pretrained`, which refuses some that load.

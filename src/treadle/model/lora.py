@@ -110,6 +110,11 @@ def switched_off(model: nn.Module) -> Iterator[None]:
             layer.set_scale(_NAME, 1)
 
 
+def exported_name(name: str, decoder: str) -> str:
+    """An adapter's tensor, as the base's own class would name it. `decoder` is its `decoder_path`."""
+    return name.replace(f"{_PREFIX}model.", f"{_PREFIX}{decoder}.", 1)
+
+
 def adapter_config(base: str, config: LoraConfig, tensors: Iterable[str]) -> dict[str, bytes]:
     """The file that makes these tensors an adapter that peft loads."""
     layers = sorted({name.removeprefix(_PREFIX).rpartition(".lora_")[0] for name in tensors})

@@ -181,7 +181,7 @@ class Recorder:
         with self.phase("save"):
             result = self.folder.finish(steps, self.descriptions, write_weights)
         if best:
-            self.display.say(f"The checkpoint of step {best} did best in evaluation. `treadle export` takes --step.")
+            self.display.say(f"The checkpoint of step {best} did best in evaluation. `treadle export` takes --best.")
         self.display.say(f"The trained model is in {Path(self.folder.name) / 'model'}", "bold")
         return result
 

@@ -17,12 +17,15 @@ from treadle.accelerator.choice import use_triton
 from treadle.accelerator.device import pick_dtype, release_device_memory
 from treadle.accelerator.repeatable import repeatable
 from treadle.accelerator.transfers import Download, Offload, upload
-from treadle.checkpoint.export import write_adapter, write_weights
+from treadle.checkpoint.export import in_dtype, write_adapter, write_weights
 from treadle.checkpoint.saver import CheckpointSaver
 from treadle.checkpoint.tensors import Shard
 from treadle.config.roles import ModelSpec, TrainConfig
 from treadle.config.schema import OptimizerConfig
 from treadle.errors import InputError
+from treadle.model.loading import ModelSource, decoder_path
+from treadle.model.lora import exported_name
+from treadle.model.original import completed, never_loaded
 from treadle.protocols import Loss
 from treadle.records import LOGPROBS_ONLY, Batch, HeadOutputs, PackedBatch, Scores, Turn, Update
 from treadle.runtime.process_groups import World
@@ -46,6 +49,7 @@ class TrainerSpec:
     temperature: float
     replays_routing: bool
     frozen: Mapping[str, str]  # The model of each scoring role that is inside the trainer.
+    export_dtype: str
 
 
 def frozen_models(
@@ -66,6 +70,7 @@ class Rank(WeightSender, CheckpointSaver):
     def __init__(
         self,
         spec: TrainerSpec,
+        source: ModelSource,
         backend: ModelBackend,
         optimizer: Optimizer,
         tensors: NamedTensors,
@@ -77,6 +82,7 @@ class Rank(WeightSender, CheckpointSaver):
         self.device = backend.device
         self.place = (world.rank, world.size) if world else (0, 1)
         self._spec = spec
+        self._source = source
         self._world = world
         self._optimizer_state = Offload(keep=True)
         self._model = Offload(keep=True)
@@ -84,7 +90,7 @@ class Rank(WeightSender, CheckpointSaver):
         self._offload_optimizer()
 
     def facts(self) -> dict[str, Any]:
-        """What was chosen for this machine, and can change the rounding."""
+        """What was chosen for this machine and can change the rounding, and what an export must know of the model."""
         dtype = pick_dtype(self._spec.model.precision, self.device)
         return {
             "device": self.device.type,
@@ -92,6 +98,8 @@ class Rank(WeightSender, CheckpointSaver):
             "path": "fast" if self.backend.packs else "plain",
             "kernels": "triton" if use_triton(self.device, dtype) else "torch",
             "micro_batch_tokens": self.backend.budget.tokens,
+            "never_loaded": len(never_loaded(self._source.name, self.tensors.served()[0])),
+            "decoder": decoder_path(self._source),
             "threads": torch.get_num_threads(),
             **({"matmul": matmul.choice()} if self.device.type == "cpu" else {}),
         }
@@ -140,18 +148,24 @@ class Rank(WeightSender, CheckpointSaver):
         return lambda: (float(summed.arrays()[0]), scores())
 
     def export(self, folder: Path, adapter: bool = False) -> OSError | None:
-        """In fp32, because the updates of a short run are smaller than bf16 can show. The driver explains an error."""
+        """The driver explains an error."""
         with self.resident():
             return self._export(folder, adapter)
 
     def _export(self, folder: Path, adapter: bool) -> OSError | None:
         specs, tensors = self.tensors.exact(adapter)
-        specs = {
-            name: (shape, torch.float32 if kind.is_floating_point else kind) for name, (shape, kind) in specs.items()
-        }
+
+        def get(_: str) -> Tensor:
+            return next(tensors)[1]
+
         try:
-            if self.tensors.first:
-                (write_adapter if adapter else write_weights)(folder, specs, lambda _: next(tensors)[1])
+            if self.tensors.first and adapter:
+                decoder = decoder_path(self._source)
+                renamed = {exported_name(name, decoder): it for name, it in specs.items()}
+                write_adapter(folder, in_dtype(renamed, "fp32"), get)
+            elif self.tensors.first:
+                specs, get_any = completed(self._source.name, specs, get)
+                write_weights(folder, in_dtype(specs, self._spec.export_dtype), get_any)
         except OSError as error:
             return error
         finally:

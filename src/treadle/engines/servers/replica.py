@@ -24,7 +24,7 @@ from treadle.engines.servers.api import Unreachable
 from treadle.engines.servers.engine import ServerEngine
 from treadle.engines.servers.server import Server, start_server
 from treadle.errors import RunError, WorkerLost
-from treadle.model.loading import empty_model, find_model
+from treadle.model.loading import find_model, named_skeleton
 from treadle.model.names import checkpoint_parts
 from treadle.model.routing import routed_layers
 from treadle.records import HeadOutputs, Request, Scores, Turn
@@ -41,7 +41,7 @@ class ServerWorker:
         self.device = pick_device()
         self._spec = spec
         source = find_model(spec.model.name, spec.model.trust_remote_code)
-        self._skeleton = empty_model(source, torch.float32)
+        self._skeleton = named_skeleton(source, torch.float32)
         self.server: Server | None = start_server(spec, source, self.device)
         if self.server:
             detokenize = functools.partial(verbatim, source.tokenizer)

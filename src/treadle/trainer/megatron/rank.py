@@ -31,7 +31,8 @@ class MegatronRank(Rank):
             return backend
 
         backend = load(spec.model, frozen=bool(train.lora))
-        skeleton = empty_model(find_model(spec.model.name), torch.float32)
+        source = find_model(spec.model.name)
+        skeleton = empty_model(source, torch.float32)
         initial = lora.initial_factors(skeleton, train.lora, spec.seed) if train.lora else {}
         adapters = adapt(backend.model, backend.held, initial, train.lora) if train.lora else []
         if spec.replays_routing:
@@ -46,7 +47,7 @@ class MegatronRank(Rank):
         optimizer.loaded()
         factors = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in initial.items()}
         state = MegatronState(skeleton, backend.held, adapters, optimizer, train.lora, factors)
-        super().__init__(spec, backend, optimizer, state, frozen_models(spec, backend, load), world)
+        super().__init__(spec, source, backend, optimizer, state, frozen_models(spec, backend, load), world)
 
 
 def _make_groups(train: TrainConfig) -> None:

@@ -49,7 +49,8 @@ class TrainerRank(Rank):
         frozen = frozen_models(spec, backend, lambda model: load_frozen(model, train, ranks))
         trained = {lora.stored_name(name): it for name, it in policy.model.named_parameters() if it.requires_grad}
         optimizer = TorchOptimizer(trained, _masters(source, trained), spec.optimizer, ranks)
-        super().__init__(spec, backend, optimizer, TorchState(policy, optimizer, ranks, train.lora), frozen, world)
+        tensors = TorchState(policy, optimizer, ranks, train.lora)
+        super().__init__(spec, source, backend, optimizer, tensors, frozen, world)
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"shards": self._ranks.shards}

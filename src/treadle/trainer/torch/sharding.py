@@ -22,7 +22,7 @@ from treadle.compat.transformers import declared_layers, parallelize
 from treadle.config.roles import TrainConfig
 from treadle.errors import InputError
 from treadle.model.context import NO_CONTEXT_PARALLEL, ContextParallel
-from treadle.model.loading import Adapt, ModelSource, empty_model, load_model, load_policy
+from treadle.model.loading import Adapt, ModelSource, load_model, load_policy, named_skeleton
 from treadle.model.policy import Policy, probe
 from treadle.runtime.process_groups import World
 
@@ -99,7 +99,7 @@ class ShardedRanks(Ranks):
     ) -> Policy:
         """Rank 0 reads the checkpoint into host memory and broadcasts it. No device ever holds more than its shard."""
         stored = torch.float32 if trains else dtype
-        model = empty_model(source, stored)
+        model = named_skeleton(source, stored)
         loaded = load_model(source, stored) if self.first else None
         for copy in filter(None, (model, loaded)):
             copy.requires_grad_(trains)

@@ -1,0 +1,92 @@
+"""A model's files as they came, and what an export takes from them: side files, and the tensors that are never loaded.
+
+A vision tower or the layers for multi-token prediction (MTP) are in the checkpoint, but not in the model that trains.
+"""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatch
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import safe_open
+from torch import Tensor
+from transformers.utils import cached_file
+
+Specs = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
+Getter = Callable[[str], Tensor]  # It is asked for each name once, in order.
+
+_SIDE_FILES = ("*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.md", "*.py", "LICENSE*", "NOTICE*")
+# These describe the weights' files, or a training that is over.
+_STALE = ("*/*", ".*", "*.index.json", "adapter_config.json", "trainer_state.json", "*_results.json")
+_LARGEST_SIDE_FILE = 64 << 20
+
+
+def side_files(model: str) -> dict[str, bytes]:
+    """Such as a processor's config, `tokenizer.model` and the licence."""
+    folder = Path(model)
+    if not folder.is_dir():
+        folder = Path(cached_file(model, "config.json")).parent
+        with contextlib.suppress(OSError):  # With no network, there is only what has been downloaded.
+            folder = Path(snapshot_download(model, allow_patterns=list(_SIDE_FILES), ignore_patterns=list(_STALE)))
+    return {
+        path.name: path.read_bytes()
+        for path in sorted(folder.iterdir())
+        if _matches(path, _SIDE_FILES) and not _matches(path, _STALE) and path.stat().st_size <= _LARGEST_SIDE_FILE
+    }
+
+
+def _matches(path: Path, patterns: tuple[str, ...]) -> bool:
+    return path.is_file() and any(fnmatch(path.name, pattern) for pattern in patterns)
+
+
+def tensor_files(model: str) -> dict[str, str]:
+    """The file of each tensor. Empty unless they are safetensors."""
+    with contextlib.suppress(OSError), safe_open(cached_file(model, "model.safetensors"), "pt") as file:
+        return dict.fromkeys(file.keys(), "model.safetensors")
+    with contextlib.suppress(OSError):
+        return json.loads(Path(cached_file(model, "model.safetensors.index.json")).read_bytes())["weight_map"]
+    return {}
+
+
+def never_loaded(model: str, loaded: Specs) -> dict[str, str]:
+    """Their files. Where loading renamed some for good, the rest may be stale copies of those, so none is given."""
+    files = tensor_files(model)
+    return {name: file for name, file in files.items() if name not in loaded} if loaded.keys() <= files.keys() else {}
+
+
+def completed(model: str, specs: Specs, get: Getter) -> tuple[Specs, Getter]:
+    """The trained tensors and those that were never loaded. A copy of the embeddings is a copy of the trained ones."""
+    others = never_loaded(model, specs)
+    files = tensor_files(model) if others else {}
+
+    def read(name: str) -> Tensor:
+        with safe_open(cached_file(model, files[name]), "pt") as file:
+            return file.get_tensor(name)
+
+    embeddings = [name for name in specs if re.search(r"embed|\bwte\b", name)]
+    tied: dict[str, list[str]] = {name: [] for name in embeddings}
+    rest = {}
+    for name in others:
+        tensor = read(name)
+        twins = (
+            it for it in embeddings if specs[it][0] == tensor.shape and tensor.ndim == 2 and read(it).equal(tensor)
+        )
+        if twin := next(twins, None):
+            tied[twin].append(name)
+        else:
+            rest[name] = (tuple(tensor.shape), tensor.dtype)
+    waiting: dict[str, Tensor] = {}
+
+    def get_any(name: str) -> Tensor:
+        if name not in specs:
+            return waiting.pop(name) if name in waiting else read(name)
+        tensor = get(name)
+        waiting.update(dict.fromkeys(tied.get(name, ()), tensor))
+        return tensor
+
+    trained = {each: spec for name, spec in specs.items() for each in (name, *tied.get(name, ()))}
+    return trained | rest, get_any
