@@ -6,7 +6,7 @@ INSTALL = $(BIN)/python -m pip install --quiet $(PIP_OPTIONS) --constraint const
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart distil interview test test-trl test-engines test-slow test-nodes test-parallel test-oldest bundle rehearse chaos fuzz lint bench bench-gpu bench-host bench-growth bench-sync bench-checkpoint bench-agents bench-hostile bench-data bench-memory docs
+.PHONY: quickstart distil interview test test-trl test-engines test-slow test-nodes test-parallel test-oldest bundle rehearse chaos fuzz lint bench bench-gpu bench-host bench-growth bench-sync bench-checkpoint bench-agents bench-hostile bench-hybrid bench-data bench-memory docs
 
 quickstart: .venv/installed
 	$(BIN)/python examples/quickstart/run.py $(ARGS)
@@ -73,6 +73,9 @@ bench-checkpoint: .venv/installed
 
 bench-agents: .venv/installed-agents .venv/installed-ray
 	$(BIN)/python benchmarks/agents.py $(ARGS)
+
+bench-hybrid: .venv/installed
+	$(BIN)/python benchmarks/hybrid.py
 
 bench-hostile: .venv/installed-agents
 	$(BIN)/python benchmarks/hostile.py $(ARGS)

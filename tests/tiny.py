@@ -40,27 +40,31 @@ FAST = {
     "granite": _SHAPE | {"logits_scaling": 2.0, "attention_multiplier": 0.3},
     "phi": _SHAPE,  # Its head has a bias.
 }
+_LINEAR = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "head_dim": 32,
+    # At the default, its gated norm magnifies rounding until stock's own gradient is 6e-4 from that in fp64.
+    "rms_norm_eps": 1e-3,
+}
+HYBRID = {
+    "qwen3_5_text": _SHAPE | _LINEAR,
+    "qwen3_next": _SHAPE | _LINEAR | _EXPERTS | {"shared_expert_intermediate_size": 16},
+}
 PLAIN = {
-    "qwen3_5_text": _SHAPE
-    | {
-        "layer_types": ["linear_attention", "full_attention"],
-        "linear_key_head_dim": 8,
-        "linear_value_head_dim": 8,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-        "head_dim": 32,
-        # At the default, its gated norm magnifies rounding until stock's own gradient is 6e-4 from that in fp64.
-        "rms_norm_eps": 1e-3,
-    },
     "qwen2_moe": _SHAPE | _EXPERTS | _WINDOWS | {"use_sliding_window": True, "sliding_window": 12},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.2},
     "openai-gpt": {"n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.2},  # It has no cache at all.
 }
-FAMILIES = FAST | PLAIN
+FAMILIES = FAST | HYBRID | PLAIN
 _LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
 _GROUPED = {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2, "first_k_dense_replace": 1}
 # For particular tests. DeepSeek's router has a buffer that checkpoints store.
 OTHERS = {
+    "qwen3_5_moe_text": HYBRID["qwen3_next"],
     "qwen2": _SHAPE | _WINDOWS | {"use_sliding_window": True},
     "mistral": _SHAPE | {"sliding_window": 6},
     "deepseek_v3": _SHAPE | _LATENT | _GROUPED | {"num_key_value_heads": 4, "moe_intermediate_size": 16},

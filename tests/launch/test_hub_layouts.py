@@ -25,8 +25,8 @@ QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 4}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 SIGLIP = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 SHAPES = {
-    "qwen3_5": (tiny.PLAIN["qwen3_5_text"], QWEN_VISION),
-    "qwen3_5_moe": (tiny.PLAIN["qwen3_5_text"] | EXPERTS | {"shared_expert_intermediate_size": 16}, QWEN_VISION),
+    "qwen3_5": (tiny.HYBRID["qwen3_5_text"], QWEN_VISION),
+    "qwen3_5_moe": (tiny.HYBRID["qwen3_5_text"] | EXPERTS | {"shared_expert_intermediate_size": 16}, QWEN_VISION),
     "gemma3": (tiny.FAST["gemma3_text"], SIGLIP | {"image_size": 32, "patch_size": 2, "vision_use_head": False}),
 }
 SIDE_FILES = {"preprocessor_config.json": b'{"size": 3}', "tokenizer.model": b"pieces", "LICENSE": b"Free."}

@@ -21,15 +21,15 @@ def load(folder, dtype=torch.float32):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_path_that_a_family_takes(model_of, family, dtype, caplog):
     capabilities = load(model_of(family), dtype).capabilities
-    assert capabilities.packs == (family in tiny.FAST)
+    assert (capabilities.packs, capabilities.decodes_packed) == (family not in tiny.PLAIN, family in tiny.FAST)
     assert capabilities.head is not None
-    assert capabilities.packs or capabilities.stock_cache == (family != "openai-gpt")
+    assert capabilities.decodes_packed or capabilities.stock_cache == (family != "openai-gpt")
     assert len([line for line in caplog.messages if "plain path" in line]) == (family in tiny.PLAIN)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_layers_that_mix_samples_are_caught_even_if_the_config_hides_them(model_of, dtype, monkeypatch, caplog):
-    monkeypatch.setattr("treadle.model.policy._declared_obstacle", lambda _: None)
+def test_layers_that_mix_samples_are_caught(model_of, dtype, monkeypatch, caplog):
+    monkeypatch.setattr("treadle.model.policy.follow_trees", lambda _: None)
     assert not load(model_of("qwen3_5_text"), dtype).capabilities.packs
     assert re.search(r"because a pack of samples gives logits that are [\d.]+ from the stock ones", caplog.text)
 

@@ -62,7 +62,7 @@ def test_any_family_at_any_micro_batch_size(model_of, family, budget):
     assert_equals_stock(model_of(family), micro_batch_tokens=budget)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt2", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt2", "qwen3_5_text", "qwen3_5_moe_text"])
 def test_activation_checkpointing(model_of, family):
     assert_equals_stock(model_of(family), activation_checkpointing=True)
 

@@ -1,8 +1,10 @@
 """What depends on transformers' private names and on how it lays its models out."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -80,3 +82,37 @@ def checkpointable_layers(model: nn.Module) -> list[nn.Module]:
 def routers(model: nn.Module) -> list[Any]:
     named = (module for module in model.modules() if type(module).__name__.endswith(("Router", "Gating")))
     return [module for module in named if hasattr(module, "top_k")]
+
+
+def gated_delta_layers(model: nn.Module) -> list[nn.Module]:
+    """The linear attention of Qwen3.5 and Qwen3-Next."""
+    return [module for module in model.modules() if type(module).__name__.endswith("GatedDeltaNet")]
+
+
+@dataclass
+class LinearState:
+    """What such a layer takes for its cache. It writes nothing in place, so gradients flow through it."""
+
+    convolution: Tensor | None = None  # [rows, channels, tokens] The last inputs.
+    recurrent: Tensor | None = None  # [rows, heads, key width, value width]
+
+    def repeated(self, rows: int) -> "LinearState":
+        states = (self.convolution, self.recurrent)
+        return LinearState(*(None if it is None else it.repeat_interleave(rows, 0) for it in states))
+
+    def get_conv_state(self, *_: Any, **__: Any) -> None:
+        """None, or the layer would update it in place for a single token."""
+
+    def update_conv_state(self, inputs: Tensor, *_: Any, conv_kernel_size: int, **__: Any) -> Tensor:
+        whole = inputs if self.convolution is None else torch.cat([self.convolution, inputs], dim=-1)
+        self.convolution = whole[..., -conv_kernel_size:]
+        return whole
+
+    def get_recurrent_state(self, *_: Any, **__: Any) -> Tensor | None:
+        return self.recurrent
+
+    def get_recurrent_states_to_keep(self, *_: Any) -> int:
+        return 0
+
+    def update_recurrent_state(self, state: Tensor, *_: Any) -> None:
+        self.recurrent = state

@@ -13,12 +13,15 @@ VOCABULARY = 600
 _SHAPE = {"vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 _SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 _WINDOWS = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
-# Between them: grouped queries, normed keys, experts, windows, soft caps and sinks.
+_LINEAR = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+_LINEAR |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+# Between them: grouped queries, normed keys, experts, windows, soft caps, sinks and linear attention.
 FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3": {},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "gemma2": _WINDOWS | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 5.0},
     "gpt_oss": _WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "rms_norm_eps": 1e-3, **_LINEAR},
 }
 
 

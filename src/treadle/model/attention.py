@@ -42,9 +42,18 @@ class Plan(Protocol):
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, *, plan: Plan, **options: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    plan: Plan | None = None,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     assert attention_mask is None, "The model builds a mask of its own."
+    if plan is None:  # A hybrid model decodes from the stock cache: whole prompts, or one token for each row.
+        return AttentionInterface()["sdpa"](module, query, key, value, None, **options)
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     layer = Layer(scale, options.get("sliding_window") or None, options.get("softcap"), options.get("s_aux"))
     query, key, value = (heads.squeeze(0).transpose(0, 1) for heads in (query, key, value))
@@ -58,6 +67,7 @@ class TreePlan:
     """Each branch attends to the keys on its path: the cost is a sum over branches, not quadratic in the batch."""
 
     def __init__(self, branches: Sequence[Branch], device: torch.device) -> None:
+        self.branches = branches
         self._queries = [branch.length for branch in branches]
         self._keys = [len(branch.path) for branch in branches]
         self._on_paths = Gather(np.concatenate([branch.path for branch in branches]), device)

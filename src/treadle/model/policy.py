@@ -1,7 +1,7 @@
 """A causal language model as the engine and the trainer both use it, and the probe of which shortcuts it can take.
 
-The probe tries each on a few tokens against the stock forward pass. A wrong shortcut raises no error: a
-linear-attention layer, for one, runs straight across the samples of a packed batch.
+The probe tries each on a few tokens against the stock forward pass. A wrong shortcut raises no error: an
+unknown recurrent layer, for one, runs straight across the samples of a packed batch.
 """
 
 import itertools
@@ -14,11 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle.compat.transformers import attention_implementation
+from treadle.compat.transformers import attention_implementation, gated_delta_layers
 from treadle.errors import InputError, summary
 from treadle.model import attention
 from treadle.model.attention import Layer, Plan, TreePlan
 from treadle.model.head import Head
+from treadle.model.linear_attention import follow_trees
 from treadle.model.routing import Routing
 from treadle.records import Branch
 
@@ -41,12 +42,17 @@ class Capabilities:
 
     head: tuple[float, float | None] | None = None  # The scale and soft cap of a head that is one linear layer.
     attention: tuple[SeenAttention, ...] = ()
-    stock_cache: bool = False  # On the plain path: whether transformers' cache can serve a batch that changes.
+    hybrid: bool = False  # It packs, and has linear attention, whose states the engine's own cache cannot hold.
+    stock_cache: bool = False  # Unless it decodes packed: whether transformers' cache can serve a batch that changes.
 
     @property
     def packs(self) -> bool:
-        """Whether the model is on the fast path, where our attention function is all that mixes tokens."""
+        """Whether the model is on the fast path, where tokens are mixed only as a pass's plan says."""
         return bool(self.attention)
+
+    @property
+    def decodes_packed(self) -> bool:
+        return self.packs and not self.hybrid
 
 
 class Policy(nn.Module):
@@ -138,11 +144,17 @@ def probe(model: Any, dtype: torch.dtype, recover: Callable[[], None] = lambda: 
     capabilities = Capabilities(head=_head_form(test))
     stock_attention = attention_implementation(model)
     plan = _WatchedPlan(model.device)
+    linear = gated_delta_layers(model)
+    follow_trees(linear)
     obstacle = _declared_obstacle(model) or _observed_obstacle(test, capabilities, plan)
     if obstacle is None:
-        return replace(capabilities, attention=tuple(plan.seen))
-    log.warning(f"{model.config.model_type} takes the plain path, which is correct but slower, because {obstacle}.")
-    model.set_attn_implementation(stock_attention)
+        capabilities = replace(capabilities, attention=tuple(plan.seen), hybrid=bool(linear))
+    else:
+        kind = model.config.model_type
+        log.warning(f"{kind} takes the plain path, which is correct but slower, because {obstacle}.")
+        model.set_attn_implementation(stock_attention)
+    if capabilities.decodes_packed:
+        return capabilities
     if fault := test.fault(capabilities, lambda policy: _decode(policy, rows), test.stock[:, PREFIX:]):
         log.warning(f"{model.config.model_type} reads every token again for each new one, because its cache {fault}.")
     return replace(capabilities, stock_cache=not fault)
@@ -173,9 +185,11 @@ def _layer_types(model: Any) -> list[str]:
 
 
 def _declared_obstacle(model: Any) -> str | None:
-    if unusual := set(_layer_types(model)) - {"full_attention", "sliding_attention"}:
+    hybrid = bool(gated_delta_layers(model))
+    known = {"full_attention", "linear_attention" if hybrid else "sliding_attention"}
+    if unusual := set(_layer_types(model)) - known:
         return f"it has {min(unusual)} layers"
-    return None if model.is_backend_compatible() else "its attention cannot be replaced"
+    return None if hybrid or model.is_backend_compatible() else "its attention cannot be replaced"
 
 
 class _WatchedPlan(TreePlan):

@@ -153,7 +153,7 @@ class BuiltinEngine:
 
 
 def _runner_for(policy: Policy) -> Callable[[Policy, Limits, Routing | None], ModelRunner]:
-    if not policy.capabilities.packs:
+    if not policy.capabilities.decodes_packed:
         return PlainRunner
     if use_triton(policy.device, policy.dtype):
         from treadle.engines.builtin import paged
@@ -166,7 +166,8 @@ def _runner_for(policy: Policy) -> Callable[[Policy, Limits, Routing | None], Mo
 def _allowed_cache_tokens(config: RolloutConfig, policy: Policy, longest: int) -> int:
     shape = policy.model.config.get_text_config(decoder=True)
     values = sum(math.prod(seen.key) + math.prod(seen.value) for seen in policy.capabilities.attention)
-    values = values or 2 * shape.hidden_size * getattr(shape, "num_hidden_layers", 1)  # The plain path's estimate.
+    if not policy.capabilities.decodes_packed:
+        values = 2 * shape.hidden_size * getattr(shape, "num_hidden_layers", 1)  # An estimate.
     total = total_memory(policy.device)
     room = config.share() * total
     if config.memory == "auto" and policy.device.type == "cuda":  # Beside a trainer, the plan has set `cache_tokens`.

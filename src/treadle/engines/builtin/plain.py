@@ -1,4 +1,4 @@
-"""The model runner for the plain path, with transformers' own forward pass and cache.
+"""The model runner for the plain path and for hybrid models, with transformers' own forward pass and cache.
 
 Samples that join together with the same tokens form a cohort. Its prompt is computed once, and then it is one batch
 with a row for each sample and no padding.

@@ -28,8 +28,9 @@ class TorchBackend:
     def __init__(self, policy: Policy, config: TrainConfig, ranks: Ranks = SINGLE_RANK) -> None:
         self.policy, self.device, self.packs = policy, policy.device, policy.capabilities.packs
         self.context, self.most, self._ranks = ranks.context, ranks.most, ranks
-        if self.context.size > 1 and not self.packs:
-            raise InputError(f"train.context needs the fast path, which {policy.model.config.model_type} is not on.")
+        if self.context.size > 1 and not policy.capabilities.decodes_packed:
+            kind = policy.model.config.model_type
+            raise InputError(f"train.context needs the fast path and no linear attention, so {kind} cannot use it.")
         shape = policy.model.config.get_text_config(decoder=True)
         self.budget = agree_on_budget(config, shape, policy.dtype, policy.parameters(), ranks.most)
         self.can_recompute = bool(checkpointable_layers(policy))
