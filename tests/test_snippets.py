@@ -90,7 +90,8 @@ def test_commands(page, shrunk, base_config):
         elif words == ["train", "swift.yaml"]:  # It names no real model.
             load_config("swift.yaml")
         else:
-            for run in (word for word in words if re.fullmatch(r"runs/\w+", word) and not Path(word).exists()):
+            runs = re.findall(r"(?<= )(?:model=)?(runs/\w+)(?:/model)?(?!\S)", " ".join(words))
+            for run in (run for run in runs if not Path(run).exists()):
                 shutil.copytree(treadle.train(config | {"output_dir": "made"}).output_dir, run)
             call(words)
 
