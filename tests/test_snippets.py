@@ -72,7 +72,14 @@ def test_getting_started(shrunk, capsys):
         assert "runs/brief/model -" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", [it.name for it in PAGES if commands(it.name) and it.name != "getting-started.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(it.name, marks=[pytest.mark.slow] * (it.name == "gpus.md"))
+        for it in PAGES
+        if commands(it.name) and it.name != "getting-started.md"
+    ],
+)
 def test_commands(page, shrunk, base_config):
     rows = [{"question": f"Why {n}?", "answer": n, "completion": "1"} for n in range(4)]
     for name in ("train", "test", "a", "b", "answers"):

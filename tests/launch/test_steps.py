@@ -98,7 +98,14 @@ def test_a_signal_after_an_update_lets_the_step_end_and_all_state_resumes(config
     assert all(line["logprob_gap"] < 1e-4 for line in result.metrics)
 
 
-@pytest.mark.parametrize(("method", "call"), [("update", 2), ("update", 4), ("update", 8), ("stage", 2), ("export", 1)])
+@pytest.mark.parametrize(
+    ("method", "call"),
+    [
+        ("update", 2),
+        ("update", 8),
+        *(pytest.param(*it, marks=pytest.mark.slow) for it in [("update", 4), ("stage", 2), ("export", 1)]),
+    ],
+)
 def test_after_a_lost_worker_the_calls_are_replayed_but_no_body_runs_twice(config, method, call, monkeypatch):
     expected, _ = busy_loop(elsewhere(config))
     calls, real = [], getattr(Rank, method)
@@ -137,7 +144,7 @@ def test_second_chances_are_new_samples(config):
 
 
 def test_steps_that_do_not_learn_leave_the_weights_alone(config):
-    with treadle.Run(config, ["steps=2"]) as run:
+    with treadle.Run(config, ["steps=2", "checkpoint.keep=0"]) as run:
         for step in run.steps():
             groups = step.sample() if step.number == 1 else []
             step.learn(groups[:0])
@@ -240,7 +247,7 @@ def test_a_replay_learns_from_the_groups_that_the_body_chose(config, monkeypatch
 
 @pytest.mark.parametrize(("reuses", "correction"), [(False, "auto"), (True, "auto"), (True, "truncate")])
 def test_groups_that_are_used_again_get_a_note_unless_they_are_weighed(config, reuses, correction, caplog):
-    with treadle.Run(config, ["steps=2", f"algorithm.correction={correction}"]) as run:
+    with treadle.Run(config, ["steps=2", "checkpoint.keep=0", f"algorithm.correction={correction}"]) as run:
         for step in run.steps():
             step.learn(groups := step.sample())
             step.learn(groups if reuses else step.sample())
@@ -248,7 +255,7 @@ def test_groups_that_are_used_again_get_a_note_unless_they_are_weighed(config, r
 
 
 def test_the_step_after_one_that_did_not_learn_measures_the_gap(config):
-    with treadle.Run(config, ["steps=2"]) as run:
+    with treadle.Run(config, ["steps=2", "checkpoint.keep=0"]) as run:
         for step in run.steps():
             step.learn(step.sample() if step.number == 2 else [])
     assert run.metrics[1]["logprob_gap"] < 1e-4

@@ -123,6 +123,7 @@ def test_a_trainer_that_does_not_offload_keeps_its_communicators(ranks, build):
     assert links_between(ranks.run(usage)) == awake > 6
 
 
+@pytest.mark.slow
 def test_sleeping_after_each_of_twenty_steps_changes_no_bit_and_leaks_nothing(ranks, build):
     def train(after_each):
         learner = build("llama", "train.shards=2", "algorithm.kl=0.1", "train.offload=true")

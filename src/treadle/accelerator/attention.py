@@ -6,7 +6,9 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from treadle.accelerator.repeatable import insist
-from treadle.compat.torch import GROUPED_QUERIES
+from treadle.compat.torch import grouped_queries
+
+GROUPED_QUERIES = grouped_queries(varlen_attn)
 
 
 def fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:

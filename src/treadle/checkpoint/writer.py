@@ -133,5 +133,4 @@ def _save(job: WriteJob, buffer: int) -> str:
 def load(buffer: int) -> tuple[Callable[[WriteJob], str], None]:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Sent to every process of a job, it means that we are needed.
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
-    gc.freeze()  # So that a collection does not search all of torch.
     return partial(_save, buffer=buffer), None

@@ -14,10 +14,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-from torch.nn.attention.varlen import varlen_attn
 
-# Before this option existed, fewer heads of keys than of queries were always accepted.
-GROUPED_QUERIES: dict[str, Any] = dict.fromkeys({"enable_gqa"} & set(inspect.signature(varlen_attn).parameters), True)
+
+def grouped_queries(varlen_attn: Callable[..., Any]) -> dict[str, Any]:
+    """The option that allows fewer heads of keys than of queries, in the versions of torch that need one."""
+    return dict.fromkeys({"enable_gqa"} & set(inspect.signature(varlen_attn).parameters), True)
+
 
 _FORMER_NAMES = {
     "all_gather_single": "_allgather_base",

@@ -10,6 +10,7 @@ None. Loading is the first call.
 
 import asyncio
 import contextlib
+import gc
 import importlib
 import inspect
 import math
@@ -208,7 +209,10 @@ class _Server:
     def run(self, module: str) -> None:
         call_id, (path, arguments, heartbeats) = self._connection.recv()
         try:
+            gc.disable()  # Importing torch makes no garbage, and a fifth of its time would go to looking for some.
             load = importlib.import_module(module).load
+            gc.freeze()  # Nor need later collections search it.
+            gc.enable()
             sys.path[:] = path  # The parent's, for functions that were pickled by name.
             handler, description = load(*pickle.loads(arguments))
         except InputError as error:
