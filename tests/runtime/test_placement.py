@@ -50,7 +50,7 @@ def where():
 
 
 def places(pool):
-    with contextlib.closing(ray.start(where, backend=None)) as group:
+    with contextlib.closing(pool.start(where, backend=None)) as group:
         return group.run(lambda place: place)
 
 
