@@ -39,7 +39,11 @@ class Prompt:
     @property
     def prefill(self) -> str:
         """The start of the reply, which `ids` end with."""
-        return self.messages[-1]["content"] if self.messages and self.messages[-1]["role"] == "assistant" else ""
+        return prefill_of(self.messages)
+
+
+def prefill_of(messages: Sequence[Message]) -> str:
+    return messages[-1]["content"] if messages and messages[-1]["role"] == "assistant" else ""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from treadle.chat.messages import Tools, normal_message
+from treadle.chat.messages import Tools
 from treadle.chat.replies import Reply
 from treadle.chat.tokenizer import ChatTokenizer, Written
 from treadle.config.rollout import EpisodeConfig
@@ -47,7 +47,8 @@ class Conversation:
         self._calls: list[TokenizedText] = []  # Each with its completion.
 
     def render(self, messages: Sequence[Message], tools: Tools) -> str:
-        restored = [self._restored(normal_message(message)) for message in messages]
+        """The messages are in their normal form."""
+        restored = [self._restored(message) for message in messages]
         if any(isinstance(message["content"], Written) for message in restored):
             with contextlib.suppress(InputError):  # Some templates insist on finding a call before its result.
                 return self._tokenizer.render(restored, tools, self._arguments)

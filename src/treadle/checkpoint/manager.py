@@ -88,8 +88,7 @@ class CheckpointManager:
 
     def best(self) -> int | None:
         """With `checkpoint.best`, the step of the checkpoint that did best in evaluation."""
-        rewards = self.logs.held_out() if self.config.best else {}
-        return max((step for step in self.store.steps() if step in rewards), key=rewards.__getitem__, default=None)
+        return self.store.best(self.logs.held_out()) if self.config.best else None
 
     def close(self) -> None:
         """Whatever is still being written is given up, once the trainer goes."""

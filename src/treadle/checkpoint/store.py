@@ -126,6 +126,10 @@ class CheckpointStore:
         names = (re.fullmatch(r"step-(\d{6}|[1-9]\d{6,})", path.name) for path in self._folder.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
+    def best(self, rewards: Mapping[int, float]) -> int | None:
+        """Of the steps that have a checkpoint and a reward, the one with the highest."""
+        return max((step for step in self.steps() if step in rewards), key=rewards.__getitem__, default=None)
+
     def newest(self, use: Callable[[Checkpoint], T]) -> T | None:
         """`use` the newest checkpoint that neither it nor the manifest finds corrupt. None if there are none at all."""
         problems = []

@@ -29,10 +29,10 @@ def export(run: Path, step: int | None, to: Path, adapter: bool = False, dtype: 
 
 def best_step(run: Path) -> int:
     """Of the checkpoints that the run has kept, the one that did best in evaluation."""
-    steps, rewards = CheckpointStore(run).steps(), Logs(run).held_out()
-    if not (evaluated := [step for step in steps if step in rewards]):
+    rewards = Logs(run).held_out()
+    best = CheckpointStore(run).best(rewards)
+    if best is None:
         raise InputError(f"--best needs a run's folder with a checkpoint that was evaluated, and {run} has none.")
-    best = max(evaluated, key=rewards.__getitem__)
     if (better := max(rewards, key=rewards.__getitem__)) and rewards[better] > rewards[best]:
         log.warning(f"Step {better} did better, but has no checkpoint. checkpoint.best would have kept it.")
     return best

@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle.chat.answers import ANSWER_TAGS, untagged
 from treadle.chat.replies import opens_reasoning
-from treadle.records import Message
+from treadle.records import Message, prefill_of
 
 # A number keeps its sign and its inner marks, so that -5 is not 5 and 1.5 is not 15. Other punctuation parts words.
 _WORD = re.compile(r"(?:(?<!\w)-)?\.?\d+(?:[.,/:]\d+)*\w*|[^\s\x21-\x2f\x3a-\x40\x5b-\x60\x7b-\x7e]+[+#]*")
@@ -44,7 +44,7 @@ def format(
     prompt: str, completion: str, reply: str, answer_tags: bool = False, messages: Sequence[Message] = ()
 ) -> float:
     """1 for one block of thinking and then a reply, which with `answer_tags` must be one `<answer>` element."""
-    prefill = messages[-1]["content"] if messages and messages[-1]["role"] == "assistant" else ""
+    prefill = prefill_of(messages)
     text = (prefill + completion).lstrip()
     if opens_reasoning(prompt.rstrip().removesuffix(prefill.strip())):
         text = f"<think>{text}"
