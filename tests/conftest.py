@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import treadle
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.accelerator import devices
 from treadle.accelerator import graphs
 
@@ -52,7 +52,13 @@ def kernel_device(request, monkeypatch):
 @pytest.fixture(scope="session")
 def model_of(tmp_path_factory):
     """The folder of a family's tiny model."""
-    return functools.cache(lambda family: tiny.save_model(tmp_path_factory.mktemp(family), family))
+
+    def save(family):
+        return (tiny_vision if family in tiny_vision.SHAPES else tiny).save_model(
+            tmp_path_factory.mktemp(family), family
+        )
+
+    return functools.cache(save)
 
 
 @pytest.fixture

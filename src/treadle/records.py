@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor
 
-Ids = tuple[int, ...]
+    from treadle.images import ImageLayout
+
+Ids = tuple[int, ...]  # Some of a context's may be an `images.ImageToken`.
 Message = dict[str, Any]
 FinishReason = Literal["stop", "length", "abort"]
 TopLogprobs = tuple[tuple[int, float], ...]  # Ids and their log-probabilities, in falling order.
@@ -214,6 +216,7 @@ class PackedBatch:
     members: tuple[int, ...] = ()  # Which of the batch's turns it holds.
     paths: tuple[NDArray[int64], ...] = ()  # For each of those, where all the tokens that it reads are.
     experts: NDArray[int16] | None = None  # [T, layers, experts a token]
+    images: ImageLayout | None = None  # `tokens` has their placeholders.
 
 
 @dataclass(frozen=True)

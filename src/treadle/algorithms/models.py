@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.config.roles import Role
+from treadle.images import ImageToken
 from treadle.protocols import Learner, Scorer
 from treadle.records import LOGPROBS_ONLY, Episode, HeadOutputs, Ids, Prompt, Scores, Turn
 
@@ -56,7 +57,9 @@ class FrozenModel:
         return replace(turn, context=self._known(context), ids=self._known(turn.ids), experts=None)
 
     def _known(self, ids: Ids) -> Ids:
-        return ids if self.width >= self.student_width else tuple(min(i, self.width - 1) for i in ids)
+        if self.width >= self.student_width:
+            return ids
+        return tuple(i if isinstance(i, ImageToken) else min(i, self.width - 1) for i in ids)
 
 
 @dataclass(frozen=True)

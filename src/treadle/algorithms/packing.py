@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.records import Batch, Branch, PackedBatch, Scores, Turn
+from treadle.images import FIRST_ID, ImageLayout, with_placeholders
+from treadle.records import Batch, Branch, Ids, PackedBatch, Scores, Turn
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,11 @@ class _Row:
     index: int  # Of the turn in the batch.
     inputs: NDArray[np.int64]  # The context and the sampled ids, less the last, which predicts nothing.
     places: NDArray[np.int64]  # Of its sampled ids among the batch's.
+
+    @property
+    def ids(self) -> Ids:
+        """`inputs`, with their images."""
+        return self.turn.context + self.turn.ids[:-1]
 
 
 @dataclass(frozen=True)
@@ -129,8 +135,12 @@ def _packed_batch(rows: Sequence[tuple[_Row, int]]) -> PackedBatch:
             branches.append(Branch(added, path))
     experts = [row.turn.experts[shared:] for row, shared in rows if row.turn.experts is not None]
     assert len(experts) in (0, len(rows)), "Either all of a batch's turns have their experts, or none."
+    tokens, images = np.concatenate([row.inputs[shared:] for row, shared in rows]), None
+    if tokens.max() >= FIRST_ID:
+        tokens = np.array([token for row, shared in rows for token in with_placeholders(row.ids)[shared:]], np.int64)
+        images = ImageLayout.joined(ImageLayout.of(row.ids)[shared:] for row, shared in rows)
     return PackedBatch(
-        tokens=np.concatenate([row.inputs[shared:] for row, shared in rows]),
+        tokens=tokens,
         positions=np.concatenate(positions),
         branches=tuple(branches),
         sources=np.concatenate([path[-len(row.places) :] for path, (row, _) in zip(paths, rows, strict=True)]),
@@ -139,4 +149,5 @@ def _packed_batch(rows: Sequence[tuple[_Row, int]]) -> PackedBatch:
         members=tuple(row.index for row, _ in rows),
         paths=tuple(paths),
         experts=np.concatenate(experts) if experts else None,
+        images=images,
     )

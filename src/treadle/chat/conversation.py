@@ -42,6 +42,7 @@ class Conversation:
         """`arguments` are a row's own, for the chat template."""
         self._tokenizer = codec
         self._arguments = arguments
+        self._images = codec.new_images()
         self._longest = longest
         self._written: dict[str, str] = {}  # For each reply, the text that it was read from.
         self._calls: list[TokenizedText] = []  # Each with its completion.
@@ -51,8 +52,8 @@ class Conversation:
         restored = [self._restored(message) for message in messages]
         if any(isinstance(message["content"], Written) for message in restored):
             with contextlib.suppress(InputError):  # Some templates insist on finding a call before its result.
-                return self._tokenizer.render(restored, tools, self._arguments)
-        return self._tokenizer.render(messages, tools, self._arguments)
+                return self._tokenizer.render(restored, tools, self._arguments, images=self._images)
+        return self._tokenizer.render(messages, tools, self._arguments, images=self._images)
 
     def context(self, text: str) -> TokenizedText:
         if len(text) > CHARACTERS_A_TOKEN * self._longest:
@@ -61,8 +62,8 @@ class Conversation:
             )
         earlier = max((it for it in self._calls if text.startswith(it.text)), key=lambda it: len(it.text), default=None)
         if earlier is None:
-            return TokenizedText(text, self._tokenizer.opening(text))
-        return TokenizedText(text, earlier.ids + self._tokenizer.continuation(text[len(earlier.text) :]))
+            return TokenizedText(text, self._tokenizer.opening(text, self._images))
+        return TokenizedText(text, earlier.ids + self._tokenizer.continuation(text[len(earlier.text) :], self._images))
 
     def remember(
         self, context: TokenizedText, turn: Turn, reply: Reply, opening: str, stop_ids: frozenset[int]

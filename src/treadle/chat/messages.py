@@ -104,3 +104,8 @@ def _plain(message: Message) -> Message:
     calls = [json.dumps(call.get("function", call), ensure_ascii=False) for call in message["tool_calls"]]
     blocks = [f"<tool_call>\n{call}\n</tool_call>" for call in calls]
     return {"role": "assistant", "content": "\n".join(filter(None, [message["content"], *blocks]))}
+
+
+def text_of(content: str | list[dict[str, Any]]) -> str:
+    """A message's content for people and rewards to read."""
+    return content if isinstance(content, str) else "".join(part.get("text", "<image>") for part in content)

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import itertools
 import logging
 import re
@@ -11,10 +12,12 @@ from typing import Any
 
 from treadle.chat.control import MARK, ControlTokens, unmarked
 from treadle.chat.formats import format_of
+from treadle.chat.images import TAG, ImageReader, PromptImages, as_parts
 from treadle.chat.messages import Tools, normal_message, normal_tool, spelt_out, with_arguments_as_text
 from treadle.chat.replies import Completion, ReplyReader
 from treadle.config.data import DataConfig
 from treadle.errors import InputError, summary
+from treadle.images import with_placeholders
 from treadle.records import Ids, Message, Turn
 from treadle.system.files import read_text
 
@@ -34,10 +37,13 @@ class Written(str):
 
 
 class ChatTokenizer:
-    """The text that it renders and tokenises may hold the marks of `control`."""
+    """The text that it renders and tokenises may hold the marks of `control`, and the tags of `images`."""
 
-    def __init__(self, tokenizer: Any, data: DataConfig, tool_format: str = "auto") -> None:
+    def __init__(
+        self, tokenizer: Any, data: DataConfig, tool_format: str = "auto", images: ImageReader | None = None
+    ) -> None:
         self.tokenizer = tokenizer
+        self.image_reader = images
         self._data = data
         if reserved := _RESERVED & set(data.template):
             raise InputError(f"data.template.{min(reserved)} is not an argument of the template: Treadle sets it.")
@@ -68,22 +74,37 @@ class ChatTokenizer:
         self._endings: dict[frozenset[int], list[int]] = {}
         bos = tokenizer.bos_token_id
         self._bos = bos if tokenizer("a")["input_ids"][:1] == [bos] else None
+        # Some vision-language models' templates write nothing of content that is plain text.
+        self._needs_parts = False
+        if images and self.template:
+            self._needs_parts = "\u2603" not in self._apply([{"role": "user", "content": "\u2603"}], False, {})
+
+    def new_images(self) -> PromptImages:
+        return PromptImages(self.image_reader, self.tokenizer)
 
     def encode(self, messages: Sequence[Message], tools: Tools = (), arguments: Mapping[str, Any] = {}) -> Ids:
         """Of a row of data. With `data.prefill`, the model goes on with a final assistant message."""
         continues = self._data.prefill and messages[-1]["role"] == "assistant"
-        text = self.render(messages, tools, arguments, continues)
+        images = self.new_images()
+        text = self.render(messages, tools, arguments, continues, images)
         if MARK in text:
             log.warning(
                 "Some prompts spell out control tokens, which the model reads as plain text. "
                 "To let them through, set data.control_tokens=true."
             )
-        return self.opening(text)
+        return self.opening(text, images)
 
     def render(
-        self, messages: Sequence[Message], tools: Tools = (), arguments: Mapping[str, Any] = {}, continues: bool = False
+        self,
+        messages: Sequence[Message],
+        tools: Tools = (),
+        arguments: Mapping[str, Any] = {},
+        continues: bool = False,
+        images: PromptImages | None = None,
     ) -> str:
         """The text that asks for the next assistant turn. Without a template, a lone user message is raw text."""
+        images = images or self.new_images()
+        messages = images.tagged(messages)
         if not self._data.legacy:
             messages = [self._prepared(message) for message in messages]
             tools, arguments = self.as_text([list(map(normal_tool, tools)), dict(arguments)])
@@ -91,6 +112,8 @@ class ChatTokenizer:
         if "tools" not in self.template and (tools or not writes_calls):
             messages, tools = spelt_out(messages, tools), ()
         if not self.template:
+            if any(TAG.search(message["content"]) for message in messages):
+                raise InputError("an image needs a chat template. Name a file in data.template.chat_template.")
             if [message["role"] for message in messages] == ["user", *["assistant"] * continues]:
                 return "".join(message["content"] for message in messages)
             raise InputError(
@@ -98,12 +121,13 @@ class ChatTokenizer:
                 "Name a template file in data.template.chat_template, or use plain text and no data.system."
             )
         options = {**self._arguments, **arguments, **({"tools": list(tools)} if tools else {})}
+        template = functools.partial(self._apply, continues=continues, options=options)
         try:
-            return self._apply(messages, continues, options)
+            return images.rendered(messages, template)
         except Exception as error:  # A template is a program, and can raise anything.
             with contextlib.suppress(Exception):
                 if any("tool_calls" in message for message in messages):
-                    return self._apply(list(map(with_arguments_as_text, messages)), continues, options)
+                    return images.rendered(list(map(with_arguments_as_text, messages)), template)
             raise InputError(f"the chat template cannot render these messages: {unmarked(summary(error))}") from None
 
     def as_text(self, value: Any) -> Any:
@@ -124,7 +148,7 @@ class ChatTokenizer:
 
     def _apply(self, messages: Sequence[Message], continues: bool, options: Mapping[str, Any]) -> str:
         return self.tokenizer.apply_chat_template(
-            list(messages),
+            list(map(as_parts, messages) if self._needs_parts else messages),
             chat_template=self.template,
             add_generation_prompt=not continues,
             continue_final_message=continues,
@@ -132,12 +156,13 @@ class ChatTokenizer:
             **options,
         )
 
-    def opening(self, text: str) -> Ids:
+    def opening(self, text: str, images: PromptImages | None = None) -> Ids:
         """The ids of text that a sequence starts with."""
-        first, marked, rest = text.partition(MARK)
+        first = TAG.split(text, maxsplit=1)[0].partition(MARK)[0]
+        rest = text[len(first) :]
         ids = [
             *self.tokenizer(first, add_special_tokens=False, verbose=False)["input_ids"],
-            *(self.continuation(rest) if marked else ()),
+            *(self.continuation(rest, images) if rest else ()),
         ]
         # A tokenizer that adds BOS belongs to a model that expects exactly one, whether or not the template writes it.
         if self._bos is not None:
@@ -146,8 +171,17 @@ class ChatTokenizer:
             ids = [self._bos, *ids]
         return tuple(ids)
 
-    def continuation(self, text: str) -> Ids:
-        """The ids of text that follows others. Some tokenizers would put a space before it, if it stood first."""
+    def continuation(self, text: str, images: PromptImages | None = None) -> Ids:
+        """The ids of text that follows others."""
+        first, *rest = TAG.split(text)
+        ids = list(self._following(first))
+        for number, after in zip(rest[::2], rest[1::2], strict=True):
+            assert images is not None
+            ids += images.placed(int(number), self._following(after))
+        return tuple(ids)
+
+    def _following(self, text: str) -> Ids:
+        """Some tokenizers would put a space before it, if it stood first."""
         anchor = self.tokenizer.eos_token or ""
         pieces = self.tokenizer([anchor + piece for piece in text.split(MARK)], add_special_tokens=False)["input_ids"]
         return tuple(token for ids in pieces for token in ids[bool(anchor) :])
@@ -157,7 +191,10 @@ class ChatTokenizer:
         if stop_ids not in self._endings:
             talk = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "\u2603"}]
             rendered = self.template and self.tokenizer.apply_chat_template(
-                talk, chat_template=self.template, tokenize=False, **self._arguments
+                list(map(as_parts, talk)) if self._needs_parts else talk,
+                chat_template=self.template,
+                tokenize=False,
+                **self._arguments,
             )
             after = self.tokenizer(rendered.rpartition("\u2603")[2], add_special_tokens=False)["input_ids"]
             self._endings[stop_ids] = [i for i in (*after, self.tokenizer.eos_token_id, *stop_ids) if i in stop_ids][:1]
@@ -192,7 +229,9 @@ class ChatTokenizer:
 
 def verbatim(tokenizer: Any, ids: Sequence[int]) -> str:
     size = len(tokenizer)  # A head can be wider than its tokenizer, and ids past the end have no text.
-    return tokenizer.decode([i for i in ids if i < size], clean_up_tokenization_spaces=False)
+    return tokenizer.decode(
+        [i for i in with_placeholders(ids, collapsed=True) if i < size], clean_up_tokenization_spaces=False
+    )
 
 
 def _fixed_date_macro(date: datetime.date) -> str:

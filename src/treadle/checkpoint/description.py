@@ -24,6 +24,14 @@ def with_template(files: Mapping[str, bytes], settings: Mapping[str, Any]) -> di
     return others | {name: (_defaults(arguments, text) + text).encode() for name, text in templates.items()}
 
 
+def with_image_processor(files: Mapping[str, bytes], settings: Mapping[str, Any]) -> dict[str, bytes]:
+    """`settings` are all of the processor's. They go wherever transformers looks for them."""
+    changed = {"preprocessor_config.json": dict(settings)}
+    if "image_processor" in (outer := json.loads(files.get("processor_config.json", b"{}"))):
+        changed["processor_config.json"] = outer | {"image_processor": dict(settings)}
+    return {**files, **{name: json.dumps(content, indent=2).encode() for name, content in changed.items()}}
+
+
 def with_dtype(files: Mapping[str, bytes], precision: str) -> dict[str, bytes]:
     """The config, and each one inside it, names the dtype that loaders and servers then pick."""
     name = {"fp32": b"float32", "bf16": b"bfloat16"}[precision]

@@ -2,9 +2,10 @@
 
 import json
 import math
+import re
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,11 @@ def as_bytes(tensor: Tensor) -> memoryview:
     return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
+def short_name(name: str) -> str:
+    """Without the path to the text model, which version 0.1 wrote otherwise for vision-language models."""
+    return re.sub(r"\b(language_)?model\.", "", name)
+
+
 class Stored:
     """Reads the tensors of a checkpoint that `open_checkpoint` has verified."""
 
@@ -72,6 +78,8 @@ class Stored:
         self._folder = folder
         self._index = json.loads((folder / INDEX).read_bytes())
         self.specs = {name: (tuple(it["shape"]), DTYPES[it["dtype"]]) for name, it in self._index.items()}
+        self._by_short_name = {short_name(name): name for name in self.specs}
+        self._has_tower = any(".visual." in name for name in self.specs)
 
     def whole(self, name: str) -> Tensor:
         shape, dtype = self.specs[name]
@@ -82,6 +90,12 @@ class Stored:
     @torch.no_grad()
     def fill(self, shard: Shard) -> None:
         """Load a shard from the chunks that overlap it, however the ranks that saved them were laid out."""
+        if shard.name not in self.specs:
+            if (
+                shard.name.startswith("weights/model.visual.") and not self._has_tower
+            ):  # Version 0.1 left Qwen3.5's out.
+                return
+            shard = replace(shard, name=self._by_short_name.get(short_name(shard.name), shard.name))
         shape, dtype = self.specs.get(shard.name, (None, torch.float32))
         if shape != shard.shape:
             found = "has no such tensor" if shape is None else f"has one of {shape}"

@@ -44,7 +44,7 @@ def tensor_plan(model: Any) -> dict[str, str]:
     plan = {
         name: _PLAIN.get(style, style)
         for name, style in (model.tp_plan or {}).items()
-        if "*" in name and ".experts" not in name
+        if "*" in name and ".experts" not in name and ".visual." not in name and ".vision_" not in name
     }
     return plan if set(plan.values()) <= _STYLES else {}
 
@@ -69,14 +69,33 @@ def attention_implementation(model: Any) -> str:
     return model.config._attn_implementation
 
 
+def use_attention(model: Any, name: str) -> None:
+    """In the text model. A vision tower keeps its own."""
+    model.set_attn_implementation({"": name, "text_config": name} if vision_tower(model) else name)
+
+
+def vision_tower(model: Any) -> list[nn.Module]:
+    """The modules that turn pixels into the text model's inputs: the encoder and its projector. Most have none."""
+    base = model.base_model
+    if not hasattr(base, "get_image_features"):
+        return []
+    return [module for module in base.children() if module is not model.get_decoder()]
+
+
+def text_modules(model: Any) -> list[nn.Module]:
+    tower = set(nn.ModuleList(vision_tower(model)).modules())
+    return [module for module in model.modules() if module not in tower]
+
+
 def declared_layers(model: Any) -> list[nn.Module]:
-    """The layers that the model lists in `_no_split_modules`."""
-    return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+    """The text model's layers that the model lists in `_no_split_modules`."""
+    return [module for module in text_modules(model) if type(module).__name__ in (model._no_split_modules or ())]
 
 
-def checkpointable_layers(model: nn.Module) -> list[nn.Module]:
+def checkpointable_layers(model: Any, tower: bool = True) -> list[nn.Module]:
     """transformers' own switch for these works only in training mode, which would also turn dropout on."""
-    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    modules = model.modules() if tower else text_modules(model)
+    return [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
 
 
 def routers(model: nn.Module) -> list[Any]:

@@ -54,6 +54,8 @@ class DataConfig(Section):
     """Longer prompts are counted and left out, as are those that leave no room for `max_tokens` in the context."""
     template: dict[str, Any] = {}
     """Arguments of the chat template, such as `enable_thinking`. `chat_template` names a file that replaces it."""
+    image: dict[str, Any] = {}
+    """Settings of the model's image processor, such as `max_pixels` or `do_image_splitting`."""
     date: datetime.date = datetime.date(2026, 1, 1)
     """What a chat template is told when it asks for today's date."""
 

@@ -80,6 +80,8 @@ class TrainConfig(RoleConfig):
     """On torch: `torch.compile` each layer. `auto` is on for a GPU whose steps are large enough to repay it."""
     shards: PositiveInt | Literal["auto"] = "auto"
     """On torch: how many devices share one copy of the model. `auto` is a node's, if it has several, or all."""
+    vision: Literal["frozen", "train"] = "frozen"
+    """Whether a vision tower and its projector train. With `lora`, they then get adapters too."""
     lora: LoraConfig | None = None
 
     @model_validator(mode="after")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from treadle.data.layouts import MEDIA, Row, normal
+from treadle.data.layouts import OTHER_MEDIA, Row, normal
 from treadle.errors import InputError, summary
 
 _PADDED = ("tools", "tool_calls")  # Inside these, a null would show in the prompt.
@@ -27,10 +27,10 @@ def read_arrow(path: Path, start: bytes, legacy: bool) -> Iterator[tuple[int, Ro
 
 
 def rows_of(batches: Iterable[Any], legacy: bool) -> Iterator[tuple[int, Row]]:
-    """From Arrow's batches. Images and the like are only marked as there, so that they are refused without a copy."""
+    """From Arrow's batches. Audio and video are only marked as there, so that they are refused without a copy."""
     number = 0
     for batch in batches:
-        media = [name for name in batch.schema.names if normal(name) in MEDIA]
+        media = [name for name in batch.schema.names if normal(name) in OTHER_MEDIA]
         altered = [] if legacy else [field for field in batch.schema if _is_altered(field)]
         for row in batch.to_pylist():
             for field in altered:

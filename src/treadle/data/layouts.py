@@ -7,12 +7,15 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from treadle.chat.answers import last_box, untagged
+from treadle.chat.messages import text_of
 from treadle.config.data import Columns, DataConfig
+from treadle.data.images import with_images
 from treadle.errors import InputError
 from treadle.records import Message
 
@@ -26,7 +29,8 @@ ANSWER = ("reward_model.ground_truth", "answer", "final_answer", "ground_truth",
 ANSWER += ("answers", "answer_key", "target", "targets")  # type: ignore[assignment]
 RESPONSE = ("response", "output", "completion", "text", "content")
 SYSTEM = ("system", "system_prompt")
-MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+IMAGES = ("images", "image")
+OTHER_MEDIA = ("audio", "audios", "video", "videos")
 # A table's cell holds these as JSON, or as Python prints them.
 NESTED = (*CONVERSATION, "prompt", "teacher_prompt", "history", "tools", "chat_template_kwargs")
 NESTED += ("reward_model", "extra_info", "metadata", "env_config")  # type: ignore[assignment]
@@ -59,32 +63,41 @@ def _spelling(keys: tuple[str, ...], name: str) -> str | None:
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _ALIASES = {"human": "user", "observation": "tool", "tool_response": "tool", "function_call": "tool_call"}
 _ALIASES |= dict.fromkeys(("gpt", "bot", "model"), "assistant")
-_MEDIA_TAG = re.compile(r"<(img|audio|video)>[^<>\s]+</\1>")
+_MEDIA_TAG = re.compile(r"<(audio|video)>[^<>\s]+</\1>")
 _MEDIA_PART = re.compile("image|audio|video")
 
 
 def as_messages(prompt: Any) -> list[Message]:
     if not isinstance(prompt, list):
-        return [{"role": "user", "content": as_text(prompt)}]
+        return [{"role": "user", "content": _content(prompt)}]
     if not prompt:
         raise InputError("this row's list of messages is empty.")
     return [message for number, given in enumerate(prompt, 1) for message in _messages(given, number)]
 
 
+def _content(content: Any) -> str | list[dict[str, Any]]:
+    """Text, unless it has an image among its parts."""
+    if not (isinstance(content, list) and any(map(_is_image, content))):
+        return as_text(content)
+    return [{"image": part} if _is_image(part) else {"text": as_text([part])} for part in content]
+
+
+def _is_image(part: Any) -> bool:
+    kind = column(part, "type")
+    return kind in ("image", "image_url") or (kind is None and column(part, "image") is not None)
+
+
 def as_text(content: Any) -> str:
-    if isinstance(content, list) and all(isinstance(column(part, "text"), str) for part in content):
+    if isinstance(content, list) and all(isinstance(column(it, "text"), str) and not _is_image(it) for it in content):
         content = "".join(column(part, "text") for part in content)
     if not isinstance(content, str | int | float):
         kinds = " ".join(str(column(part, "type")) for part in content) if isinstance(content, list) else ""
         found = _MEDIA_PART.search(kinds)
         what = f"`{found[0]}` content" if found else json.dumps(content)[:60]
-        raise InputError(f"this row's prompt holds {what}, but Treadle trains on text alone.")
+        raise InputError(f"this row's prompt holds {what}, where Treadle takes text and images.")
     text = str(content)
     if found := _MEDIA_TAG.search(text):
-        kind = found[1].replace("img", "image")
-        raise InputError(
-            f"this row's prompt holds `{kind}` content, in <{found[1]}>, but Treadle trains on text alone."
-        )
+        raise InputError(f"this row's prompt holds `{found[1]}` content, where Treadle takes text and images.")
     return text
 
 
@@ -95,7 +108,7 @@ def _messages(given: Any, number: int) -> list[Message]:
     role = column(given, "role") or column(given, "from")
     if role is None and (asked := column(given, "human") or column(given, "user")) is not None:
         said = {"user": asked, "assistant": column(given, "assistant")}
-        return [{"role": role, "content": as_text(text)} for role, text in said.items() if text is not None]
+        return [{"role": role, "content": _content(text)} for role, text in said.items() if text is not None]
     role = str(role).strip().lower()
     role = _ALIASES.get(role, role)
     content = column(given, "content")
@@ -108,7 +121,7 @@ def _messages(given: Any, number: int) -> list[Message]:
         raise InputError(f"message {number} has no `content`.")
     # Arrow gives each message the keys of all the others, as nulls.
     rest = {k: v for k, v in given.items() if v is not None and normal(k) not in ("role", "from", "content", "value")}
-    return [{"role": role, "content": "" if content is None else as_text(content), **rest}]
+    return [{"role": role, "content": "" if content is None else _content(content), **rest}]
 
 
 def _calls(content: Any, number: int) -> list[dict[str, Any]]:
@@ -119,25 +132,36 @@ def _calls(content: Any, number: int) -> list[dict[str, Any]]:
     return [{"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])]
 
 
-def understand(row: Row, data: DataConfig) -> tuple[list[Message], Any]:
+def understand(row: Row, data: DataConfig, file: str = "") -> tuple[list[Message], Any]:
     """A row's messages, which end before the reply, and its gold answer or None."""
-    for name in MEDIA:
+    for name in OTHER_MEDIA:
         if column(row, name):
-            raise InputError(f"this row has `{name}`, but Treadle trains on text alone.")
+            raise InputError(f"this row has `{name}`, but Treadle takes only text and images.")
     columns = data.columns
     messages, reply = _conversation(row, data)
+    messages = _illustrated(messages, row, file)
     if reply is not None and (prompt_column(row, columns) not in CONVERSATION or answer_column(row, columns, True)):
         log.warning(
             "Some prompts end with an assistant message, which is taken off them. "
             "If the model is to go on from it, set data.prefill=true."
         )
-    if not any(message["role"] == "user" and message["content"].strip() for message in messages):
+    if not any(message["role"] == "user" and text_of(message["content"]).strip() for message in messages):
         raise InputError("this row's prompt is empty: it needs a user message with some text.")
     own = _value(row, _first(row, SYSTEM))
     system = as_text(own) if own not in (None, "") else data.system
     if system is not None and messages[0]["role"] not in ("system", "developer"):
         messages.insert(0, {"role": "system", "content": system})
     return messages, answer_of(row, columns, reply)
+
+
+def _illustrated(messages: list[Message], row: Row, file: str) -> list[Message]:
+    names = [name for name in IMAGES if _spelling(tuple(row), name)]
+    if not messages or not (
+        names or any("<img>" in it["content"] or isinstance(it["content"], list) for it in messages)
+    ):
+        return messages
+    listed: Any = next(filter(None, (column(row, name) for name in names)), []) if names else None
+    return with_images(messages, listed, Path(file).expanduser().parent)
 
 
 def prompt_column(row: Row, columns: Columns) -> str | None:
@@ -163,7 +187,7 @@ def response_of(row: Row, data: DataConfig) -> str:
         worked = (text for text in answers if "####" in text or "\\boxed" in text)
         found = (_conversation(row, data)[1], _value(row, _first(row, RESPONSE)), *worked)
         response = next((text for text in found if text is not None), None)
-    text = "" if response is None else as_messages(response)[-1]["content"]
+    text = "" if response is None else as_text(as_messages(response)[-1]["content"])
     if not text.strip():
         raise InputError(
             "algorithm.on_policy is below 1, so some steps train on the data's own responses, but this row has none. "
@@ -172,14 +196,17 @@ def response_of(row: Row, data: DataConfig) -> str:
     return text
 
 
-def teacher_messages(row: Row, messages: list[Message]) -> list[Message] | None:
-    """A row's `teacher_prompt` is all that the teacher reads or, as text, replaces the last user message."""
+def teacher_messages(row: Row, messages: list[Message], file: str = "") -> list[Message] | None:
+    """A row's `teacher_prompt` is all that the teacher reads or, as text, replaces the last user message's text."""
     if not (prompt := column(row, "teacher_prompt")):
         return None
     if isinstance(prompt, list):
-        return as_messages(prompt)
+        return _illustrated(as_messages(prompt), row, file)
     last = max(at for at, message in enumerate(messages) if message["role"] == "user")
-    return [*messages[:last], {**messages[last], "content": as_text(prompt)}, *messages[last + 1 :]]
+    own = {**messages[last], "content": as_text(prompt)}
+    if isinstance(parts := messages[last]["content"], list):
+        (own,) = with_images([own], [part for part in parts if "image_url" in part], Path(file).parent)
+    return [*messages[:last], own, *messages[last + 1 :]]
 
 
 def template_arguments(row: Row) -> tuple[list[Any], dict[str, Any]]:
@@ -212,7 +239,7 @@ def _conversation(row: Row, data: DataConfig) -> tuple[list[Message], str | None
     messages = [*(as_messages(history) if history and isinstance(history, list) else ()), *as_messages(prompt)]
     replies = []
     while messages and messages[-1]["role"] == "assistant" and not data.prefill:
-        replies.append(messages.pop()["content"])
+        replies.append(as_text(messages.pop()["content"]))
     return messages, "".join(reversed(replies)) if replies else None
 
 

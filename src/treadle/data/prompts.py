@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config.data import DataConfig
 from treadle.data import layouts
+from treadle.data.images import hashed
 from treadle.data.layouts import Row
 from treadle.data.rows import Rows, as_json, permutation
 from treadle.errors import InputError, at_line
+from treadle.images import has_images
 from treadle.records import Prompt
 from treadle.system.progress import counted
 
@@ -39,8 +41,8 @@ class PromptReader:
     may_lack_prompt: bool = False  # An agent or an environment can make its own from the row.
     response_ends: frozenset[int] | None = None  # To read responses: the ids that can end one.
 
-    def all(self, indices: NDArray[np.int64]) -> list[Prompt]:
-        prompts = [self.one(index) for index in counted(indices.tolist(), "tokenising", len(indices))]
+    def all(self, indices: NDArray[np.int64], kept: Callable[[Prompt], Prompt] = lambda prompt: prompt) -> list[Prompt]:
+        prompts = [kept(self.one(index)) for index in counted(indices.tolist(), "tokenising", len(indices))]
         if too_long := [prompt for prompt in prompts if not self.fits(prompt)]:
             limits = {"data.max_prompt_tokens": self.data.max_prompt_tokens, "the context less max_tokens": self.room}
             limit, reason = min((size, name) for name, size in limits.items() if size)
@@ -86,13 +88,13 @@ class PromptReader:
         if self.may_lack_prompt and not layouts.prompt_column(row, data.columns):
             system = [] if data.system is None else [{"role": "system", "content": data.system}]
             return Prompt((), system, layouts.answer_of(row, data.columns), row, file, line)
-        messages, answer = layouts.understand(row, data)
+        messages, answer = layouts.understand(row, data, file)
         arguments = layouts.template_arguments(row)
         if not (ids := codec.encode(messages, *arguments)):
             raise InputError("this row renders to no tokens at all. Check the chat template.")
         ends = self.response_ends
         response = () if ends is None else codec.response(layouts.response_of(row, data), ends)
-        privileged = layouts.teacher_messages(row, messages) if self.teacher_prompt else None
+        privileged = layouts.teacher_messages(row, messages, file) if self.teacher_prompt else None
         teacher_ids = codec.encode(privileged, *arguments) if privileged else None
         return Prompt(ids, messages, answer, row, file, line, response, teacher_ids)
 
@@ -108,14 +110,16 @@ def split(rows: Rows, data: DataConfig) -> tuple[NDArray[np.int64], NDArray[np.i
 
 
 class TrainingSet:
-    """A prompt that is also `held_out` is left out."""
+    """A prompt that is also `held_out` is left out. Those in `checked` have no images, which are read when drawn."""
 
     def __init__(self, reader: PromptReader, indices: NDArray[np.int64], held_out: Sequence[Prompt] = ()) -> None:
         self.reader, self._indices = reader, indices
         self._held_out = set(map(_identity, held_out))
         self._large = len(indices) > LARGE
         self._skipped = 0
-        read = reader.all(indices[np.arange(SAMPLE) * len(indices) // SAMPLE] if self._large else indices)
+        sample = indices[np.arange(SAMPLE) * len(indices) // SAMPLE] if self._large else indices
+        self._by_place = {reader.rows.place(index): index for index in sample.tolist()}
+        read = reader.all(sample, _without_images)
         self.checked = [prompt for prompt in read if _identity(prompt) not in self._held_out]
         if not self.checked:
             raise InputError("data.holdout leaves nothing to train on, since every prompt has a copy that is held out.")
@@ -126,7 +130,9 @@ class TrainingSet:
         self.longest = max(map(reader.needed, self.checked))
         if self._large:  # A token takes at least a byte of its row, or else comes from the template.
             exact = reader.response_ends is None and not reader.teacher_prompt
-            bounds = (self.longest + reader.rows.widest, reader.room, exact and reader.data.max_prompt_tokens)
+            # A row's bytes say nothing of its images' tokens.
+            more = self.longest if any(has_images(it.ids) for it in self.checked) else reader.rows.widest
+            bounds = (self.longest + more, reader.room, exact and reader.data.max_prompt_tokens)
             self.longest = min(filter(None, bounds))
 
     def __len__(self) -> int:
@@ -135,7 +141,7 @@ class TrainingSet:
     def get(self, at: int) -> Prompt | None:
         """None for a row of a large set that turns out to be of no use."""
         if not self._large:
-            return self.checked[at]
+            return self.whole(self.checked[at])
         try:
             prompt = self.reader.one(int(self._indices[at]))
             if not self.reader.fits(prompt) or self.reader.needed(prompt) > self.longest:
@@ -146,6 +152,14 @@ class TrainingSet:
                 log.warning(f"{error} It is left out, which makes {self._skipped} so far.", extra={"event": "data"})
             return None
         return None if _identity(prompt) in self._held_out else prompt
+
+    def whole(self, checked: Prompt) -> Prompt:
+        if not has_images(checked.ids + (checked.teacher_ids or ())):
+            return checked
+        prompt = self.reader.one(self._by_place[checked.file, checked.line])
+        if prompt.ids != checked.ids:
+            raise InputError(f"{prompt.file}:{prompt.line}: this row's image has changed since the run began.")
+        return prompt
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -169,6 +183,15 @@ class TrainingSet:
         return lambda draw: self.get(order(draw // len(self))[draw % len(self)])
 
 
+def _without_images(prompt: Prompt) -> Prompt:
+    """It keeps their hashes, so it is still told apart from the others."""
+    if not has_images(prompt.ids + (prompt.teacher_ids or ())):
+        return prompt
+    ids, teacher_ids = (tuple(map(int, it or ())) for it in (prompt.ids, prompt.teacher_ids))
+    return replace(prompt, ids=ids, teacher_ids=teacher_ids, messages=hashed(prompt.messages), row=hashed(prompt.row))
+
+
 def _identity(prompt: Prompt) -> str:
     """An environment's rows may all have one placeholder for a prompt, so without an answer the whole row counts."""
+    prompt = _without_images(prompt)
     return repr(prompt.messages if prompt.ids and prompt.answer is not None else prompt.row)

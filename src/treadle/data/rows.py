@@ -19,13 +19,16 @@ from treadle.config.data import DataConfig
 from treadle.data.layouts import Row
 from treadle.data.sources import HELD_OUT, TRAINING, Part, Source
 from treadle.errors import InputError
+from treadle.images import as_data_url
 from treadle.system.files import MAX_DEPTH, is_unicode
 from treadle.system.progress import counted
 
 log = logging.getLogger(__name__)
 
 _MARSHAL = 2  # The last version in which equal values always give equal bytes.
-_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str).encode
+_encode = json.JSONEncoder(
+    ensure_ascii=False, check_circular=False, default=lambda it: as_data_url(it) or str(it)
+).encode
 
 
 class Rows:
@@ -79,7 +82,7 @@ class Rows:
             try:
                 stored = marshal.dumps(row, _MARSHAL)  # Several times as fast as JSON.
             except ValueError:  # It holds a date or the like.
-                stored = marshal.dumps(json.loads(json.dumps(row, default=str)), _MARSHAL)
+                stored = marshal.dumps(json.loads(_encode(row)), _MARSHAL)
             if row:
                 self._digest.update(stored)
                 self._ends.append(end := end + self._file.write(stored))

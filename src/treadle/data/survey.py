@@ -5,6 +5,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator
 
+from treadle.chat.messages import text_of
 from treadle.config.data import DataConfig
 from treadle.data import layouts
 from treadle.data.layouts import as_messages, column, normal
@@ -20,7 +21,7 @@ def understood(rows: Rows, data: DataConfig) -> Iterator[Prompt]:
     for index in _indices(rows):
         with at_line(*rows.place(index)):
             row = rows.read(index)
-            messages, answer = layouts.understand(row, data)
+            messages, answer = layouts.understand(row, data, rows.place(index)[0])
         yield Prompt((), messages, answer, row, *rows.place(index))
 
 
@@ -37,9 +38,9 @@ def with_completions(rows: Rows, data: DataConfig) -> Iterator[tuple[Prompt, str
                     "Name one in data.columns.response."
                 )
             given = column(whole, name)
-            completion = "" if given is None else as_messages(given)[-1]["content"]
+            completion = "" if given is None else layouts.as_text(as_messages(given)[-1]["content"])
             if layouts.prompt_column(row, data.columns):
-                messages, answer = layouts.understand(row, data)
+                messages, answer = layouts.understand(row, data, rows.place(index)[0])
             else:
                 messages, answer = [], layouts.answer_of(row, data.columns)
         yield Prompt((), messages, answer, whole, *rows.place(index)), completion
@@ -50,7 +51,7 @@ def summary(rows: Rows, data: DataConfig) -> Iterator[str]:
     counts: dict[str, Counter[str]] = {kind: Counter() for kind in ("prompt", "answer", "columns")}
     for prompt in understood(rows, data):
         seen.add(hash(repr(prompt.messages)))
-        lengths.append(sum(len(message["content"]) for message in prompt.messages))
+        lengths.append(sum(len(text_of(message["content"])) for message in prompt.messages))
         row = dict(prompt.row)
         counts["prompt"][f"`{layouts.prompt_column(row, data.columns)}`"] += 1
         name = layouts.answer_column(row, data.columns)
@@ -60,7 +61,7 @@ def summary(rows: Rows, data: DataConfig) -> Iterator[str]:
         shown += [prompt] if len(shown) < _SHOWN_ROWS else []
     for prompt in shown:
         yield f"{prompt.file}:{prompt.line}"
-        yield from (f"  {message['role']}: {_short(message['content'])}" for message in prompt.messages)
+        yield from (f"  {message['role']}: {_short(text_of(message['content']))}" for message in prompt.messages)
         yield f"  gold answer: {'(none)' if prompt.answer is None else _short(str(prompt.answer))}\n"
     yield f"{len(lengths):,} rows, of which {len(lengths) - len(seen):,} are duplicates of an earlier prompt."
     yield f"Columns: {', '.join(counts['columns'])}."

@@ -149,7 +149,7 @@ def _typed(cell: str, kind: str, place: str, data: DataConfig, semicolons: bool)
     """Text stays text, apart from nested columns, lists of answers, and an answer's decimal comma."""
     if kind in NESTED and re.match(r"""\[\s*[\[{]|\{\s*["']|\[]$""", cell):
         return _parsed(cell, cell.replace("}\n {", "}, {"))
-    if kind in ("answers", "targets") and cell.startswith("[") and not data.legacy:
+    if kind in ("answers", "targets", "images") and cell.startswith("[") and not data.legacy:
         return _parsed(cell, re.sub(_QUOTED, r"\1,", cell))
     if kind not in ([normal(data.columns.answer)] if data.columns.answer else ANSWER + RESPONSE):
         return cell

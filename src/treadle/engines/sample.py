@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import InputError, RunError
+from treadle.images import ImageLayout, ImageToken, has_images, with_placeholders
 from treadle.records import FinishReason, Ids, Request, TopLogprobs, Turn
 
 Detokenize = Callable[[Sequence[int]], str]
@@ -34,6 +35,12 @@ class Sample:
     @property
     def last_token(self) -> int:
         return self.ids[-1] if self.ids else self.request.context[-1]
+
+    @property
+    def shift(self) -> int:
+        """What RoPE adds to the position of each token after the context. Under M-RoPE, images make it negative."""
+        context = self.request.context
+        return int(ImageLayout.of(context).rope[0, -1]) + 1 - len(context) if has_images(context) else 0
 
     def add(self, token: int, logprob: float, version: int, detokenize: Detokenize) -> FinishReason | None:
         """Returns why this token ends the sample, if it does."""
@@ -68,8 +75,11 @@ def check_request(request: Request, serving: bool, open_ids: Container[str], voc
         raise RunError("The engine is asleep, or has not been given verified weights.")
     if request.id in open_ids:
         raise InputError(f"The request id {request.id} is in use.")
-    if not request.context or not 0 <= min(request.context) <= max(request.context) < vocabulary:
+    ids = with_placeholders(request.context)
+    if not ids or not 0 <= min(ids) <= max(ids) < vocabulary:
         raise InputError(f"A context needs at least one token, and ids from 0 to {vocabulary - 1}.")
+    if isinstance(request.context[-1], ImageToken):
+        raise InputError("A context cannot end inside an image.")
     if not 1 <= request.max_tokens <= longest - len(request.context):
         raise InputError(
             f"A context of {len(request.context)} tokens and max_tokens of {request.max_tokens} "

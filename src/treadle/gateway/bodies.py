@@ -13,7 +13,7 @@ from pydantic import (
 )
 from pydantic_core import from_json
 
-from treadle.chat.messages import normal_message, normal_tool
+from treadle.chat.messages import normal_message, normal_tool, text_of
 from treadle.errors import InputError
 from treadle.records import Message
 from treadle.system.files import MAX_DEPTH
@@ -119,19 +119,30 @@ class _Text(BaseModel):
     text: str
 
 
+class _Url(BaseModel):
+    url: str
+
+
+class _Image(BaseModel):
+    type: Literal["image_url"]
+    image_url: _Url
+
+
 class _Message(BaseModel):
     model_config = ConfigDict(extra="allow")  # A template may read any key, as it can in a data file's messages.
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Many[_Text] | None = None
+    content: str | Many[Annotated[_Text | _Image, Field(discriminator="type")]] | None = None
     tool_calls: Many[dict[str, Any]] | None = None
     tool_call_id: str | None = None
     name: str | None = None
     reasoning_content: str | None = None
 
     def normal(self) -> Message:
-        content = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
-        return normal_message(self.model_dump() | {"content": content})
+        message = self.model_dump()
+        if isinstance(self.content, list) and all(isinstance(part, _Text) for part in self.content):
+            message["content"] = text_of(message["content"])
+        return normal_message(message)
 
 
 class _Named(BaseModel):

@@ -21,6 +21,9 @@ from treadle.trainer.megatron.families import family_of
 def check_model(config: Config, source: ModelSource) -> dict[str, bytes] | None:
     """Returns the description of the adapter, if there is to be one."""
     replay, adapters = config.algorithm.router_replay, config.train.lora
+    tower = config.train.vision == "train"
+    if tower and not source.whole:
+        raise InputError(f"train.vision is train, but {config.model} has no vision tower that Treadle can use.")
     if replay == "none" and not adapters:
         return None
     model = empty_model(source, torch.float32)
@@ -32,7 +35,7 @@ def check_model(config: Config, source: ModelSource) -> dict[str, bytes] | None:
         return None
     if config.train.backend == "torch":
         lora.check_installed()
-    tensors = [lora.factor_names(f"{layer}.weight")[0] for layer in lora.targets(model, adapters)]
+    tensors = [lora.factor_names(f"{layer}.weight")[0] for layer in lora.targets(model, adapters, tower)]
     decoder = decoder_path(source)
     return lora.adapter_config(config.portable.model, adapters, [lora.exported_name(it, decoder) for it in tensors])
 

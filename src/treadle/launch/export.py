@@ -9,7 +9,7 @@ from torch import Tensor
 from treadle.checkpoint import export as files
 from treadle.checkpoint.description import HAS_TEMPLATE, tokenizer_files, with_dtype, with_template
 from treadle.checkpoint.store import Checkpoint, CheckpointStore
-from treadle.checkpoint.tensors import Stored
+from treadle.checkpoint.tensors import Stored, short_name
 from treadle.config.roles import LoraConfig
 from treadle.errors import InputError
 from treadle.model import lora
@@ -71,13 +71,15 @@ def _merged(checkpoint: Checkpoint, config: LoraConfig, factors: Specs, get: Get
     model = load_model(source, "auto", mapped=True)
     tensors = stored_tensors(model)
     parts = {part.name: (name, part) for name, group in checkpoint_parts(model).items() for part in group}
-    if strays := set(factors) - {factor for name in tensors for factor in lora.factor_names(name)}:
-        raise InputError(f"{source.name} is not this checkpoint's base: it has no layer for {min(strays)}.")
+    found = {short_name(factor): factor for factor in factors}
+    if strays := found.keys() - {short_name(factor) for name in tensors for factor in lora.factor_names(name)}:
+        raise InputError(f"{source.name} is not this checkpoint's base: it has no layer for {found[min(strays)]}.")
 
     def merged(stored: str) -> Tensor:
         name, part = parts[stored]
-        weight, (down, up) = tensors[name].detach(), lora.factor_names(name)
-        weight = lora.merged(model, name, weight, get(down), get(up), config) if down in factors else weight
+        weight, (down, up) = tensors[name].detach(), map(short_name, lora.factor_names(name))
+        if down in found:
+            weight = lora.merged(model, name, weight, get(found[down]), get(found[up]), config)
         return part.of(weight.contiguous())
 
     return {stored: (part.geometry[0], tensors[name].dtype) for stored, (name, part) in parts.items()}, merged

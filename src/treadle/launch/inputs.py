@@ -68,7 +68,8 @@ class Inputs:
 
     @property
     def first(self) -> Prompt:
-        return self.data.sets[0][0]
+        train = self.data.train
+        return train.whole(train.checked[0]) if train else self.data.sets[0][0]
 
     def show_first_prompt(self, display: Display) -> None:
         """With tools, an environment or an agent, it is not known until an episode has been played."""
@@ -93,7 +94,9 @@ def read_inputs(config: Config, stack: ExitStack, training: bool = True, here: b
         check_trackers(config.log.to)
     if training:
         check_degrees(config, source, scorers)
-    codec = ChatTokenizer(source.tokenizer, config.data, config.gateway.tool_format)
+    codec = ChatTokenizer(
+        source.tokenizer, config.data, config.gateway.tool_format, source.image_reader(config.data.image)
+    )
     context = usable_context(config, source, *scorers.values())
     data = read_data(config, source, codec, context, training)
     grader = RewardGrader(config.rewards, codec, config.sampling.max_tokens, data.steps)

@@ -50,7 +50,7 @@ def _data_changes(inputs: Inputs, stored: Mapping[str, Any], folder: RunFolder) 
     if stored.get("data") == train.fingerprint:
         return []
     if stored.get("rows") == train.rows_fingerprint:
-        return [f"the prompts that the rows of {files} make are not the same: the template or tokenizer has changed"]
+        return [f"the prompts that the rows of {files} make are not the same: the template, tokenizer or images differ"]
     if "rows" not in stored and stored.get("data", "") == _legacy_fingerprint(inputs):
         note = f"some prompts are corrected. {files} is unchanged, but the Treadle that began this run misread it"
         folder.changes[note] = "changed_prompts"

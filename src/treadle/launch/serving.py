@@ -51,7 +51,9 @@ def serve(name: str, overrides: Sequence[str]) -> None:
         (role,) = config.roles_that("generates")
         check_servers(config, [role.name])
         check_engine(config, role, source)
-        codec = ChatTokenizer(source.tokenizer, config.data, config.gateway.tool_format)
+        codec = ChatTokenizer(
+            source.tokenizer, config.data, config.gateway.tool_format, source.image_reader(config.data.image)
+        )
         gateway = check_gateway(config.updated({"model": name}), source, codec, usable_context(config, source), stack)
         lengths = Lengths(gateway.longest, gateway.longest)
         roles = start_roles(config, [role], lengths, Restarts(config.recovery.restarts), stack)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from treadle.algorithms.grpo import Algorithm
-from treadle.checkpoint.description import HAS_TEMPLATE, with_template
+from treadle.checkpoint.description import HAS_TEMPLATE, with_image_processor, with_template
 from treadle.checkpoint.store import CheckpointStore
 from treadle.config import Config
 from treadle.errors import InputError, OutOfMemory, Preempted, RunError, WorkerLost
@@ -67,6 +67,8 @@ class Training:
             self.result = self._folder.result()
         else:
             self._description = with_template(describe(inputs.source), inputs.config.data.template)
+            if inputs.config.data.image and (reader := inputs.codec.image_reader):
+                self._description = with_image_processor(self._description, reader.settings)
             inputs.show_first_prompt(self._display)
             self._start_workers()
 

@@ -15,6 +15,7 @@ from transformers import AttentionInterface
 from treadle.accelerator import attention as kernels
 from treadle.accelerator.repeatable import Gather
 from treadle.accelerator.transfers import upload
+from treadle.images import ImageLayout
 from treadle.records import Branch
 
 NAME = "treadle"
@@ -66,8 +67,9 @@ AttentionInterface.register(NAME, torch.compiler.disable(_attention))  # A plan 
 class TreePlan:
     """Each branch attends to the keys on its path: the cost is a sum over branches, not quadratic in the batch."""
 
-    def __init__(self, branches: Sequence[Branch], device: torch.device) -> None:
+    def __init__(self, branches: Sequence[Branch], device: torch.device, images: ImageLayout | None = None) -> None:
         self.branches = branches
+        self._blocks = images.blocks() if images else []
         self._queries = [branch.length for branch in branches]
         self._keys = [len(branch.path) for branch in branches]
         self._on_paths = Gather(np.concatenate([branch.path for branch in branches]), device)
@@ -76,6 +78,26 @@ class TreePlan:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         key, value = self._on_paths(key), self._on_paths(value)
+        output = self._causal(query, key, value, layer)
+        if not self._blocks:
+            return output
+        pieces, done = [], 0
+        for block in self._blocks:
+            pieces += [output[done : block.start], self._bidirectional(block, query, key, value, layer)]
+            done = block.stop
+        return torch.cat([*pieces, output[done:]])
+
+    def _bidirectional(self, block: range, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        """For the tokens of one image, which see their branch's path as far as the last of them."""
+        query_ends, key_ends = np.cumsum(self._queries), np.cumsum(self._keys)
+        branch = query_ends.searchsorted(block.stop)
+        keys = slice(key_ends[branch] - self._keys[branch], key_ends[branch] - query_ends[branch] + block.stop)
+        positions = torch.arange(keys.stop - keys.start, device=query.device)
+        distance = positions[-len(block) :, None] - positions
+        mask = additive_mask(torch.ones_like(distance, dtype=torch.bool), distance, layer.window, query.dtype)
+        return attend(query[None, block.start : block.stop], key[None, keys], value[None, keys], mask, layer)[0]
+
+    def _causal(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         if layer.fusable and kernels.has_ragged_attention(query, value):
             longest = (max(self._queries), max(self._keys))
             return kernels.ragged_attention(query, key, value, self._offsets, longest, layer.scale, layer.window)

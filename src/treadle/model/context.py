@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle.accelerator.transfers import upload
+from treadle.images import ImageLayout
 from treadle.model.attention import Layer, Plan
 from treadle.records import Branch, PackedBatch
 
@@ -34,6 +35,8 @@ class ContextParallel:
         grown: dict[str, Any] = {
             name: _repeat_first(getattr(packed, name), extra) for name in ("tokens", "positions", "experts")
         }
+        if packed.images:
+            grown["images"] = ImageLayout.joined([packed.images, ImageLayout.text(np.zeros(extra, np.int64))])
         return replace(packed, branches=(*packed.branches, Branch(extra, count + np.arange(extra))), **grown)
 
     def own(self, packed: PackedBatch) -> slice:

@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,16 +14,20 @@ from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
+    AutoImageProcessor,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedTokenizerFast,
+    ProcessorMixin,
 )
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from treadle.accelerator.matmul import use_fastest
+from treadle.chat.images import FAMILIES, ImageReader
 from treadle.compat.transformers import convert_as_if_loaded
 from treadle.errors import InputError, summary
 from treadle.model.original import side_files, tensor_files
@@ -39,6 +43,23 @@ class ModelSource:
     tokenizer: Any
     stop_ids: frozenset[int]
     estimates_tokens: bool = False  # It came with no tokenizer, and this one is good only for lengths.
+    whole: Any = None  # The config around `config`, if the model is loaded with its vision tower.
+
+    @property
+    def auto_class(self) -> Any:
+        return AutoModelForImageTextToText if self.whole else AutoModelForCausalLM
+
+    def image_reader(self, settings: Mapping[str, Any]) -> ImageReader | None:
+        if settings and not self.whole:
+            raise InputError(f"data.image is set, but {self.name} reads no images.")
+        return ImageReader(self.whole, self._image_processor, settings) if self.whole else None
+
+    def _image_processor(self, **settings: Any) -> Any:
+        """Always Pillow's, so that the pixel values do not depend on whether torchvision is installed."""
+        try:
+            return AutoImageProcessor.from_pretrained(self.name, backend="pil", **settings)
+        except Exception as error:  # The hub, the JSON parser and each processor raise their own kinds.
+            raise InputError(f"the image processor of {self.name} cannot be loaded. {summary(error)}") from None
 
     @property
     def context(self) -> int | None:
@@ -64,7 +85,8 @@ def find_model(name: str, trust_remote_code: bool = False, needs_tokenizer: bool
     elif name.startswith((".", "/", "~")) or name.count("/") > 1 or path.exists():
         raise InputError(f"model: there is no folder {name}.")
     config = _load(AutoConfig, name, trust_remote_code)
-    built_in = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    whole = config if config.model_type in FAMILIES and not _lacks_tower(path) else None
+    built_in = whole or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
     if not built_in and "AutoModelForCausalLM" not in getattr(config, "auto_map", ()):
         raise InputError(f"model: {name} is a {config.model_type} model, not a causal language model.")
     text = config.get_text_config(decoder=True)
@@ -75,8 +97,20 @@ def find_model(name: str, trust_remote_code: bool = False, needs_tokenizer: bool
     except InputError:
         if needs_tokenizer:
             raise
-        return ModelSource(name, trust_remote_code, text, _estimator(), frozenset({0}), estimates_tokens=True)
-    return ModelSource(name, trust_remote_code, text, tokenizer, _stop_ids(name, config, text, tokenizer))
+        return ModelSource(
+            name, trust_remote_code, text, _estimator(), frozenset({0}), estimates_tokens=True, whole=whole
+        )
+    if whole:  # The tokenizer's own template may know no images.
+        tokenizer.chat_template = (
+            ProcessorMixin.get_processor_dict(name)[0].get("chat_template") or tokenizer.chat_template
+        )
+    return ModelSource(name, trust_remote_code, text, tokenizer, _stop_ids(name, config, text, tokenizer), whole=whole)
+
+
+def _lacks_tower(folder: Path) -> bool:
+    """Whether someone has saved only the text model's weights, beside the whole model's config."""
+    names = tensor_files(str(folder)) if folder.is_dir() else {}
+    return bool(names) and not any("visual" in name or "vision" in name for name in names)
 
 
 def _is_checkpoint(folder: Path) -> bool:
@@ -139,7 +173,7 @@ def load_model(source: ModelSource, dtype: torch.dtype | str, mapped: bool = Fal
     if getattr(source.config, "quantization_config", None):
         raise InputError(f"model: {source.name} is quantised, and cannot be trained. Use its unquantised release.")
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = source.auto_class.from_pretrained(
             source.name, dtype=dtype, trust_remote_code=source.trust_remote_code, output_loading_info=True
         )
     except MemoryError:
@@ -158,7 +192,7 @@ def empty_model(source: ModelSource, dtype: torch.dtype) -> Any:
     """The same model on the meta device."""
     config = AutoConfig.from_pretrained(source.name, trust_remote_code=source.trust_remote_code)
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code).eval()
+        return source.auto_class.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code).eval()
 
 
 def named_skeleton(source: ModelSource, dtype: torch.dtype) -> Any:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from treadle.compat.transformers import routers
+from treadle.compat.transformers import routers, text_modules
 from treadle.config.roles import LoraConfig
 from treadle.errors import InputError, suggest
 
@@ -23,9 +23,10 @@ def check_installed() -> None:
         raise InputError("train.lora needs peft, which is not installed. Install Treadle with its `lora` extra.")
 
 
-def targets(model: Any, config: LoraConfig) -> list[str]:
-    """The full names of the layers to adapt."""
+def targets(model: Any, config: LoraConfig, tower: bool = False) -> list[str]:
+    """The full names of the layers to adapt, which are a vision tower's too if that trains."""
     spared = {model.get_output_embeddings(), *(inner for router in routers(model) for inner in router.modules())}
+    spared |= set() if tower else set(model.modules()).difference(text_modules(model))
     names = [name for name, it in model.named_modules() if type(it) in (nn.Linear, Conv1D) and it not in spared]
     found = {end: [name for name in names if f".{name}".endswith(f".{end}")] for end in config.targets}
     for end in config.targets:
@@ -37,9 +38,9 @@ def targets(model: Any, config: LoraConfig) -> list[str]:
     return [name for name in names if "all-linear" in found or any(name in some for some in found.values())]
 
 
-def adapt(model: Any, config: LoraConfig, seed: int) -> None:
+def adapt(model: Any, config: LoraConfig, seed: int, tower: bool = False) -> None:
     """Freeze a model that is on the CPU or the meta device, and add fp32 adapters that change nothing yet."""
-    names, initial = targets(model, config), initial_factors(model, config, seed)
+    names, initial = targets(model, config, tower), initial_factors(model, config, seed, tower)
     import peft
 
     transposed = isinstance(model.get_submodule(names[0]), Conv1D)
@@ -53,11 +54,11 @@ def adapt(model: Any, config: LoraConfig, seed: int) -> None:
         tensor.detach().copy_(initial[name])
 
 
-def initial_factors(model: Any, config: LoraConfig, seed: int) -> dict[str, Tensor]:
+def initial_factors(model: Any, config: LoraConfig, seed: int, tower: bool = False) -> dict[str, Tensor]:
     """Drawn as peft draws them, but the same for every precision, layout and back end."""
     generator = torch.Generator().manual_seed(seed % 2**63)
     factors = {}
-    for name in targets(model, config):
+    for name in targets(model, config, tower):
         layer = model.get_submodule(name)
         down, up = factor_names(f"{name}.weight")
         outputs, inputs = layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1]

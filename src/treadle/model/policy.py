@@ -4,6 +4,7 @@ The probe tries each on a few tokens against the stock forward pass. A wrong sho
 unknown recurrent layer, for one, runs straight across the samples of a packed batch.
 """
 
+import contextlib
 import itertools
 import logging
 from collections.abc import Callable
@@ -14,13 +15,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle.compat.transformers import attention_implementation, gated_delta_layers
+from treadle.chat.images import FAMILIES
+from treadle.compat.transformers import attention_implementation, gated_delta_layers, use_attention, vision_tower
 from treadle.errors import InputError, summary
+from treadle.images import ImageLayout
 from treadle.model import attention
 from treadle.model.attention import Layer, Plan, TreePlan
 from treadle.model.head import Head
 from treadle.model.linear_attention import follow_trees
 from treadle.model.routing import Routing
+from treadle.model.vision import Vision
 from treadle.records import Branch
 
 log = logging.getLogger(__name__)
@@ -62,6 +66,7 @@ class Policy(nn.Module):
         self.capabilities = capabilities
         self.dtype = dtype  # Of the computation. A sharded model stores its parameters in another.
         self.routing: Routing | None = None  # Only for router replay.
+        self.vision = Vision(model) if model.config.model_type in FAMILIES and vision_tower(model) else None
 
     @property
     def device(self) -> torch.device:
@@ -79,12 +84,18 @@ class Policy(nn.Module):
         linear = self.model.get_output_embeddings()
         return Head(linear.weight, linear.bias, *self.capabilities.head)
 
-    def packed(self, tokens: Tensor, positions: Tensor, plan: Plan) -> Tensor:
+    def packed(self, tokens: Tensor, positions: Tensor, plan: Plan, images: ImageLayout | None = None) -> Tensor:
         """The hidden states of a flat packed batch."""
-        return self.run(tokens[None], position_ids=positions[None], use_cache=False, plan=plan)[0].squeeze(0)
+        return self.run(tokens[None], images, position_ids=positions[None], use_cache=False, plan=plan)[0].squeeze(0)
 
-    def run(self, tokens: Tensor, **options: Any) -> tuple[Tensor, Any]:
+    def run(self, tokens: Tensor, images: ImageLayout | None = None, **options: Any) -> tuple[Tensor, Any]:
         """The stock forward pass. Returns what it would have given its head, and its cache."""
+        if images and not (self.vision and self.capabilities.packs):
+            raise InputError(f"{self.model.name_or_path} reads no images{' on the plain path' * bool(self.vision)}.")
+        with self.vision.showing(images) if self.vision else contextlib.nullcontext():
+            return self._run(tokens, **options)
+
+    def _run(self, tokens: Tensor, **options: Any) -> tuple[Tensor, Any]:
         if self.capabilities.head is None:
             output = self.model(input_ids=tokens, **options)
             return output.logits, output.get("cache")
@@ -152,7 +163,7 @@ def probe(model: Any, dtype: torch.dtype, recover: Callable[[], None] = lambda: 
     else:
         kind = model.config.model_type
         log.warning(f"{kind} takes the plain path, which is correct but slower, because {obstacle}.")
-        model.set_attn_implementation(stock_attention)
+        use_attention(model, stock_attention)
     if capabilities.decodes_packed:
         return capabilities
     if fault := test.fault(capabilities, lambda policy: _decode(policy, rows), test.stock[:, PREFIX:]):
@@ -212,7 +223,7 @@ def _observed_obstacle(test: _Test, capabilities: Capabilities, plan: _WatchedPl
 
     tokens = pack(test.rows)
     positions = pack(torch.arange(LENGTH, device=test.rows.device).expand(ROWS, -1))
-    test.model.set_attn_implementation(attention.NAME)
+    use_attention(test.model, attention.NAME)
     if fault := test.fault(capabilities, lambda policy: policy.packed(tokens, positions, plan), pack(test.stock)):
         return f"a pack of samples {fault}"
     if not plan.seen:

@@ -11,6 +11,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from treadle.chat.formats import format_of
+from treadle.chat.messages import text_of
 from treadle.chat.replies import Completion, ReplyReader
 from treadle.config.rollout import RewardConfig
 from treadle.errors import InputError, RunError, suggest
@@ -196,7 +197,7 @@ def grade(rewards: Sequence[RewardConfig], written: Sequence[tuple[Prompt, str]]
 
 async def _all(grader: RewardGrader, written: Iterable[tuple[Prompt, str]]) -> list[Episode]:
     async def one(prompt: Prompt, completion: str) -> Episode:
-        asked = "\n".join(message["content"] for message in prompt.messages)
+        asked = "\n".join(text_of(message["content"]) for message in prompt.messages)
         turn = Turn(tuple(asked.encode()), tuple(completion.encode()), (), (), "stop")
         episode = await grader(prompt, Episode((turn,)))
         return (await grader.together(Group(prompt.line, prompt, (episode,)))).episodes[0]

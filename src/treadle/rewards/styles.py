@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from treadle.chat.replies import Completion
 from treadle.compat import swift
 from treadle.errors import InputError, suggest
+from treadle.images import with_placeholders
 from treadle.records import Episode, Prompt, Turn
 
 Values = Mapping[str, Any]
@@ -200,7 +201,7 @@ def values_of(prompt: Prompt, episode: Episode, decoder: Detokenizer, max_tokens
         "row": row,
         "messages": prompt.messages,
         "prompt": rendered,
-        "prompt_ids": list(last.context),
+        "prompt_ids": list(with_placeholders(last.context)),
         "completion": completion.text,
         "completion_ids": list(last.ids),
         "reply": completion.reply if episode.answered else "",

@@ -20,6 +20,7 @@ import openai
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from treadle.errors import InputError, summary
+from treadle.images import as_data_url
 from treadle.records import Message, Played
 from treadle.system.imports import find
 
@@ -141,9 +142,11 @@ class _Tool:
         own = {"name": self.name, "description": inspect.getdoc(function) or "", "parameters": parameters}
         self.schema = {"type": "function", "function": own}
 
-    async def __call__(self, arguments: str, played: Played) -> str:
+    async def __call__(self, arguments: str, played: Played) -> str | list[dict[str, Any]]:
         try:
             result = await _call(self._checked, json.loads(arguments))
+            if parts := _as_parts(result):
+                return parts
             return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         except Exception as error:
             if isinstance(error, ValidationError) and error.title.startswith("call["):
@@ -193,7 +196,7 @@ async def _play_environment(
         first = await _call(environment.reset, row)
         if first is not None:
             system = [message for message in messages[:1] if message["role"] == "system"]
-            messages = first[:] if isinstance(first, list) else [*system, *_said(first)]
+            messages = [*([] if _are_messages(first) else system), *_said(first)]
         while choice := await _next_choice(client, messages):
             observation, reward, done, *_ = await _call(environment.step, choice.message.content)
             messages += [{"role": "assistant", "content": choice.message.content}, *_said(observation)]
@@ -206,4 +209,23 @@ async def _play_environment(
 
 
 def _said(observation: Any) -> list[Message]:
-    return observation if isinstance(observation, list) else [{"role": "user", "content": str(observation)}]
+    if _are_messages(observation):
+        return [it | {"content": parts} if (parts := _as_parts(it.get("content"))) else it for it in observation]
+    return [{"role": "user", "content": _as_parts(observation) or str(observation)}]
+
+
+def _are_messages(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(it, dict) and "role" in it for it in value)
+
+
+def _as_parts(observation: Any) -> list[dict[str, Any]] | None:
+    """A message's content, if it is an image, or a list of images and text. An image is Pillow's, or a file's bytes."""
+    parts = [_as_part(it) for it in (observation if isinstance(observation, list | tuple) else [observation])]
+    return parts if any(part.get("type") == "image_url" for part in parts) else None
+
+
+def _as_part(value: Any) -> dict[str, Any]:
+    if url := as_data_url(value.get("image") if isinstance(value, dict) else value):
+        return {"type": "image_url", "image_url": {"url": url}}
+    is_part = isinstance(value, dict) and value.get("type") in ("text", "image_url")
+    return value if is_part else {"type": "text", "text": str(value)}

@@ -26,6 +26,7 @@ from treadle.system.files import flush, replace_text, replacing, write_files
 
 log = logging.getLogger(__name__)
 
+THUMBNAILS = "thumbnails"  # A folder of the images that the logs of episodes name.
 _EVALS = ("eval", "eval_samples")
 _BY_STEP = ("metrics", "samples", "sources", *_EVALS)
 

@@ -11,6 +11,7 @@ from typing import Any
 from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config.rollout import EvalConfig
 from treadle.errors import RunError
+from treadle.images import images_in, with_placeholders
 from treadle.records import Group, Turn
 
 log = logging.getLogger(__name__)
@@ -71,6 +72,7 @@ def transcripts(
         for sample, episode in enumerate(group.episodes):
             played = episode.turns or [Turn((), (), (), (), "abort")]
             turns = [_transcript(turn, group.prompt.prefill, codec) for turn in played]
+            images = {image.name: image for turn in played for _, image in images_in(turn.context)}
             yield {
                 "group": group.draw,
                 "sample": sample,
@@ -79,6 +81,7 @@ def transcripts(
                 "rewards": episode.scores,
                 **({"advantage": advantages[index][sample]} if advantages else {}),
                 **({"failures": episode.failures} if episode.failures else {}),
+                **({"images": images} if images else {}),
                 **episode.counts,
                 **turns[-1],
                 **({} if episode.answered else {"reply": ""}),
@@ -94,7 +97,7 @@ def _transcript(turn: Turn, prefill: str, codec: ChatTokenizer) -> dict[str, Any
         "completion": completion.text,
         "reply": completion.reply,
         "finish_reason": turn.finish_reason,
-        "prompt_ids": turn.context,
+        "prompt_ids": with_placeholders(turn.context),
         "completion_ids": turn.ids,
         "logprobs": turn.logprobs,
         "versions": turn.versions,

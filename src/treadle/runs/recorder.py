@@ -22,11 +22,13 @@ from treadle.config.schema import LogConfig
 from treadle.errors import InputError, summary
 from treadle.records import Group, Outcome, Sampled
 from treadle.runs.display import Display
-from treadle.runs.folder import Result, RunFolder
+from treadle.runs.folder import THUMBNAILS, Result, RunFolder
 from treadle.runs.metrics import Health, describe, describe_eval, transcripts
 from treadle.runs.sources import SourceLog
 
 log = logging.getLogger(__name__)
+
+THUMBNAIL_PIXELS = 128
 
 
 class TensorBoard:
@@ -187,4 +189,14 @@ class Recorder:
 
     def _keep(self, log: str, labels: dict[str, Any], episodes: Iterable[dict[str, Any]]) -> None:
         kept = itertools.islice(episodes, self.log.limit)
-        self.folder.logs.append(log, (labels | episode for episode in kept))
+        self.folder.logs.append(log, (labels | episode | self._thumbnails(episode) for episode in kept))
+
+    def _thumbnails(self, episode: Mapping[str, Any]) -> dict[str, list[str]]:
+        """They are saved once each, and the episode's line names them."""
+        for name, image in episode.get("images", {}).items():
+            path = self.folder.path / THUMBNAILS / f"{name}.jpg"
+            if not path.exists():
+                with contextlib.suppress(OSError):  # The line itself then reports a full disk.
+                    path.parent.mkdir(exist_ok=True)
+                    path.write_bytes(image.saved("jpeg", THUMBNAIL_PIXELS))
+        return {"images": list(episode["images"])} if "images" in episode else {}

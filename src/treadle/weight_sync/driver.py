@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from treadle.errors import WorkerLost
+from treadle.images import FIRST_ID
 from treadle.protocols import Learner
 from treadle.records import HeadOutputs, Ids, Turn
 from treadle.runtime.waiting import RemoteCall, wait
@@ -74,7 +75,8 @@ PROBE_TOKENS = 128
 
 
 def make_probe(learner: Learner, prompt: Ids) -> Callable[[], Turn]:
-    """The end of a real prompt: rounding is larger on random tokens."""
+    """The end of a real prompt's text: rounding is larger on random tokens."""
+    prompt = tuple(token for token in prompt if token < FIRST_ID)
     tokens = prompt[-PROBE_TOKENS:] if len(prompt) > 8 else tuple(range(100, 132))
     turn = Turn(tokens[:1], tokens[1:], (), (), "stop")
     return lambda: replace(turn, logprobs=tuple(learner.score([turn], HeadOutputs(temperature=1)).logprob.tolist()))

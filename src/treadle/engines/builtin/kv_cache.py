@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from treadle.engines.builtin.scheduler import Limits
 from treadle.engines.sample import Sample
+from treadle.images import ImageLayout, ImageToken, has_images, with_placeholders
 from treadle.records import Branch, Ids
 
 
@@ -120,6 +121,7 @@ class Prefill(NamedTuple):
 
     pack: NDArray[np.int64]  # [3, T] Each token's id, position and slot.
     branches: list[Branch]  # Their paths are slots.
+    images: ImageLayout | None
 
 
 class BlockTable:
@@ -130,10 +132,11 @@ class BlockTable:
         self.lengths = np.zeros(rows, np.int64)
         self.prefix_lengths = np.zeros(rows, np.int64)
         self.prefix_keys = np.zeros(rows, np.int64)  # The last slot of each prefix, which is equal for equal ones.
+        self.shifts = np.zeros(rows, np.int64)  # See `Sample.shift`.
         self.rows: dict[Sample, int] = {}
         self._nodes: dict[Sample, Node] = {}
         self._free = list(range(rows))[::-1]
-        self.queued: list[tuple[Ids, Branch]] = []
+        self.queued: list[tuple[Ids, Branch]] = []  # Each branch, after the whole prefix that it ends.
         self._experts: NDArray[np.int16] | None = None  # By slot.
 
     def overfull(self) -> bool:
@@ -144,10 +147,13 @@ class BlockTable:
         prefix = sample.tokens[:-1]
         node, stored = self.slots.hold(prefix)
         fits = len(prefix) - stored + 1 + HEADROOM * len(self.rows) <= self.slots.available
-        chunk = prefix[stored : stored + PREFILL_TOKENS - sum(len(ids) for ids, _ in self.queued)]
+        end = stored + max(PREFILL_TOKENS - sum(branch.length for _, branch in self.queued), 0)
+        while stored < end < len(prefix) and isinstance(prefix[end], ImageToken):  # An image is never cut.
+            end += 1
+        chunk = prefix[stored:end]
         if fits and chunk:
             node = self.slots.extend(node, chunk)
-            self.queued.append((chunk, Branch(len(chunk), node.path())))
+            self.queued.append((prefix[:end], Branch(len(chunk), node.path())))
         if not fits or stored + len(chunk) < len(prefix):
             self.slots.release(node)
             return False
@@ -155,6 +161,7 @@ class BlockTable:
         self._nodes[sample], self.rows[sample] = node, row
         self.table[row, : len(prefix)] = node.path()
         self.lengths[row] = self.prefix_lengths[row] = len(prefix)
+        self.shifts[row] = sample.shift
         self.prefix_keys[row] = node.slots[-1] if prefix else -1
         return True
 
@@ -170,8 +177,12 @@ class BlockTable:
 
     def take_prefill(self) -> Prefill:
         queued, self.queued = self.queued, []
-        packs = [(ids, np.arange(len(it.path))[-it.length :], it.path[-it.length :]) for ids, it in queued]
-        return Prefill(np.concatenate([np.zeros((3, 0), np.int64), *packs], axis=1), [it for _, it in queued])
+        packs = [np.array([with_placeholders(ids), range(len(ids)), it.path])[:, -it.length :] for ids, it in queued]
+        images = None
+        if any(has_images(ids) for ids, _ in queued):
+            images = ImageLayout.joined(ImageLayout.of(ids)[-it.length :] for ids, it in queued)
+        pack = np.concatenate([np.zeros((3, 0), np.int64), *packs], axis=1)
+        return Prefill(pack, [branch for _, branch in queued], images)
 
     def extend(self, rows: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """One more position in each row. Returns those positions, and their slots."""

@@ -17,14 +17,14 @@ from torch import Tensor
 from treadle.accelerator import matmul
 from treadle.accelerator.device import CPU_WORKSPACE, release_device_memory
 from treadle.accelerator.transfers import upload
-from treadle.engines.builtin.kv_cache import BlockTable
+from treadle.engines.builtin.kv_cache import BlockTable, Prefill
 from treadle.engines.builtin.sampler import SampledTokens, draw_for
 from treadle.engines.builtin.scheduler import Limits
 from treadle.engines.sample import Sample
+from treadle.images import ImageLayout
 from treadle.model.attention import Layer, TreePlan, additive_mask, attend
 from treadle.model.policy import Policy
 from treadle.model.routing import Routing
-from treadle.records import Branch
 
 ROW_SAMPLES = 8  # A wider row spends more on keys that its mask hides than it saves on the prompt.
 SHORT_ROW = 256  # Padding up to this many keys costs less than another call.
@@ -102,13 +102,13 @@ class CachePlan:
         self,
         cache: Iterable[tuple[Tensor, Tensor]],
         slots: Tensor,
-        prefixes: Sequence[Branch],
-        layout: Sequence[Tensor],
+        prefill: Prefill,
+        layout: Sequence[Tensor] = (),
     ) -> None:
         self._layers = iter(cache)
         self._slots = slots
-        self._prefixes = TreePlan(prefixes, slots.device) if prefixes else None
-        self._prefix_tokens = sum(branch.length for branch in prefixes)
+        self._prefixes = TreePlan(prefill.branches, slots.device, prefill.images) if prefill.branches else None
+        self._prefix_tokens = prefill.pack.shape[1]
         self._order = layout[0] if layout else None
         self._tiles = [_Tile(*pair) for pair in zip(layout[1::2], layout[2::2], strict=True)]
 
@@ -161,13 +161,15 @@ class PackedRunner:
         rows = np.array([blocks.rows[sample] for sample in samples], np.int64)
         prefill = blocks.take_prefill()
         last = np.array([[sample.last_token for sample in samples], *blocks.extend(rows)], np.int64)
+        last[1] += blocks.shifts[rows]
         pack = np.concatenate([prefill.pack, last], axis=1)
+        images = prefill.images and ImageLayout.joined([prefill.images, ImageLayout.text(last[1])])
         self._grow(blocks.slots.extent)
         tokens, positions, slots = upload(pack, device)
         layout = [upload(array, device) for array in lay_out(self._rows(rows.tolist()))]
         with self._routing.watching() if self._routing else contextlib.nullcontext() as choices:
-            plan = CachePlan(self._cache.values(), slots, prefill.branches, layout)
-            hidden = self._policy.packed(tokens, positions, plan)
+            plan = CachePlan(self._cache.values(), slots, prefill, layout)
+            hidden = self._policy.packed(tokens, positions, plan, images)
         if choices:
             blocks.store_experts(pack[2], choices.array())
             blocks.give_experts(samples)

@@ -21,19 +21,22 @@ from treadle.accelerator.kernels.paged_attention import Tiles, splits_for
 from treadle.accelerator.transfers import Download, local, upload
 from treadle.engines.builtin import sampler
 from treadle.engines.builtin.kv_cache import BlockTable, Prefill
+from treadle.engines.builtin.packed import CachePlan
 from treadle.engines.builtin.paged_plan import KVCache, PagedPlan, attention_trial, decode_ranges, prefill_plan
 from treadle.engines.builtin.sampler import SampledTokens
 from treadle.engines.builtin.scheduler import Limits
 from treadle.engines.sample import Sample
+from treadle.images import ImageLayout
+from treadle.model.attention import Plan
 from treadle.model.fusion import Fusion
 from treadle.model.policy import Policy
 from treadle.model.routing import Routing
 from treadle.records import Request
 
 # The rows of a decoding pass's one input, which has a column for each sample.
-ROW, POSITION, SLOT, COUNTER = range(4)
-SETTINGS, OWN_TILES, SHARED_TILES, FIELDS = slice(4, 9), slice(9, 14), slice(14, 19), 19
-GROWING = [COUNTER, OWN_TILES.stop - 1]  # With the position.
+ROW, POSITION, SLOT, COUNTER, ROPE = range(5)
+SETTINGS, OWN_TILES, SHARED_TILES, FIELDS = slice(5, 10), slice(10, 15), slice(15, 20), 20
+GROWING = [COUNTER, ROPE, OWN_TILES.stop - 1]  # With the position.
 
 
 @dataclass
@@ -123,7 +126,12 @@ class PagedRunner:
 
     def _prefill(self, prefill: Prefill) -> None:
         tokens, positions, slots = upload(prefill.pack, self._device)
-        _, *experts = self._forward(tokens, positions, prefill_plan(self._cache, prefill.branches, positions, slots))
+        plan: Plan
+        if prefill.images and prefill.images.blocks():  # The kernel is causal.
+            plan = CachePlan(self._cache.by_layer(), slots, prefill)
+        else:
+            plan = prefill_plan(self._cache, prefill.branches, positions, slots)
+        _, *experts = self._forward(tokens, positions, plan, prefill.images)
         self._in_flight.experts += [(prefill.pack[2], Download(chosen)) for chosen in experts]
 
     def _seat(self, samples: Sequence[Sample]) -> None:
@@ -167,7 +175,7 @@ class PagedRunner:
         fields = np.zeros((FIELDS, _padded(count)), np.int64)
         fields[ROW], fields[SLOT] = self._limits.running, self._cache.spare
         fields[ROW, :count], fields[COUNTER, :count] = rows, -self._context_ends[rows]
-        fields[SETTINGS, :count] = self._settings[:, rows]
+        fields[ROPE, :count], fields[SETTINGS, :count] = blocks.shifts[rows], self._settings[:, rows]
         keys, prefixes = blocks.prefix_keys[rows], blocks.prefix_lengths[rows]
         own, shared = decode_ranges(rows, np.zeros_like(rows), keys, prefixes, self._cache.tile_queries)
         fields[OWN_TILES, :count], fields[SHARED_TILES, : shared.shape[1]] = own, shared
@@ -182,7 +190,7 @@ class PagedRunner:
             work.append(self._tiles(fields[SHARED_TILES, : len(rows) // 2], self._cache.tile_queries))
         place = 2 * rows + positions % 2
         plan = PagedPlan(self._cache, self._table, positions, slots, work)
-        hidden, *experts = self._forward(self._tokens.view(-1).gather(0, place), positions, plan)
+        hidden, *experts = self._forward(self._tokens.view(-1).gather(0, place), fields[ROPE], plan)
         drawn = sampling.sample(self._policy.head.logits(hidden), fields[SETTINGS], fields[COUNTER], sampler.BLOCK)
         self._tokens.view(-1).scatter_(0, place ^ 1, drawn[0].long())
         return hidden, drawn, *experts
@@ -191,9 +199,11 @@ class PagedRunner:
         kv_heads = self._cache.layers[0].key[0]
         return Tiles(ranges, most_queries, splits_for(ranges.shape[1], kv_heads, self._limits.longest, self._device))
 
-    def _forward(self, tokens: Tensor, positions: Tensor, plan: PagedPlan) -> list[Tensor]:
+    def _forward(
+        self, tokens: Tensor, positions: Tensor, plan: Plan, images: ImageLayout | None = None
+    ) -> list[Tensor]:
         with self._fusion.in_use(), self._routing.watching() if self._routing else contextlib.nullcontext() as choices:
-            hidden = self._policy.packed(tokens, positions, plan)
+            hidden = self._policy.packed(tokens, positions, plan, images)
         return [hidden, choices.own.to(torch.int16)] if choices else [hidden]
 
     def _collect(self, last: _InFlight) -> SampledTokens:

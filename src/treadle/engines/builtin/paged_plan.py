@@ -39,6 +39,10 @@ class KVCache:
         self._tensors = [torch.empty(self.spare + 1, *shape, dtype=self._dtype, device=device) for shape in shapes]
         self.addresses.copy_(upload(np.array([it.data_ptr() for it in self._tensors]).reshape(-1, 2), device))
 
+    def by_layer(self) -> list[tuple[Tensor, Tensor]]:
+        """The keys and the values."""
+        return list(zip(self._tensors[::2], self._tensors[1::2], strict=True))
+
     def free(self) -> None:
         if self._tensors:
             self._tensors = []

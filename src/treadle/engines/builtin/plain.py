@@ -17,6 +17,8 @@ from torch import Tensor
 from treadle.engines.builtin.sampler import SampledTokens, draw_for
 from treadle.engines.builtin.scheduler import Limits
 from treadle.engines.sample import Sample
+from treadle.errors import InputError
+from treadle.images import ImageLayout, has_images, with_placeholders
 from treadle.model.policy import Policy
 from treadle.model.routing import Routing
 from treadle.records import Ids
@@ -26,6 +28,7 @@ from treadle.records import Ids
 class _Cohort:
     rows: list[Sample] = field(default_factory=list)  # In the order of the cache. Some may have left since.
     cache: Any = None
+    position: int | None = None  # RoPE's, of the next token. Without images, the cache knows it.
 
 
 class PlainRunner:
@@ -72,16 +75,26 @@ class PlainRunner:
         shrunk = len(kept) < len(cohort.rows)
         cohort.rows = [cohort.rows[at] for at in kept]
         if not policy.capabilities.stock_cache:
+            if has_images(cohort.rows[0].request.context):
+                raise InputError("This model reads no images, since its cache cannot be used.")
             tokens = torch.tensor([sample.tokens for sample in cohort.rows], device=device)
             return policy.run(tokens, use_cache=False)[0][:, -1]
         if cohort.cache is None:
-            hidden, cohort.cache = policy.run(torch.tensor([cohort.rows[0].tokens], device=device), use_cache=True)
+            ids = cohort.rows[0].tokens
+            images = ImageLayout.of(ids) if has_images(ids) else None
+            tokens = torch.tensor([with_placeholders(ids)], device=device)
+            hidden, cohort.cache = policy.run(tokens, images, use_cache=True)
+            cohort.position = len(ids) + cohort.rows[0].shift if images else None
             cohort.cache.reorder_cache(torch.zeros(len(kept), dtype=torch.long, device=device))
             return hidden[:, -1].repeat(len(kept), 1)
         if shrunk:
             cohort.cache.reorder_cache(torch.tensor(kept, device=device))
         tokens = torch.tensor([[sample.last_token] for sample in cohort.rows], device=device)
-        return policy.run(tokens, use_cache=True, cache=cohort.cache)[0][:, -1]
+        options: dict[str, Any] = {}
+        if cohort.position is not None:
+            options["position_ids"] = torch.full_like(tokens, cohort.position)
+            cohort.position += 1
+        return policy.run(tokens, use_cache=True, cache=cohort.cache, **options)[0][:, -1]
 
 
 def _note_experts(chosen: NDArray[np.int16], samples: Sequence[Sample], rows: int) -> None:

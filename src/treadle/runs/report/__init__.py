@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.runs.folder import read_facts
+from treadle.images import data_url
+from treadle.runs.folder import THUMBNAILS, read_facts
 from treadle.system.files import replace_text
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ _PAGE = """<!doctype html>
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy"
-  content="default-src 'none'; style-src 'unsafe-inline'; script-src '{digest}'">
+  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src '{digest}'">
 <title>Treadle report</title>
 <style>{style}</style>
 <main><noscript>This report needs JavaScript.</noscript></main>
@@ -51,8 +52,20 @@ def write_report(folders: Sequence[Path], to: Path) -> Path:
     return to
 
 
-MAX_CHARACTERS = 8 << 20  # Of episodes, from each of a run's two logs of them.
-_KEPT = ("step", "set", "group", "sample", "answer", "reward", "rewards", "advantage", "failures", "finish_reason")
+MAX_CHARACTERS = 8 << 20  # Of episodes, from each of a run's two logs of them, and of its thumbnails.
+_KEPT = (
+    "step",
+    "set",
+    "group",
+    "sample",
+    "answer",
+    "reward",
+    "rewards",
+    "advantage",
+    "failures",
+    "finish_reason",
+    "images",
+)
 
 Line = dict[str, Any]
 
@@ -60,6 +73,7 @@ Line = dict[str, Any]
 def read_run(folder: Path) -> dict[str, Any]:
     facts, config = read_facts(folder), folder / "config.yaml"
     episodes, every = _episodes(folder / "samples.jsonl")
+    held_out = _episodes(folder / "eval_samples.jsonl")[0]
     return {
         "name": folder.resolve().name,
         "steps": facts.get("steps"),
@@ -68,8 +82,19 @@ def read_run(folder: Path) -> dict[str, Any]:
         **{name: list(_lines(folder / f"{name}.jsonl")) for name in ("metrics", "eval", "events")},
         "episodes": episodes,
         "every": every,
-        "held_out": _episodes(folder / "eval_samples.jsonl")[0],
+        "held_out": held_out,
+        "thumbnails": _thumbnails(folder, [*held_out, *reversed(episodes)]),
     }
+
+
+def _thumbnails(folder: Path, episodes: Sequence[Line]) -> dict[str, str]:
+    """By name, for as many of the episodes as fit."""
+    stored, found, size = {path.stem: path for path in folder.glob(f"{THUMBNAILS}/*.jpg")}, {}, 0
+    for name in (name for episode in episodes for name in episode.get("images", ())):
+        if name in stored and size < MAX_CHARACTERS:
+            found[name] = data_url(stored.pop(name).read_bytes(), "jpeg")
+            size += len(found[name])
+    return found
 
 
 def _lines(path: Path) -> Iterator[Line]:

@@ -83,11 +83,14 @@ function phases() {
 // What the model wrote is marked. What it read before its first turn is shown apart.
 const dialogue = ({ turns }) => text(turns.map(([read, said], at) => [at > 0 && read, html("mark", {}, said)]));
 
-function prompt({ turns: [[read]], answer }) {
+const thumbnails = Object.assign({}, ...runs.map((run) => run.thumbnails));
+const pictures = (names) => names.map((name) => thumbnails[name] && html("img", { src: thumbnails[name], alt: `image ${name}` }));
+
+function prompt({ turns: [[read]], answer, images = [] }) {
   const shown = read.length > 160
     ? html("details", {}, html("summary", { class: "text" }, `\u2026 ${read.slice(-130).replace(/^.{0,40}\n/s, "")}`), text(read))
     : text(read);
-  return [shown, answer != null && html("div", { class: "soft" }, `gold answer: ${plain(answer)}`)];
+  return [...pictures(images), shown, answer != null && html("div", { class: "soft" }, `gold answer: ${plain(answer)}`)];
 }
 
 function verdict(it) {
@@ -109,7 +112,7 @@ function paged(items, first, render) {
 }
 
 function beforeAndAfter() {
-  const key = (it) => JSON.stringify([it.set, it.turns[0][0]]), step = (run, at) => run.held_out.at(at)?.step;
+  const key = (it) => JSON.stringify([it.set, it.turns[0][0], it.images?.[0]]), step = (run, at) => run.held_out.at(at)?.step;
   const column = (run, at, title) => ({
     title: `${title}, step ${step(run, at)}`,
     episodes: new Map(run.held_out.filter((it) => it.step === step(run, at)).reverse().map((it) => [key(it), it])),
@@ -146,7 +149,8 @@ function browser() {
     html("summary", {}, named(run, `step ${step}, group ${episodes[0].group}: mean reward ${number(reward)} of ${episodes.length} `),
       html("span", { class: "soft" }, episodes[0].turns.at(-1)[1].slice(0, 80))),
     prompt(episodes[0]),
-    episodes.map((it) => html("div", { class: "episode" }, verdict(it), dialogue(it), Object.values(it.failures ?? {}).map((failure) => text(failure)))),
+    episodes.map((it) => html("div", { class: "episode" }, verdict(it), dialogue(it),
+      pictures((it.images ?? []).filter((name) => !episodes[0].images?.includes(name))), Object.values(it.failures ?? {}).map((failure) => text(failure)))),
   );
   const update = () => {
     const found = groups.filter((it) => it.words.includes(search.value.toLowerCase())

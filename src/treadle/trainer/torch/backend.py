@@ -36,7 +36,8 @@ class TorchBackend:
         self.can_recompute = bool(checkpointable_layers(policy))
 
     def run(self, micro_batches: Sequence[PackedBatch], finish: Finish) -> list[Tensor | None]:
-        routes = [self._pass(packed, finish) for packed in micro_batches]
+        with self.policy.vision.remembering() if self.policy.vision else contextlib.nullcontext():
+            routes = [self._pass(packed, finish) for packed in micro_batches]
         if not torch.is_grad_enabled():
             self._ranks.settle(self.policy)
         return routes
@@ -64,11 +65,12 @@ class TorchBackend:
         given = None if packed.experts is None else self._laid_out(packed.experts, packed).flatten(0, 1).long()
         with policy.routing.watching(given) if policy.routing else contextlib.nullcontext() as choices:
             tokens = self._laid_out(packed.tokens, packed)
+            images = packed.images and packed.images[own]
             if self.packs:
-                plan = context.plan(TreePlan(packed.branches, self.device))
-                hidden = policy.packed(tokens[0], self._laid_out(packed.positions, packed)[0], plan)
+                plan = context.plan(TreePlan(packed.branches, self.device, packed.images))
+                hidden = policy.packed(tokens[0], self._laid_out(packed.positions, packed)[0], plan, images)
             else:
-                hidden = policy.run(tokens, use_cache=False)[0].flatten(0, 1)
+                hidden = policy.run(tokens, images, use_cache=False)[0].flatten(0, 1)
             sources = self._places(packed)[packed.sources[context.pairs(packed)]] - own.start
             value = finish(packed, Gather(sources, self.device)(hidden), policy.head)
             if value is not None:

@@ -16,6 +16,7 @@ from treadle.errors import InputError
 from treadle.model import lora
 from treadle.model.loading import ModelSource, find_model, load_model
 from treadle.model.routing import Routing
+from treadle.model.vision import freeze_tower
 from treadle.records import HeadOutputs, Scores, Turn
 from treadle.runtime.process_groups import World
 from treadle.trainer.rank import Rank, TrainerSpec, frozen_models
@@ -34,7 +35,7 @@ class TrainerRank(Rank):
         dtype = pick_dtype(spec.model.precision, device)
         source = find_model(spec.model.name, spec.model.trust_remote_code)
         ranks = self._ranks = ShardedRanks(world, train, device) if world and world.size > 1 else SINGLE_RANK
-        adapt = functools.partial(lora.adapt, config=train.lora, seed=spec.seed) if train.lora else None
+        adapt = functools.partial(_choose_what_trains, train, spec.seed)
         policy = self.policy = ranks.load(source, dtype, device, trains=not train.lora, adapt=adapt)
         if spec.replays_routing:
             policy.routing = Routing.of(policy)
@@ -42,7 +43,7 @@ class TrainerRank(Rank):
             if getattr(train, key) is True and not checkpointable_layers(policy):
                 raise InputError(f"train.{key}: {type(policy.model).__name__} does not mark its layers.")
         if train.compile is True:
-            CompiledLayers(checkpointable_layers(policy), dtype)
+            CompiledLayers(checkpointable_layers(policy.model, tower=False), dtype)
         backend = TorchBackend(policy, train, ranks)
         if train.activation_checkpointing is True:
             backend.recompute()
@@ -54,6 +55,13 @@ class TrainerRank(Rank):
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"shards": self._ranks.shards}
+
+
+def _choose_what_trains(train: TrainConfig, seed: int, model: Any) -> None:
+    if train.lora:
+        lora.adapt(model, train.lora, seed, tower=train.vision == "train")
+    elif train.vision == "frozen":
+        freeze_tower(model)
 
 
 def start_rank(spec: TrainerSpec) -> TrainerRank:
