@@ -91,9 +91,7 @@ class Stored:
     def fill(self, shard: Shard) -> None:
         """Load a shard from the chunks that overlap it, however the ranks that saved them were laid out."""
         if shard.name not in self.specs:
-            if (
-                shard.name.startswith("weights/model.visual.") and not self._has_tower
-            ):  # Version 0.1 left Qwen3.5's out.
+            if shard.name.startswith("weights/model.visual.") and not self._has_tower:
                 return
             shard = replace(shard, name=self._by_short_name.get(short_name(shard.name), shard.name))
         shape, dtype = self.specs.get(shard.name, (None, torch.float32))

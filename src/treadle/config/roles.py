@@ -189,6 +189,8 @@ class RolloutConfig(EngineConfig):
 class ScorerConfig(EngineConfig):
     model: Text | None = None
     """Of a frozen role that your algorithm asks for, with the same tokens as `model`. `null` is `model` itself."""
+    revision: Text | None = None
+    """Of this role's own hub model."""
     devices: PositiveInt | None = None  # type: ignore[assignment]
     """Devices for replicas of it, which take `rollout`'s engine keys. `null` keeps it inside the trainer."""
 
@@ -200,7 +202,9 @@ class ScorerConfig(EngineConfig):
     @model_validator(mode="after")
     def _has_replicas(self) -> Self:
         changed = set(self.changed())
-        if not self.workers and (idle := changed - {"model", "top_k"}):
+        if self.revision and not self.model:
+            raise KeyProblem("revision", "is of this role's own `model`, which is not set.")
+        if not self.workers and (idle := changed - {"model", "revision", "top_k"}):
             raise KeyProblem(min(idle), "is for replicas, but this role is inside the trainer. Set its `devices`.")
         if self.engine == "builtin" and (idle := changed & {"memory", "cache_tokens", "max_running", "tensor"}):
             raise KeyProblem(min(idle), "has no effect: a built-in scorer is whole on each device, and keeps no cache.")
@@ -222,7 +226,7 @@ class Role:
 
     name: str
     kind: RoleKind
-    model: str
+    model: str  # A folder, or a hub id with any revision after `@`.
     section: RoleConfig  # Its placement. With no workers of its own, it is inside the trainer.
     key: str  # Of that section.
     top_k: int | None = None  # How many top log-probabilities it is asked for.

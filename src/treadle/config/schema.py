@@ -107,6 +107,8 @@ class Schema(Section):
 
     model: Text
     """A Hugging Face model: a hub id or a folder."""
+    revision: Text | None = None
+    """A hub model's branch, tag or commit. A run records the commit that it got, and resumes with that."""
     trust_remote_code: bool = False
     """Run code that comes with the model."""
     output_dir: Text = "runs/default"
@@ -152,15 +154,18 @@ class Schema(Section):
     @property
     def role_table(self) -> dict[str, Role]:
         """Every role of the run. The checks, the plan, placement, sleep and recovery all read this."""
-        roles = [Role("train", "trains", self.model, self.train, "train")]
+        policy = _at(self.model, self.revision)
+        roles = [Role("train", "trains", policy, self.train, "train")]
         if self.algorithm.on_policy:
-            roles.append(Role("rollout", "generates", self.model, self.rollout, "rollout"))
+            roles.append(Role("rollout", "generates", policy, self.rollout, "rollout"))
         scorers = ({"reference": _STARTING_MODEL} if self.algorithm.kl else {}) | self.scorers
         for name, scorer in scorers.items():
-            roles.append(Role(name, "scores", scorer.model or self.model, scorer, f"scorers.{name}"))
+            model = _at(scorer.model, scorer.revision) if scorer.model else policy
+            roles.append(Role(name, "scores", model, scorer, f"scorers.{name}"))
         if teacher := self.teacher:
             full_logits = self.algorithm.name == "gkd" and not teacher.top_k
-            role = Role("teacher", "scores", teacher.model, teacher, "teacher", teacher.top_k, full_logits)
+            model = _at(teacher.model, teacher.revision)
+            role = Role("teacher", "scores", model, teacher, "teacher", teacher.top_k, full_logits)
             roles.append(replace(role, privileged=True))
         return {role.name: role for role in roles}
 
@@ -272,8 +277,8 @@ class Schema(Section):
         for role in self.role_table.values():
             if python := getattr(role.section, "python", None):
                 changes[f"{role.key}.python"] = str(Path(python).expanduser().absolute())
-            if role.model_key != "model":
-                changes[role.model_key] = _absolute(role.model)
+            if own := getattr(role.section, "model", None):
+                changes[role.model_key] = _absolute(own)
         return self.updated(changes)
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
@@ -289,6 +294,10 @@ def _with(section: Any, path: list[str], value: Any) -> Any:
     if isinstance(section, dict):
         return section | {key: _with(section[key], rest, value) if rest else value}
     return section.model_copy(update={key: _with(getattr(section, key), rest, value) if rest else value})
+
+
+def _at(model: str, revision: str | None) -> str:
+    return f"{model}@{revision}" if revision else model
 
 
 def _absolute(model: str) -> str:

@@ -14,8 +14,8 @@ from treadle.config.rollout import FROM_SAMPLING
 # Where a run is placed, how long it goes on, and how it is watched. The training data is compared by its content.
 _FREE = re.compile(
     r"(output_dir|trust_remote_code|steps|epochs|colocate|runtime|ray|sync|checkpoint|export|recovery|eval|log|gateway"
-    r"|data\.(train|eval|encoding|decimal)|rewards\.\d+\.(label|timeout|workers)|train\.(?!lora)\w+|rollout\.(?!staleness)\w+"
-    r"|(teacher|scorers\.\w+)\.(?!model|top_k)\w+|episode\.(seconds|concurrency|workers))(\..*)?"
+    r"|data\.(train|eval|encoding|decimal)|rewards\.\d+\.(label|timeout|workers)|train\.(?!lora|vision|quantize)\w+|rollout\.(?!staleness)\w+"
+    r"|(teacher|scorers\.\w+)\.(?!model|revision|top_k)\w+|episode\.(seconds|concurrency|workers))(\..*)?"
 )
 
 
@@ -30,6 +30,8 @@ def as_yaml(config: Config) -> str:
 
 def changes(before: Config, now: Config) -> list[str]:
     old, new = (dict(_leaves(resolved(config), "")) for config in (before, now))
+    # Version 0.1 recorded no revision.
+    old |= {key: it for key, it in new.items() if key.endswith("revision") and old.get(key) == "null"}
     return [
         f"{key} was {old.get(key, 'not set')} and is {new.get(key, 'not set')}"
         for key in old | new

@@ -84,7 +84,8 @@ def make_loop(
     versions = {name: version(name) for name in ("treadle", "torch", "transformers")}
     fingerprints = {"data": train.fingerprint, "rows": train.rows_fingerprint}
     facts = {"steps": steps, **fingerprints, **roles.facts, "versions": versions, HAS_TEMPLATE: True}
-    run = {"config": resolved(config), "backend": config.train.backend, "base": config.portable.model, **facts}
+    facts |= {"revisions": inputs.revisions} if inputs.revisions else {}
+    run = {"config": resolved(config), "backend": config.train.backend, "base": config.portable.trainer.model, **facts}
     contents = Contents(run, description)
     checkpoints = CheckpointManager(
         config.checkpoint, config.recovery.silence, CheckpointStore(folder.path), roles.trainer, contents, folder.logs

@@ -37,7 +37,9 @@ def check_model(config: Config, source: ModelSource) -> dict[str, bytes] | None:
         lora.check_installed()
     tensors = [lora.factor_names(f"{layer}.weight")[0] for layer in lora.targets(model, adapters, tower)]
     decoder = decoder_path(source)
-    return lora.adapter_config(config.portable.model, adapters, [lora.exported_name(it, decoder) for it in tensors])
+    return lora.adapter_config(
+        config.portable.trainer.model, adapters, [lora.exported_name(it, decoder) for it in tensors]
+    )
 
 
 def find_scorers(config: Config, policy: ModelSource, needs_tokenizer: bool = True) -> dict[str, ModelSource]:
@@ -45,7 +47,7 @@ def find_scorers(config: Config, policy: ModelSource, needs_tokenizer: bool = Tr
     sources = {}
     for role in config.roles_that("scores"):
         try:
-            own = role.model != config.model
+            own = role.model != config.trainer.model
             sources[role.name] = find_model(role.model, config.trust_remote_code, needs_tokenizer) if own else policy
         except InputError as error:
             raise InputError(f"{role.key}.{error}") from None

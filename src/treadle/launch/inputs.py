@@ -19,6 +19,7 @@ from treadle.data.sources import HELD_OUT, TRAINING
 from treadle.errors import InputError
 from treadle.launch.checks import check_degrees, check_megatron, check_model, check_servers, find_scorers
 from treadle.launch.gateway import GatewaySetup, check_gateway
+from treadle.launch.revisions import pinned
 from treadle.model.loading import ModelSource, find_model
 from treadle.protocols import Scorer
 from treadle.records import Prompt
@@ -65,6 +66,7 @@ class Inputs:
     gateway: GatewaySetup | None
     data: Data
     lengths: Lengths
+    revisions: dict[str, str]
 
     @property
     def first(self) -> Prompt:
@@ -85,7 +87,8 @@ def read_inputs(config: Config, stack: ExitStack, training: bool = True, here: b
     """Unless the run is to start `here`, what is installed does not matter, and a model needs only its config.json."""
     algorithm = make_algorithm(config)
     config = with_roles(config, algorithm)
-    source = find_model(config.model, config.trust_remote_code, needs_tokenizer=here)
+    config, revisions = pinned(config, resumes=training)
+    source = find_model(config.trainer.model, config.trust_remote_code, needs_tokenizer=here)
     scorers = find_scorers(config, source, needs_tokenizer=here)
     adapter = check_model(config, source)
     if training and here:
@@ -112,7 +115,7 @@ def read_inputs(config: Config, stack: ExitStack, training: bool = True, here: b
     if config.servers and config.data.max_prompt_tokens:  # A server cannot grow for a user's own prompts.
         expected = max(expected, min(config.data.max_prompt_tokens + config.sampling.max_tokens, limit))
     lengths = Lengths(expected, limit)
-    return Inputs(config, source, scorers, adapter, algorithm, codec, grader, gateway, data, lengths)
+    return Inputs(config, source, scorers, adapter, algorithm, codec, grader, gateway, data, lengths, revisions)
 
 
 def read_data(

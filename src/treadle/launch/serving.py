@@ -38,6 +38,8 @@ _SERVING_KEYS = (
     "data.template",
     "data.date",
     "data.control_tokens",
+    "data.image",
+    "revision",
 )
 
 
@@ -47,7 +49,7 @@ def serve(name: str, overrides: Sequence[str]) -> None:
         stack.enter_context(closing(Display(live=False)))
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="treadle-"))
         config = _configure(name, overrides, Path(scratch))
-        source = find_model(config.model, config.trust_remote_code)
+        source = find_model(config.trainer.model, config.trust_remote_code)
         (role,) = config.roles_that("generates")
         check_servers(config, [role.name])
         check_engine(config, role, source)

@@ -30,20 +30,34 @@ from treadle.accelerator.matmul import use_fastest
 from treadle.chat.images import FAMILIES, ImageReader
 from treadle.compat.transformers import convert_as_if_loaded
 from treadle.errors import InputError, summary
-from treadle.model.original import side_files, tensor_files
+from treadle.model.original import side_files, split_revision, tensor_files
 from treadle.model.policy import Policy, probe
 from treadle.system.files import write_files
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    name: str
+    reference: str  # A folder, or a hub id with any revision after `@`.
     trust_remote_code: bool
     config: Any  # Of the text model.
     tokenizer: Any
     stop_ids: frozenset[int]
     estimates_tokens: bool = False  # It came with no tokenizer, and this one is good only for lengths.
     whole: Any = None  # The config around `config`, if the model is loaded with its vision tower.
+
+    @property
+    def name(self) -> str:
+        return split_revision(self.reference)[0]
+
+    @property
+    def revision(self) -> str | None:
+        return split_revision(self.reference)[1]
+
+    def load(self, kind: Any, **options: Any) -> Any:
+        """By `kind.from_pretrained`."""
+        return kind.from_pretrained(
+            self.name, revision=self.revision, trust_remote_code=self.trust_remote_code, **options
+        )
 
     @property
     def auto_class(self) -> Any:
@@ -57,7 +71,7 @@ class ModelSource:
     def _image_processor(self, **settings: Any) -> Any:
         """Always Pillow's, so that the pixel values do not depend on whether torchvision is installed."""
         try:
-            return AutoImageProcessor.from_pretrained(self.name, backend="pil", **settings)
+            return self.load(AutoImageProcessor, backend="pil", **settings)
         except Exception as error:  # The hub, the JSON parser and each processor raise their own kinds.
             raise InputError(f"the image processor of {self.name} cannot be loaded. {summary(error)}") from None
 
@@ -72,39 +86,45 @@ class ModelSource:
         return length if length and length > 0 else None
 
 
-def find_model(name: str, trust_remote_code: bool = False, needs_tokenizer: bool = True) -> ModelSource:
+def find_model(reference: str, trust_remote_code: bool = False, needs_tokenizer: bool = True) -> ModelSource:
     """Unless it `needs_tokenizer`, a config.json alone will do, and tokens are then only estimated."""
     transformers.logging.disable_progress_bar()
+    name, revision = split_revision(reference)
     path = Path(name).expanduser()
+    if revision and path.exists():
+        raise InputError(f"revision is for a model on the hub, and {name} is a folder.")
     if path.is_dir() and not (path / "config.json").is_file():
         raise InputError(f"model: the folder {path} has no config.json.{_hint(path)}")
     if needs_tokenizer and path.name == "model" and _is_checkpoint(path.parent) and not any(path.glob("*.safetensors")):
         raise InputError(f"model: the folder {path} has no weights.{_hint(path.parent)}")
     if path.is_dir() or (path.is_file() and not needs_tokenizer):
-        name = str(path)
+        name = reference = str(path)
     elif name.startswith((".", "/", "~")) or name.count("/") > 1 or path.exists():
         raise InputError(f"model: there is no folder {name}.")
-    config = _load(AutoConfig, name, trust_remote_code)
+    config = _load(AutoConfig, reference, trust_remote_code)
     whole = config if config.model_type in FAMILIES and not _lacks_tower(path) else None
     built_in = whole or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
     if not built_in and "AutoModelForCausalLM" not in getattr(config, "auto_map", ()):
         raise InputError(f"model: {name} is a {config.model_type} model, not a causal language model.")
     text = config.get_text_config(decoder=True)
     try:
-        tokenizer = _load(AutoTokenizer, name, trust_remote_code)
+        tokenizer = _load(AutoTokenizer, reference, trust_remote_code)
         if not tokenizer("a", add_special_tokens=False)["input_ids"]:
             raise InputError(f"model: {name} has no tokenizer files.")
     except InputError:
         if needs_tokenizer:
             raise
         return ModelSource(
-            name, trust_remote_code, text, _estimator(), frozenset({0}), estimates_tokens=True, whole=whole
+            reference, trust_remote_code, text, _estimator(), frozenset({0}), estimates_tokens=True, whole=whole
         )
     if whole:  # The tokenizer's own template may know no images.
         tokenizer.chat_template = (
-            ProcessorMixin.get_processor_dict(name)[0].get("chat_template") or tokenizer.chat_template
+            ProcessorMixin.get_processor_dict(name, revision=revision)[0].get("chat_template")
+            or tokenizer.chat_template
         )
-    return ModelSource(name, trust_remote_code, text, tokenizer, _stop_ids(name, config, text, tokenizer), whole=whole)
+    return ModelSource(
+        reference, trust_remote_code, text, tokenizer, _stop_ids(reference, config, text, tokenizer), whole=whole
+    )
 
 
 def _lacks_tower(folder: Path) -> bool:
@@ -127,14 +147,15 @@ def _hint(folder: Path) -> str:
     return ""
 
 
-def _load(kind: Any, name: str, trust_remote_code: bool) -> Any:
+def _load(kind: Any, reference: str, trust_remote_code: bool) -> Any:
+    name, revision = split_revision(reference)
     try:
-        return kind.from_pretrained(name, trust_remote_code=trust_remote_code)
+        return kind.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
     except Exception as error:  # The hub, the JSON parser and each tokenizer raise their own kinds.
         if not trust_remote_code and _has_own_code(name):
             raise InputError(f"model: {name} runs code of its own. If you trust it, set trust_remote_code.") from None
         what = "a model that can be read" if Path(name).exists() else "a folder, or a model that the hub serves"
-        raise InputError(f"model: `{name}` is not {what}. {summary(error)}") from None
+        raise InputError(f"model: `{reference}` is not {what}. {summary(error)}") from None
 
 
 def _has_own_code(name: str) -> bool:
@@ -151,10 +172,11 @@ def _estimator() -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template)
 
 
-def _stop_ids(name: str, *holders: Any) -> frozenset[int]:
+def _stop_ids(reference: str, *holders: Any) -> frozenset[int]:
     """The ids that end a turn. This is the only use made of a model's generation defaults."""
+    name, revision = split_revision(reference)
     with contextlib.suppress(OSError):  # Not every model has them.
-        holders = (*holders, GenerationConfig.from_pretrained(name))
+        holders = (*holders, GenerationConfig.from_pretrained(name, revision=revision))
     ids: set[int] = set()
     for holder in holders:
         if (eos := getattr(holder, "eos_token_id", None)) is not None:
@@ -173,9 +195,7 @@ def load_model(source: ModelSource, dtype: torch.dtype | str, mapped: bool = Fal
     if getattr(source.config, "quantization_config", None):
         raise InputError(f"model: {source.name} is quantised, and cannot be trained. Use its unquantised release.")
     try:
-        model, report = source.auto_class.from_pretrained(
-            source.name, dtype=dtype, trust_remote_code=source.trust_remote_code, output_loading_info=True
-        )
+        model, report = source.load(source.auto_class, dtype=dtype, output_loading_info=True)
     except MemoryError:
         raise
     except Exception as error:  # safetensors, the hub and torch each have their own kinds.
@@ -190,7 +210,7 @@ def load_model(source: ModelSource, dtype: torch.dtype | str, mapped: bool = Fal
 
 def empty_model(source: ModelSource, dtype: torch.dtype) -> Any:
     """The same model on the meta device."""
-    config = AutoConfig.from_pretrained(source.name, trust_remote_code=source.trust_remote_code)
+    config = source.load(AutoConfig)
     with torch.device("meta"):
         return source.auto_class.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code).eval()
 
@@ -198,14 +218,14 @@ def empty_model(source: ModelSource, dtype: torch.dtype) -> Any:
 def named_skeleton(source: ModelSource, dtype: torch.dtype) -> Any:
     """An empty model whose tensors have the same names on disk as a loaded one's."""
     model = empty_model(source, dtype)
-    if names := tensor_files(source.name):
+    if names := tensor_files(source.reference):
         convert_as_if_loaded(model, names)
     return model
 
 
 def decoder_path(source: ModelSource) -> str:
     """Where the checkpoint's own class has the layers that the loaded model has under `model`."""
-    config = AutoConfig.from_pretrained(source.name, trust_remote_code=source.trust_remote_code)
+    config = source.load(AutoConfig)
     if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return "model"
     kind = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
@@ -221,18 +241,20 @@ def describe(source: ModelSource) -> dict[str, bytes]:
     model = empty_model(source, torch.float32)
     config = model.config
     config.architectures = [type(model).__name__]
-    if decoder_path(source) != "model" and tensor_files(source.name):
-        config = AutoConfig.from_pretrained(source.name, dtype=torch.float32)
+    if decoder_path(source) != "model" and tensor_files(source.reference):
+        config = source.load(AutoConfig, dtype=torch.float32)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        write_files(folder, side_files(source.name))
+        write_files(folder, side_files(source.reference))
         if model.is_remote_code():
             custom_object_save(model, name, config=config)
         config.save_pretrained(folder)
         source.tokenizer.save_pretrained(folder)
         with contextlib.suppress(OSError):  # Not every model has generation defaults.
             # Not `save_pretrained`, which refuses some that load.
-            GenerationConfig.from_pretrained(source.name).to_json_file(folder / "generation_config.json")
+            GenerationConfig.from_pretrained(source.name, revision=source.revision).to_json_file(
+                folder / "generation_config.json"
+            )
         return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from treadle.compat.transformers import routers, text_modules
 from treadle.config.roles import LoraConfig
 from treadle.errors import InputError, suggest
+from treadle.model.original import split_revision
 
 _NAME = "default"
 _PREFIX = "base_model.model."
@@ -119,6 +120,7 @@ def exported_name(name: str, decoder: str) -> str:
 def adapter_config(base: str, config: LoraConfig, tensors: Iterable[str]) -> dict[str, bytes]:
     """The file that makes these tensors an adapter that peft loads."""
     layers = sorted({name.removeprefix(_PREFIX).rpartition(".lora_")[0] for name in tensors})
-    fields = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base}
+    name, revision = split_revision(base)
+    fields = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": name, "revision": revision}
     settings = {"r": config.rank, "lora_alpha": config.alpha, "target_modules": layers}
     return {"adapter_config.json": json.dumps(fields | settings, indent=2).encode()}

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
@@ -25,13 +26,27 @@ _STALE = ("*/*", ".*", "*.index.json", "adapter_config.json", "trainer_state.jso
 _LARGEST_SIDE_FILE = 64 << 20
 
 
+def split_revision(model: str) -> tuple[str, str | None]:
+    """A hub id may have a revision after `@`. A folder's name is never taken apart."""
+    name, _, revision = model.partition("@")
+    return (name, revision) if revision and not Path(model).expanduser().exists() else (model, None)
+
+
+def file_of(model: str, name: str) -> str:
+    """Its path, after any download. It raises OSError if the model has no such file."""
+    repository, revision = split_revision(model)
+    return cached_file(repository, name, revision=revision)
+
+
 def side_files(model: str) -> dict[str, bytes]:
     """Such as a processor's config, `tokenizer.model` and the licence."""
     folder = Path(model)
     if not folder.is_dir():
-        folder = Path(cached_file(model, "config.json")).parent
+        folder = Path(file_of(model, "config.json")).parent
         with contextlib.suppress(OSError):  # With no network, there is only what has been downloaded.
-            folder = Path(snapshot_download(model, allow_patterns=list(_SIDE_FILES), ignore_patterns=list(_STALE)))
+            name, revision = split_revision(model)
+            wanted: dict[str, Any] = {"allow_patterns": list(_SIDE_FILES), "ignore_patterns": list(_STALE)}
+            folder = Path(snapshot_download(name, revision=revision, **wanted))
     return {
         path.name: path.read_bytes()
         for path in sorted(folder.iterdir())
@@ -45,10 +60,10 @@ def _matches(path: Path, patterns: tuple[str, ...]) -> bool:
 
 def tensor_files(model: str) -> dict[str, str]:
     """The file of each tensor. Empty unless they are safetensors."""
-    with contextlib.suppress(OSError), safe_open(cached_file(model, "model.safetensors"), "pt") as file:
+    with contextlib.suppress(OSError), safe_open(file_of(model, "model.safetensors"), "pt") as file:
         return dict.fromkeys(file.keys(), "model.safetensors")
     with contextlib.suppress(OSError):
-        return json.loads(Path(cached_file(model, "model.safetensors.index.json")).read_bytes())["weight_map"]
+        return json.loads(Path(file_of(model, "model.safetensors.index.json")).read_bytes())["weight_map"]
     return {}
 
 
@@ -64,7 +79,7 @@ def completed(model: str, specs: Specs, get: Getter) -> tuple[Specs, Getter]:
     files = tensor_files(model) if others else {}
 
     def read(name: str) -> Tensor:
-        with safe_open(cached_file(model, files[name]), "pt") as file:
+        with safe_open(file_of(model, files[name]), "pt") as file:
             return file.get_tensor(name)
 
     embeddings = [name for name in specs if re.search(r"embed|\bwte\b", name)]

@@ -98,7 +98,7 @@ class Rank(WeightSender, CheckpointSaver):
             "path": "fast" if self.backend.packs else "plain",
             "kernels": "triton" if use_triton(self.device, dtype) else "torch",
             "micro_batch_tokens": self.backend.budget.tokens,
-            "never_loaded": len(never_loaded(self._source.name, self.tensors.served()[0])),
+            "never_loaded": len(never_loaded(self._source.reference, self.tensors.served()[0])),
             "decoder": decoder_path(self._source),
             "threads": torch.get_num_threads(),
             **({"matmul": matmul.choice()} if self.device.type == "cpu" else {}),
@@ -164,7 +164,7 @@ class Rank(WeightSender, CheckpointSaver):
                 renamed = {exported_name(name, decoder): it for name, it in specs.items()}
                 write_adapter(folder, in_dtype(renamed, "fp32"), get)
             elif self.tensors.first:
-                specs, get_any = completed(self._source.name, specs, get)
+                specs, get_any = completed(self._source.reference, specs, get)
                 write_weights(folder, in_dtype(specs, self._spec.export_dtype), get_any)
         except OSError as error:
             return error

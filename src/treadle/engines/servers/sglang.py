@@ -33,6 +33,7 @@ class Sglang(ServerApi):
         return {
             "config": keys,
             "model-path": launch.source.name,
+            "revision": launch.source.revision,
             "tp-size": role.span,
             "attn-dp-size": role.data if role.data > 1 else None,
             "ep-size": role.expert,

@@ -23,6 +23,8 @@ class Vllm(ServerApi):
         launch, role = self.launch, self.launch.spec.section
         return {
             "model": launch.source.name,
+            "revision": launch.source.revision,
+            "tokenizer-revision": launch.source.revision,
             "tensor-parallel-size": role.tensor,
             "data-parallel-size": role.data,
             "api-server-count": 1,  # Or each data-parallel rank has one, and an abort reaches only one of them.

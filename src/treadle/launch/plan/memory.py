@@ -178,7 +178,7 @@ class Estimate:
         config = self.config
         inside = [role for role in config.roles_that("scores") if not role.section.workers]
         models = {role.model: self.work.scorers[role.name] for role in inside}
-        loaded = [model for name, model in models.items() if not (config.train.lora and name == config.model)]
+        loaded = [model for name, model in models.items() if not (config.train.lora and name == config.trainer.model)]
         return [model.parameters * self.machine.itemsize * self._spread(model) for model in loaded]
 
     def budget(self, share: float = 1) -> Budget:

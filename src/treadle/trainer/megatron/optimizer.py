@@ -1,12 +1,10 @@
 """Megatron's DDP and distributed optimizer, their tensors by their names on disk, and how those are first loaded."""
 
 import contextlib
-import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +14,6 @@ from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from safetensors import safe_open
 from torch import Tensor
-from transformers.utils import cached_file
 
 from treadle.checkpoint.export import MOMENTS, WEIGHTS, Specs
 from treadle.checkpoint.tensors import Shard
@@ -26,6 +23,7 @@ from treadle.config.schema import OptimizerConfig
 from treadle.errors import InputError
 from treadle.model import lora
 from treadle.model.names import checkpoint_parts
+from treadle.model.original import file_of, tensor_files
 from treadle.runtime.process_groups import World
 from treadle.trainer.backend import Stream
 from treadle.trainer.megatron.layout import LocalParameter
@@ -151,15 +149,14 @@ def fill(shards: Iterable[Shard], whole: Callable[[Shard], Any]) -> None:
 @contextlib.contextmanager
 def reading(model: str) -> Iterator[Callable[[Shard], Any]]:
     """Gives a reader of a model's safetensors files, from which a rank loads only its own slices."""
-    index = cached_file(model, "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False)
-    places = json.loads(Path(index).read_bytes())["weight_map"] if index else {}
+    places = tensor_files(model)
     files: dict[str, Any] = {}
 
     def whole(shard: Shard) -> Any:
         name = shard.name.removeprefix(WEIGHTS)
         try:
             if (file := places.get(name, "model.safetensors")) not in files:
-                files[file] = stack.enter_context(safe_open(cached_file(model, file), "pt"))
+                files[file] = stack.enter_context(safe_open(file_of(model, file), "pt"))
             found = files[file].get_slice(name)
             if tuple(found.get_shape()) != shard.shape:
                 raise ValueError(f"It is {found.get_shape()}, and the config says {shard.shape}.")
