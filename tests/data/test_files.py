@@ -194,12 +194,20 @@ def test_plain_text_is_a_prompt_a_line(lines):
     assert read(saved(text, "d.txt")) == read(saved(gzip.compress(text.encode()), "d.txt.gz")) == prompts
 
 
+def test_a_line_of_plain_text_that_could_be_a_header_gets_a_note(caplog):
+    assert len(read(saved("Red\nRun\nQuestion\nSun\n", "d.txt"))) == 4
+    assert "d.txt:3: this line is read as a prompt" in caplog.text
+
+
 @pytest.mark.parametrize("text", [table("\t"), "May\n" + table(), json.dumps(ROWS, indent=1), json.dumps({"": ROWS})])
 def test_a_table_or_json_may_be_called_txt(text):
     assert read(saved(text, "d.txt")) == PAIRS
 
 
-@pytest.mark.parametrize("text", ["\nquestion\nWhy?\n", "May\nid,question\n1,Why?\n"])
+@pytest.mark.parametrize(
+    "text",
+    ["\nquestion\nWhy?\n", "May\nquestion\nWhy?\n", "May\nDraft\n\nquestion\nWhy?\n", "May\nid,question\n1,Why?\n"],
+)
 def test_a_table_called_txt_needs_no_answers(text):
     assert read(saved(text, "d.txt")) == [("Why?", None)]
 
@@ -211,6 +219,9 @@ def test_a_table_called_txt_needs_no_answers(text):
             "question,gold,type\nWhat is 1+1?,2,text\nOpposite of input?,output,text\n",
             [("What is 1+1?", None), ("Opposite of input?", None)],
         ),
+        ("| question | answer |\n|:---|--:|\n| a \\| b | 1 |\n", [("a | b", "1")]),
+        ('question | answer\n--- | ---\n"q" is? | 1\n', [('"q" is?', "1")]),
+        ("|question|\n|---|\n|q|\n", [("q", None)]),
         ("question,gold\na,b\ninput,output\n", [("a", None), ("input", None)]),
         (",question,answer\n0,input,output\n", [("input", "output")]),
         ("\tquestion\n0\tWhy, then?\n", [("Why, then?", None)]),
@@ -308,9 +319,6 @@ def test_an_ambiguous_file_names_the_setting_that_resolves_it(content, message, 
         ("question,answer\na,#DIV/0!\n", "d.csv:2: the answer is #DIV/0!"),
         ("question,answer\n,1\n", "d.csv:2: this row's prompt is empty"),
         ("question,answer\n", "d.csv: this file has no rows"),
-        ("| question | answer |\n|:---|--:|\n| a \\| b | 1 |\n", "d.csv: this is a Markdown table. Save it as CSV"),
-        ("Sums\n\nquestion | answer\n--- | ---\nq | 1\n", "this is a Markdown table"),
-        ("|question|\n|---|\n|q|\n", "this is a Markdown table"),
         ("question\nA poem.\0\n", "d.csv: this is not UTF-8 text, since it holds a NUL"),
         ('{"columns": ["question"], "data": [["a", 1]]}', "more cells than there are `columns`"),
         (b"\xd0\xcf\x11\xe0", "Save it as xlsx"),

@@ -36,7 +36,27 @@ def table(word):
     return "a.csv"
 
 
+def wrong_header(word):
+    rows = [
+        "question,gold,type",
+        "What is 1+1?,2,text",
+        "question,output,text",
+        *(f"{word} {n}?,{n},a" for n in range(4)),
+    ]
+    Path("a.csv").write_text("\n".join(rows))
+    return "a.csv"
+
+
+def markdown(word):
+    Path("a.txt").write_text(
+        "| question | answer |\n|---|---|\n" + "".join(f"| {word} {n}? | {n} |\n" for n in range(4))
+    )
+    return "a.txt"
+
+
 FINGERPRINTS = {
+    wrong_header: "183465309b2512a0f6ef1c275af9ef79439b2ed1efd169bde27577f97fac22b1",
+    markdown: "0db8897862e3f0853cd17c85e9e51aae667adad06d4b0205b79707f1cfbe9958",
     control_tokens: "736183b324294d42f7d8cb630af4bab9368610d82c177ca21287cddfd78e03a3",
     logged_calls: "1e44904b53b7aea9801bd1f56aae91a9e1e41116e25c23b160ee99e310d69884",
     tools_in_parquet: "989bf420eca8282bfd12bf44791677898a6ee977e229b5d1202b711112cb9353",

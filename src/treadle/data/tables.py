@@ -13,6 +13,7 @@ from datetime import datetime
 from typing import IO, Any, NamedTuple
 
 from treadle.config.data import DataConfig
+from treadle.data import legacy
 from treadle.data.layouts import ANSWER, NESTED, PROMPT, RESPONSE, SYSTEM, Row, normal
 from treadle.errors import InputError
 from treadle.system.files import MAX_ROW, lines_of
@@ -57,20 +58,32 @@ def find_header(rows: Iterable[Sequence[Any]], data: DataConfig) -> Header:
     return next((row for row in top if row.names > 1), Header(False, 0, 0, 0, 0))
 
 
-def read_delimited(file: IO[str], name: str, data: DataConfig) -> NumberedRows:
-    csv.field_size_limit(MAX_ROW)
-    top = list(itertools.islice(lines_of(file, name), _TOP))
+def _layout(top: Sequence[str], name: str, data: DataConfig) -> tuple[str, int] | None:
+    """The separator and the header's index, or None for a prompt a line."""
     headers = {mark: find_header(csv.reader(top, delimiter=mark), data) for mark in ",;\t|"}
     fits = {mark: (it.plausible, it.cells > 1, -it.at, it.known) for mark, it in headers.items()}
     separator = max(fits, key=fits.__getitem__)
     plausible, at, cells, *_ = headers[separator]
-    is_unmistakable = plausible and (cells > 1 or not "".join(top[:at]).strip())
-    if name.lower().endswith((".txt", ".txt.gz")) and not is_unmistakable:
-        return ((n, {"prompt": line.strip()}) for n, line in enumerate(lines_of(file, name), 1) if line.strip())
+    is_in_a_list = cells == 1 and at > 1 and all(map(str.strip, top[at - 2 : at]))
+    if name.lower().endswith((".txt", ".txt.gz")) and (is_in_a_list or not plausible):
+        if plausible:
+            log.warning(f"{name}:{at + 1}: this line is read as a prompt. If it is a header, name the file .csv.")
+        return None
     if plausible and cells == 1:  # One column has no separator, and nobody types \x1f.
         separator = "\t" if ".tsv" in name.lower() else "\x1f"
-    if separator == "|" and re.match(r"[|: ]*-[-|: ]*\n", "".join(top[at + 1 :])):
-        raise InputError(f"{name}: this is a Markdown table. Save it as CSV.")
+    return separator, at
+
+
+def read_delimited(file: IO[str], name: str, data: DataConfig) -> NumberedRows:
+    csv.field_size_limit(MAX_ROW)
+    top = list(itertools.islice(lines_of(file, name), _TOP))
+    lines = enumerate(lines_of(file, name), 1)
+    if not (layout := (legacy.layout if data.legacy else _layout)(top, name, data)):
+        return ((n, {"prompt": line.strip()}) for n, line in lines if line.strip())
+    separator, at = layout
+    if separator == "|" and re.match(r"[|: ]*-[-|: ]*\n", "".join(top[at + 1 :])) and not data.legacy:  # Markdown.
+        cells = ((n, re.split(r"(?<!\\)\|", line.strip())) for n, line in lines if n != at + 2)
+        return read_records(((n, [it.replace("\\|", "|") for it in row]) for n, row in cells), at, name, data)
     quoting: Any = csv.QUOTE_MINIMAL
     if separator == "\t":  # Many programs write these with no quoting, so that a quotation mark is just text.
         try:

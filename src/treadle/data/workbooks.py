@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from treadle.config.data import DataConfig
-from treadle.data import tables
+from treadle.data import legacy, tables
 from treadle.data.layouts import normal
 from treadle.errors import InputError, suggest, summary
 
@@ -22,7 +22,8 @@ def read_workbook(path: Path, title: str | None, data: DataConfig) -> tables.Num
             title = _only_table(path, sheets, data) if title is None else title
             if title not in sheets:
                 raise InputError(f"{path}: there is no sheet `{title}`. {suggest(title, sheets)}")
-            at = tables.find_header(sheets[title].values, data).at
+            cells = sheets[title].values
+            at = legacy.header(cells, data)[1] if data.legacy else tables.find_header(cells, data).at
             records = _records(sheets[title], _sheets(file, formulas=True)[title], at, path, data)
             yield from tables.read_records(records, at, str(path), data)
         except InputError:
