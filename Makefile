@@ -6,7 +6,7 @@ INSTALL = $(BIN)/python -m pip install --quiet $(PIP_OPTIONS) --constraint const
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart distil interview test test-trl test-engines test-slow test-nodes test-parallel test-oldest bundle rehearse chaos fuzz lint bench bench-gpu bench-host bench-growth bench-sync bench-checkpoint bench-agents bench-hostile bench-hybrid bench-data bench-memory docs
+.PHONY: quickstart distil interview pictures test test-trl test-engines test-slow test-nodes test-parallel test-oldest bundle rehearse chaos fuzz lint bench bench-gpu bench-host bench-growth bench-sync bench-checkpoint bench-agents bench-hostile bench-hybrid bench-data bench-memory docs
 
 quickstart: .venv/installed
 	$(BIN)/python examples/quickstart/run.py $(ARGS)
@@ -18,6 +18,10 @@ distil: .venv/installed
 interview: .venv/installed-agents
 	$(BIN)/python examples/interview/interview.py runs/interview-data
 	$(BIN)/treadle train examples/interview/config.yaml $(ARGS)
+
+pictures: .venv/installed
+	$(BIN)/python examples/pictures/make_data.py runs/pictures-data
+	$(BIN)/treadle train examples/pictures/config.yaml $(ARGS)
 
 # The models are tiny, so a process for each core is faster than threads.
 test: lint

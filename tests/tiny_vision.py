@@ -37,6 +37,8 @@ SHAPES = {
 }
 FAMILIES = list(SHAPES)
 SHAPES["qwen3_5_moe"] = (_HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 16}, _QWEN3)
+SHAPES["qwen3_vl_moe"] = (SHAPES["qwen3_vl"][0] | _EXPERTS, SHAPES["qwen3_vl"][1])
+SHAPES["smolvlm"] = SHAPES["idefics3"]
 _TILES = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 # What the template writes for an image, and the special tokens. The first of those is the placeholder.
 _WRITING = {
@@ -47,6 +49,7 @@ _WRITING = {
         ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"],
     ),
 }
+_WRITING["smolvlm"] = _WRITING["idefics3"]
 PLACEHOLDER = 261
 _CONTENT = (
     "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
@@ -58,9 +61,10 @@ def save_model(folder, family, seed=0):
     written, special = _WRITING.get(family, _WRITING["qwen"])
     tokenizer = tiny.make_tokenizer(tiny.TEMPLATE.replace("{{ m.content }}", _CONTENT.replace("IMAGE", written)))
     tokenizer.add_tokens(special, special_tokens=True)
-    if family == "idefics3":
+    if family in ("idefics3", "smolvlm"):
         own = {"image_token_id": PLACEHOLDER, "scale_factor": 2, "pad_token_id": tiny.EOS}
-        images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 16}, max_image_size={"longest_edge": 8})
+        kind = transformers.SmolVLMImageProcessorPil if family == "smolvlm" else transformers.Idefics3ImageProcessorPil
+        images = kind(size={"longest_edge": 16}, max_image_size={"longest_edge": 8})
     elif family == "gemma3":
         own = {"image_token_index": PLACEHOLDER, "mm_tokens_per_image": 4}
         own |= {"boi_token_index": PLACEHOLDER + 1, "eoi_token_index": PLACEHOLDER + 2}
@@ -135,7 +139,9 @@ def stock_logprobs(model, context, ids, temperature=1.0):
     if pictures := [PIL.Image.open(io.BytesIO(image.data)) for _, image in images_in(context)]:
         pixels = AutoImageProcessor.from_pretrained(model.name_or_path)([pictures], return_tensors="pt")
         inputs = {name: values for name, values in pixels.items() if name != "num_crops"}
-        kind = {"gemma3": "token_type_ids", "idefics3": None}.get(model.config.model_type, "mm_token_type_ids")
+        kind = {"gemma3": "token_type_ids", "idefics3": None, "smolvlm": None}.get(
+            model.config.model_type, "mm_token_type_ids"
+        )
         inputs |= {kind: (tokens == PLACEHOLDER).int()} if kind else {}
     model.base_model.rope_deltas = None
     sampled = (tokens == spare) & torch.tensor([[False] * len(context) + [it == PLACEHOLDER for it in ids]])

@@ -29,9 +29,9 @@ ADD = {
 
 
 class Scripted(ExitStack):
-    def __init__(self, tokenizer=None, key="", max_requests=100, context=CONTEXT, **data):
+    def __init__(self, tokenizer=None, key="", max_requests=100, context=CONTEXT, codec=None, **data):
         super().__init__()
-        self.codec = ChatTokenizer(tokenizer or tiny.make_tokenizer(), DataConfig(train="unread", **data))
+        self.codec = codec or ChatTokenizer(tokenizer or tiny.make_tokenizer(), DataConfig(train="unread", **data))
         self.stop_ids, self.ids, self.open, self.stalled = frozenset({self.codec.tokenizer.eos_token_id}), (), 0, False
         completions = Completions(self, self.codec, SamplingConfig(), self.stop_ids, tiny.VOCABULARY, context)
         self.routes = Routes(

@@ -11,7 +11,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import treadle
 from tests import tiny
+from tests.tiny_vision import picture, saved
 from treadle import InputError
+from treadle.images import data_url
 from treadle.runs import report
 from treadle.runs.recorder import Wandb
 from treadle.runs.report import write_report
@@ -96,3 +98,17 @@ def test_wandbs_own_variables_name_and_place_its_run(tmp_path, monkeypatch, vari
     Wandb(tmp_path, {}, 0)
     given = wandb.init.call_args.kwargs
     assert [given["name"], given["dir"]] == (list(variables.values()) or [tmp_path.name, tmp_path])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not BROWSER, reason="needs Chromium or Chrome")
+def test_thumbnails(config, model_of, tmp_path):
+    rows = [{"question": "Why?", "image": data_url(saved(picture(seed)))} for seed in range(2)]
+    data = dict.fromkeys(("train", "eval"), tiny.write_rows(tmp_path / "pictures.jsonl", rows))
+    run = treadle.train(config | {"model": model_of("gemma3"), "data": data, "steps": 1}).output_dir
+    with sync_playwright() as playwright:
+        flags = ["--host-resolver-rules=MAP * ~NOTFOUND"]
+        page = playwright.chromium.launch(executable_path=BROWSER, args=flags).new_page()
+        page.goto(write_report([run], run).as_uri())
+        for place, count in (("#pairs img", 2), (".group img", 3)):
+            assert page.locator(place).evaluate_all("(all) => all.map((it) => it.naturalWidth)") == [12] * count

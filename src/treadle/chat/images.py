@@ -41,6 +41,8 @@ def _gemma(config: Any, processor: Any, width: int, height: int) -> Shape:
 def _smol(config: Any, processor: Any, width: int, height: int) -> Shape:
     """A large picture is cut into tiles, which come before the whole."""
     tower, edge = config.vision_config, "<fake_token_around_image>"
+    if processor.max_image_size["longest_edge"] != tower.image_size:
+        raise InputError(f"the image processor's max_image_size must be the tower's own, {tower.image_size}.")
     tile = "{}" * ((tower.image_size // tower.patch_size) ** 2 // config.scale_factor**2)
     _, rows, columns = processor.get_number_of_image_patches(height, width, {})
     lines = ["".join(f"{edge}<row_{r + 1}_col_{c + 1}>{tile}" for c in range(columns)) + "\n" for r in range(rows)]
@@ -48,16 +50,16 @@ def _smol(config: Any, processor: Any, width: int, height: int) -> Shape:
 
 
 @dataclass(frozen=True)
-class Family:
+class ImageFamily:
     written: str  # What its chat template writes for an image.
     shape: Callable[[Any, Any, int, int], Shape]
     bidirectional: bool = False
 
 
-_QWENS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
-FAMILIES = dict.fromkeys(_QWENS, Family("<|image_pad|>", _qwen))
-FAMILIES |= dict.fromkeys(("idefics3", "smolvlm"), Family("<image>", _smol))
-FAMILIES["gemma3"] = Family("<start_of_image>", _gemma, bidirectional=True)
+_QWENS = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+FAMILIES = dict.fromkeys(_QWENS, ImageFamily("<|image_pad|>", _qwen))
+FAMILIES |= dict.fromkeys(("idefics3", "smolvlm"), ImageFamily("<image>", _smol))
+FAMILIES["gemma3"] = ImageFamily("<start_of_image>", _gemma, bidirectional=True)
 
 
 class ImageReader:

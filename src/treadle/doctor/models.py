@@ -10,24 +10,24 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 VOCABULARY = 600
-_SHAPE = {"vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
-_SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
-_WINDOWS = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+SHAPE: dict[str, Any] = {"vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+WINDOWS = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
 _LINEAR = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 _LINEAR |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 # Between them: grouped queries, normed keys, experts, windows, soft caps, sinks and linear attention.
 FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3": {},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
-    "gemma2": _WINDOWS | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 5.0},
-    "gpt_oss": _WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "gemma2": WINDOWS | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 5.0},
+    "gpt_oss": WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "rms_norm_eps": 1e-3, **_LINEAR},
 }
 
 
 def tiny_model(folder: Path, family: str) -> str:
     if not (folder / family).exists():
-        save_random_model(folder / family, family, **_SHAPE, **FAMILIES[family], initializer_range=0.1)
+        save_random_model(folder / family, family, **SHAPE, **FAMILIES[family], initializer_range=0.1)
     return str(folder / family)
 
 
@@ -35,7 +35,11 @@ def save_random_model(folder: Path, family: str, **shape: Any) -> None:
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, **shape, bos_token_id=None, eos_token_id=0, pad_token_id=0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    words = ["</s>", *map(str, range(1, config.vocab_size))]
+    save_tokenizer(folder, config.vocab_size)
+
+
+def save_tokenizer(folder: Path, size: int) -> None:
+    words = ["</s>", *map(str, range(1, size))]
     core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "1"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     template = "{% for message in messages %}{{ message.content }} {% endfor %}"
