@@ -25,7 +25,7 @@ pictures: .venv/installed
 
 # The models are tiny, so a process for each core is faster than threads.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile --durations 30 $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 30 $(ARGS)
 
 test-slow test-nodes test-parallel: test-%: .venv/installed-dev
 	$(BIN)/pytest -q -m $* $(ARGS)
@@ -38,7 +38,7 @@ test-engines: .venv/installed-dev .engines/sglang/installed .engines/vllm/instal
 	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh $(BIN)/pytest -q -m engines $(ARGS)
 
 test-oldest: .venv-oldest/installed
-	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -q --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 bundle: | $(BIN)/python
 	sh offline/bundle.sh $(BIN)/python build/bundle

@@ -6,6 +6,7 @@ Prints each answer, and fails if one is missing, `/health` falls silent, or the 
 import argparse
 import contextlib
 import http.client
+import io
 import json
 import subprocess
 import sys
@@ -16,12 +17,14 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
+import PIL.Image
 import psutil
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from treadle.gateway.app import MAX_BODY
+from treadle.images import data_url
 
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKENIZER = "HuggingFaceTB/SmolVLM-256M-Instruct"
 CAP = 2 << 30
 SILENCE = 5  # Seconds without an answer from /health that count as a failure.
 FULL = MAX_BODY - 1000
@@ -49,6 +52,15 @@ def tool(parameters):
     return chat(tools=[{"type": "function", "function": {"name": "f", "parameters": parameters}}])
 
 
+def shown(side, count=1, repeats=1):
+    """Blank pictures, whose files are tiny."""
+    parts = []
+    for number in range(count):
+        PIL.Image.new("RGBA", (side, side), (number % 256, number // 256, 0, 9)).save(file := io.BytesIO(), "png")
+        parts.append({"type": "image_url", "image_url": {"url": data_url(file.getvalue())}})
+    return said(parts * repeats)
+
+
 BODIES = {
     "2 million numbers as messages": lambda: listed("messages", "1", 2_000_000),
     "480,000 short messages": lambda: listed("messages", json.dumps(HI), 480_000),
@@ -71,6 +83,11 @@ BODIES = {
     "a wide, deep schema": lambda: tool(json.loads('{"a":' * 55 + json.dumps([1] * 99_000) + "}" * 55)),
     "brackets that never close": lambda: "[" * 490_000,
     "a 16 MiB number": lambda: chat(seed=7).replace("7", "7" * FULL),
+    "a picture of 49 million pixels": lambda: shown(7000),
+    "8 such pictures": lambda: shown(7000, 8),
+    "one of 144 million": lambda: shown(12_000),
+    "15,000 small pictures": lambda: shown(1, 1000, 15),
+    "256 small pictures": lambda: shown(1, 1, 256),
     "2 million ids": lambda: listed("prompt", "1", 2_000_000),
     "2 million prompts": lambda: listed("prompt", '"a"', 2_000_000),
     "2 million prompts that are wrong": lambda: listed("prompt", "1.5", 2_000_000),
@@ -128,11 +145,11 @@ class Server:
 
 def tiny_model(folder):
     """With a real tokenizer and template, so that the memory is the gateway's and not the weights'."""
-    config = AutoConfig.from_pretrained(
-        TOKENIZER, hidden_size=72, head_dim=8, intermediate_size=64, num_hidden_layers=1
-    )
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)
+    config = AutoConfig.from_pretrained(TOKENIZER)
+    config.text_config.update({"hidden_size": 72, "head_dim": 8, "intermediate_size": 64, "num_hidden_layers": 1})
+    config.vision_config.update({"hidden_size": 24, "intermediate_size": 24, "num_hidden_layers": 1})
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    AutoProcessor.from_pretrained(TOKENIZER).save_pretrained(folder)
     return folder
 
 

@@ -20,6 +20,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The files that start Ray or whole processes go first, so that no worker is left with a long one at the end."""
+    slowest = ("launch", "trainer", "cli", "doctor", "runtime", "engines", "weight_sync", "rollout", "gateway")
+    items.sort(key=lambda item: item.path.parent.name not in slowest)
+
+
 def pytest_collection_finish():
     gc.freeze()  # Each run ends with a collection, which would search all the libraries' objects.
 

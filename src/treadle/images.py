@@ -30,30 +30,37 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"RIFF", b"GIF8", b"BM", b"II*\0", b"MM\0*")
 
 
-def open_image(data: bytes) -> PIL.Image.Image:
-    """A file's picture as a viewer shows it: upright, in RGB, and on white where it is transparent."""
-    too_large = InputError(f"it has more than the limit of {MAX_PIXELS:,} pixels.")
+def decode(data: bytes) -> PIL.Image.Image:
+    """A file's picture, upright."""
     if len(data) > MAX_BYTES:
         raise InputError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB.")
     try:
         with warnings.catch_warnings(action="ignore"):
-            picture: PIL.Image.Image = PIL.Image.open(io.BytesIO(data), formats=FORMATS)
-        if picture.width * picture.height > MAX_PIXELS:
-            raise too_large
-        PIL.ImageOps.exif_transpose(picture, in_place=True)
-        if picture.mode.startswith("I;16"):
-            picture = picture.point(lambda value: value / 257)
-        if picture.has_transparency_data:
-            picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-        return picture.convert("RGB")
-    except InputError:
-        raise
+            picture = PIL.Image.open(io.BytesIO(data), formats=FORMATS)
+            if picture.width * picture.height > MAX_PIXELS:
+                raise PIL.Image.DecompressionBombError
+            picture.load()
+            PIL.ImageOps.exif_transpose(picture, in_place=True)
     except PIL.Image.DecompressionBombError:
-        raise too_large from None
+        raise InputError(f"it has more than the limit of {MAX_PIXELS:,} pixels.") from None
     except PIL.UnidentifiedImageError:
         raise InputError(f"it is not a file of one of these kinds: {', '.join(FORMATS)}.") from None
     except Exception as error:  # Each decoder raises its own kinds.
         raise InputError(f"it is damaged or cut short. {summary(error)}") from None
+    return picture
+
+
+def open_image(data: bytes) -> PIL.Image.Image:
+    """A file's picture as a viewer shows it: in RGB, and on white where it is transparent."""
+    picture = decode(data)
+    if picture.mode.startswith("I;16"):
+        picture = picture.convert("I").point(lambda value: value / 257)
+    if not picture.has_transparency_data:
+        return picture.convert("RGB")
+    picture = picture.convert("RGBA")
+    page = PIL.Image.new("RGB", picture.size, "white")
+    page.paste(picture, mask=picture)
+    return page
 
 
 def data_url(data: bytes, kind: str = "png") -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from treadle.errors import InputError, suggest, summary
-from treadle.images import MAX_PIXELS, Image, ImageToken, from_data_url, open_image
+from treadle.images import MAX_PIXELS, Image, ImageToken, decode, from_data_url
 from treadle.records import Ids, Message
 
 MAX_IMAGES = 256  # In a prompt.
@@ -146,7 +146,7 @@ class PromptImages:
         if url not in self._numbers:
             try:
                 data = from_data_url(url)
-                width, height = open_image(data).size
+                width, height = decode(data).size
                 self._read.append(self._reader.read(data, width, height))
             except InputError as error:
                 raise InputError(f"image {self._count}: {error}") from None
