@@ -1,6 +1,6 @@
 """What depends on transformers' private names and on how it lays its models out."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,15 +54,34 @@ def expert_plan(model: Any) -> dict[str, str]:
     return dict(plan) if "ep_dispatch_experts" in plan.values() else {}
 
 
-def parallelize(model: Any, tensor: DeviceMesh, expert: DeviceMesh | None) -> list[nn.Module]:
+Carriers = Callable[[nn.Module, str], Sequence[nn.Module]]  # Given a layer and its style: the modules that take it.
+
+
+def parallelize(
+    model: Any, tensor: DeviceMesh, expert: DeviceMesh | None, carriers: Carriers = lambda layer, _: [layer]
+) -> list[nn.Module]:
     """Apply tensor and expert parallelism. Returns the modules whose experts are now split across ranks."""
     if tensor.size() > 1:
         model._mesh_manager = None
-        apply_tensor_parallelism(model, tensor, model._expand_parallel_plan(tensor_plan(model)))
+        apply_tensor_parallelism(model, tensor, _carried_plan(model, carriers))
     if expert is None or not (plan := model._expand_parallel_plan(expert_plan(model))):
         return []
     apply_expert_parallelism(model, expert, tensor, plan, ep_implementation="all_to_all")
     return [model.get_submodule(name) for name, style in plan.items() if style == "ep_dispatch_experts"]
+
+
+def _carried_plan(model: Any, carriers: Carriers) -> dict[str, str]:
+    """The style of each module, after that of its parameters."""
+    modules = dict(model.named_modules())
+    names = {module: name for name, module in modules.items()}
+    plan = {}
+    for name, style in model._expand_parallel_plan(tensor_plan(model)).items():
+        if name not in modules or (inner := carriers(modules[name], style)) == [modules[name]]:
+            plan[name] = style
+            continue
+        for module in inner:
+            plan |= {key: style for key, _ in module.named_parameters(names[module])} | {names[module]: style}
+    return plan
 
 
 def attention_implementation(model: Any) -> str:

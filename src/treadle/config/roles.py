@@ -102,9 +102,8 @@ class TrainConfig(RoleConfig):
     def _torch_can(self) -> Self:
         if self.backend != "torch":
             return self
-        if self.pipeline > 1 or (self.lora and self.tensor > 1):
-            key, what = ("pipeline", "is above 1") if self.pipeline > 1 else ("tensor", "is above 1 with train.lora")
-            raise KeyProblem(key, f"{what}, which needs train.backend: megatron.")
+        if self.pipeline > 1:
+            raise KeyProblem("pipeline", "is above 1, which needs train.backend: megatron.")
         if self.expert > 1 and self.expert % self.tensor:
             raise KeyProblem("expert", f"must be a multiple of train.tensor, {self.tensor}, on the torch back end.")
         if self.shards != "auto" and self.shards % (unit := max(self.tensor, self.expert)):

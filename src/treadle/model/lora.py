@@ -72,6 +72,15 @@ def adapted(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
 
 
+def tensor_parallel_parts(layer: Any, style: str) -> list[nn.Module]:
+    """What takes a layer's style: its base, and the factor on the side that is split. The other is replicated."""
+    if not hasattr(layer, "lora_A"):
+        return [layer]
+    base, down, up = layer.base_layer, layer.lora_A[_NAME], layer.lora_B[_NAME]
+    parts = {"colwise": [base, up], "rowwise": [base, down], "replicated": [base, down, up]}
+    return parts.get(style.partition("_")[0], [layer])
+
+
 def adapter_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The adapters' tensors, under the names that they have in peft's files."""
     return {stored_name(name): tensor for name, tensor in model.named_parameters() if is_adapter(name)}

@@ -23,6 +23,7 @@ from treadle.config.roles import TrainConfig
 from treadle.errors import InputError
 from treadle.model.context import NO_CONTEXT_PARALLEL, ContextParallel
 from treadle.model.loading import Adapt, ModelSource, load_model, load_policy, named_skeleton
+from treadle.model.lora import tensor_parallel_parts
 from treadle.model.policy import Policy, probe
 from treadle.runtime.process_groups import World
 
@@ -106,7 +107,7 @@ class ShardedRanks(Ranks):
             if adapt:
                 adapt(copy)
         precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for experts in parallelize(model, self._tensor, self._expert):
+        for experts in parallelize(model, self._tensor, self._expert, tensor_parallel_parts):
             sharded: Any = fully_shard(experts, mesh=self._expert_shards, mp_policy=precision)
             sharded.set_gradient_divide_factor(self.averaged)
             # gloo cannot scale as it reduces. With nobody to reduce with, FSDP would then divide wrongly.
