@@ -36,14 +36,16 @@ DEFERRING = {
 
 
 class Rig:
+    probed = LONG.context
+
     def __init__(self, folder, *overrides):
         self.loop, self.versions = asyncio.new_event_loop(), itertools.count(1)
-        model = tiny.save_model(folder / "model", "llama", **real.WIDE_HEADS)
+        model, self.stock = self.make_model(folder / "model")
         defaults = GenerationConfig(do_sample=True, max_new_tokens=2, eos_token_id=ENDS, **real.SAMPLING_DEFAULTS)
         defaults.save_pretrained(model)
         config = {"model": model, "output_dir": str(folder), "data": {"train": "unread"}, "rewards": "f1"}
         config = load_config(config, [f"sampling.temperature={TEMPERATURE}", "precision=fp32", *overrides])
-        self.source, self.stock = find_model(model), tiny.stock(model)
+        self.source = find_model(model)
         self.trainer = TrainerRank(trainer_spec(config, 1))
         self.replica = (ServerReplica if config.servers else BuiltinReplica)(
             engine_spec(config, "rollout", Lengths(1000, 1000), True)
@@ -53,6 +55,10 @@ class Rig:
         route = TransferSettings("disk", 30_000, folder / "sync", 60, whole=bool(self.server)).fitted(specs)
         self.ticket = self.replica.accept(specs, route, self.trainer.offer(specs, route, True), 1, 2)
         self.buckets = len(route.cut(specs))
+
+    def make_model(self, folder):
+        model = tiny.save_model(folder, "llama", **real.WIDE_HEADS)
+        return model, tiny.stock(model)
 
     async def sync(self, level=None, drain=0):
         """Gives the engine, and the oracle, new weights."""
@@ -70,7 +76,7 @@ class Rig:
                 await self.replica.load(number, [self.ticket])
         self.replica.verify(sums, version := next(self.versions))
         if self.server:
-            self.replica.expect(make_probe(self.trainer, LONG.context)())
+            self.replica.expect(make_probe(self.trainer, self.probed)())
         await self.replica.resume(version)
         return version
 

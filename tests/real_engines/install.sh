@@ -8,7 +8,7 @@ here=$(cd "$(dirname "$0")" && pwd)
 # The list is whole. The engine's own would bring gigabytes of CUDA.
 "$2/bin/pip" install --quiet --no-compile --no-deps --requirement "$here/$1/requirements.txt"
 site=$("$2/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
-cp "$here/vision_ops.py" "$site"
+cp "$here/vision_ops.py" "$here/linear_attention.py" "$site"
 printf '%s\n' "import vision_ops" "$here/$1" > "$site/stand_ins.pth"
 mkdir -p "$site/cpu_stand_ins-0.dist-info"
 printf '%s\n' "Name: cpu_stand_ins" "Version: 0" > "$site/cpu_stand_ins-0.dist-info/METADATA"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from treadle.errors import WorkerLost
-from treadle.images import FIRST_ID
+from treadle.images import FIRST_ID, images_in
 from treadle.protocols import Learner
 from treadle.records import HeadOutputs, Ids, Turn
 from treadle.runtime.waiting import RemoteCall, wait
@@ -75,10 +75,13 @@ PROBE_TOKENS = 128
 
 
 def make_probe(learner: Learner, prompt: Ids) -> Callable[[], Turn]:
-    """The end of a real prompt's text: rounding is larger on random tokens."""
-    prompt = tuple(token for token in prompt if token < FIRST_ID)
-    tokens = prompt[-PROBE_TOKENS:] if len(prompt) > 8 else tuple(range(100, 132))
-    turn = Turn(tokens[:1], tokens[1:], (), (), "stop")
+    """The end of a real prompt's text: rounding is larger on random tokens. Any image of its own tests the tower."""
+    text = tuple(token for token in prompt if token < FIRST_ID)
+    tokens = text[-PROBE_TOKENS:] if len(text) > 8 else tuple(range(100, 132))
+    image: Ids = ()
+    for start, last in images_in(prompt)[-1:]:
+        image = (prompt[start],) * last.tokens
+    turn = Turn(image + tokens[:1], tokens[1:], (), (), "stop")
     return lambda: replace(turn, logprobs=tuple(learner.score([turn], HeadOutputs(temperature=1)).logprob.tolist()))
 
 

@@ -5,6 +5,7 @@ All else is the real server. The names that it replaces are private, which is wh
 
 import os
 
+import linear_attention
 import torch
 import torch.nn.functional as F
 
@@ -58,6 +59,14 @@ def prepare_pos_seq_lens_cpu(requests, starts, computed, positions, lengths):
     for row, request, start, end in spans(requests, starts):
         lengths[row] = computed[request] + end - start
         positions[start:end] = computed[request] + torch.arange(end - start)
+
+
+@stand_in
+def prepare_mrope_positions_cpu(positions, prefilled, shifts, requests, starts, prompts, computed):
+    for _, request, start, end in spans(requests, starts):
+        steps = computed[request] + torch.arange(end - start)
+        own = prefilled.unflatten(0, (-1, len(positions)))[request]
+        positions[:, start:end] = own[:, steps] if computed[request] < prompts[request] else steps + shifts[request]
 
 
 @stand_in
@@ -121,7 +130,7 @@ def cpu_attn_reshape_and_cache(key, value, keys, values, slots, *_, **__):
 
 @stand_in
 def cpu_attention_with_kv_cache(
-    query, key_cache, value_cache, output, query_start_loc, seq_lens, block_table, scale, **_
+    query, key_cache, value_cache, output, query_start_loc, seq_lens, block_table, scale, sliding_window, **_
 ):
     for row, _, start, end in spans(torch.arange(len(query_start_loc) - 1), query_start_loc):
         length = int(seq_lens[row])
@@ -130,10 +139,34 @@ def cpu_attention_with_kv_cache(
             cache[blocks].transpose(0, 1).flatten(1, 2)[None, :, :length] for cache in (key_cache, value_cache)
         )
         mask = torch.ones(end - start, length, dtype=torch.bool).tril(length - (end - start))
+        if sliding_window > 0:
+            mask = mask.triu(length - (end - start) - sliding_window + 1)
         queries = query[None, start:end].transpose(1, 2)
         output[start:end] = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)[
             0
         ].transpose(0, 1)
+
+
+def gdn_attention(
+    mixed_qkv: torch.Tensor, b: torch.Tensor, a: torch.Tensor, core_attn_out: torch.Tensor, layer_name: str
+) -> None:
+    from vllm.forward_context import get_forward_context
+    from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+    from vllm.utils.torch_utils import _resolve_layer_name
+
+    context, layer_name = get_forward_context(), _resolve_layer_name(layer_name)
+    if context.attn_metadata is None:
+        return
+    layer, batch = context.no_compile_layers[layer_name], context.attn_metadata[layer_name]
+    convolved, states = layer.kv_cache
+    convolved = convolved if is_conv_state_dim_first() else convolved.transpose(1, 2)
+    for row, slot, start, end in spans(batch.non_spec_state_indices_tensor, batch.non_spec_query_start_loc):
+        if row >= batch.num_decodes and not batch.has_initial_state[row]:
+            convolved[slot] = states[slot] = 0
+        mixed = linear_attention.convolve(mixed_qkv[start:end], convolved[slot], layer.conv1d.weight)
+        heads = (it[0] for it in layer.rearrange_mixed_qkv(mixed.contiguous()))
+        gates = linear_attention.gates(layer.A_log, a[start:end], b[start:end], layer.dt_bias)
+        core_attn_out[start:end] = linear_attention.delta_rule(*heads, *gates, states[slot])
 
 
 def sleep(worker, level=1):
@@ -146,6 +179,7 @@ def register():
     if os.environ.get("VLLM_TARGET_DEVICE") != "cpu":
         return
     from vllm import _cpu_ops
+    from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention as gdn
     from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
     from vllm.platforms import CpuArchEnum
     from vllm.platforms.cpu import CpuPlatform
@@ -157,4 +191,6 @@ def register():
     # Only on x86 does it insist on Triton.
     CpuPlatform.get_cpu_architecture = classmethod(lambda _: CpuArchEnum.OTHER)
     CPUWorker.sleep = sleep
+    gdn_attention.__annotations__["layer_name"] = gdn.LayerNameType
+    gdn.cpu_gdn_attention_core = gdn_attention
     RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native

@@ -1,20 +1,27 @@
 """What differs between one kind of server and another: how it is launched, and its HTTP routes."""
 
 import json
+import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import aiohttp
+import torch
+from torch import Tensor
 
 from treadle.engines.replica import EngineSpec
-from treadle.errors import RunError, summary
+from treadle.engines.servers.installed import check_images
+from treadle.engines.servers.pixels import PixelCache, Pixels, PlacedImage
+from treadle.errors import InputError, RunError, summary
+from treadle.images import has_images
 from treadle.model.loading import ModelSource
 from treadle.records import Ids, Request, TopLogprobs, Turn
 
 Post = tuple[str, dict[str, Any]]
+CHUNK_BYTES = 1 << 20
 
 
 class Unreachable(RunError):
@@ -37,9 +44,14 @@ class HttpClient:
         """On a connection of its own, so that none is reused just as the server closes it. No proxy is used."""
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         limit = aiohttp.ClientTimeout(total=timeout or self.timeout)
+        data = None
+        if body is not None:
+            pieces = _as_json(body)
+            headers |= {"Content-Type": "application/json", "Content-Length": str(sum(map(len, pieces)))}
+            data = _in_chunks(pieces)
         try:
             async with aiohttp.request(
-                method, self.url + route, json=body, headers=headers, timeout=limit, allow_redirects=False
+                method, self.url + route, data=data, headers=headers, timeout=limit, allow_redirects=False
             ) as response:
                 text = await response.text(errors="replace")
         except TimeoutError:
@@ -51,6 +63,24 @@ class HttpClient:
             kind = Unreachable if response.status >= 500 else RunError
             raise kind(f"{self.url} answered {route} with {response.status}: {text[:1000]}")
         return reply
+
+
+def _as_json(body: Any) -> list[bytes]:
+    """In pieces, so that the megabytes of an image are not scanned or copied for each request."""
+    mark, images = secrets.token_hex(16), []
+
+    def stand_in(pixels: Pixels) -> str:
+        images.append(pixels.base64.result())
+        return mark
+
+    first, *rest = json.dumps(body, default=stand_in).encode().split(mark.encode())
+    return [first, *(piece for pair in zip(images, rest, strict=True) for piece in pair)]
+
+
+async def _in_chunks(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
+    for piece in pieces:
+        for start in range(0, len(piece), CHUNK_BYTES):
+            yield piece[start : start + CHUNK_BYTES]
 
 
 @dataclass(frozen=True)
@@ -94,6 +124,29 @@ class ServerApi(ABC):
     def __init__(self, http: HttpClient, launch: Launch) -> None:
         self.http = http
         self.launch = launch
+        self._pixels = PixelCache(getattr(torch, launch.dtype), self.encode)
+
+    async def images(self, ids: Ids) -> list[PlacedImage]:
+        if not has_images(ids):
+            return []
+        spec, source = self.launch.spec, self.launch.source
+        if not source.whole:
+            raise InputError(f"{spec.key}: a prompt has an image, but {source.name} reads none.")
+        check_images(spec.key, spec.section, source.whole.model_type, self.launch.cuda)
+        return await self._pixels.placed(ids)
+
+    def check_count(self, counted: int, ids: Ids) -> None:
+        """`counted` is the server's own count of the tokens in a prompt."""
+        if counted != len(ids):
+            raise RunError(
+                f"{self.http.url} read a prompt of {len(ids)} tokens as {counted}, so its log-probabilities are not of "
+                "these tokens. It must neither truncate a prompt nor expand its images: check the server's flags."
+            )
+
+    @staticmethod
+    @abstractmethod
+    def encode(inputs: dict[str, Tensor]) -> bytes:
+        """The base64 of an image's inputs to the tower."""
 
     @abstractmethod
     def control(self) -> Control: ...

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from treadle.config.roles import EngineConfig
-from treadle.errors import Unavailable
+from treadle.errors import InputError, Unavailable
 
 SUPPORTED = {"sglang": "1.0", "vllm": "0.35"}
 # The types of text model whose attention SGLang splits by its `attn_tp_size`. It takes the flag for the others too.
@@ -48,6 +48,22 @@ def check_installed(name: str, role: EngineConfig) -> None:
         raise Unavailable(
             f"{name}.engine is {engine}, and {python} has version {found}, which is not supported. {remedy}"
         )
+
+
+def check_images(name: str, role: EngineConfig, family: str, cuda: bool) -> None:
+    """That a server can be given images. `family` is the whole model's type."""
+    if role.engine == "sglang" and family == "gemma3":
+        problem = "most of its attention back ends mask Gemma 3's images causally, and the other fails on a mixed batch"
+    elif role.engine == "sglang" and not family.startswith("qwen"):
+        problem = f"it runs {family} models through transformers, which would take a sampled placeholder for an image"
+    elif role.engine == "sglang" and role.urls:
+        problem = "only a server that Treadle launches takes them with exact token ids"
+    elif role.engine == "vllm" and family == "gemma3" and not (cuda or role.urls):
+        problem = "on a CPU it masks Gemma 3's images causally"
+    else:
+        return
+    remedy = "vllm or builtin" if role.engine == "sglang" else "builtin"
+    raise InputError(f"{name}.engine is {role.engine}, and a prompt has an image: {problem}. Use {remedy}.")
 
 
 def own_environment() -> dict[str, str]:

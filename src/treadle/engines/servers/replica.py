@@ -117,7 +117,7 @@ class ServerReplica(ServerWorker, Replica, StagingReceiver):
                 if probe := self._probe:
                     scores = await self.engine.score([probe], 0)
                     _check_probe(probe, scores.logprob, self.server.exact)
-                    await self.server.check_tempering(probe.context)
+                    await self.server.check_tempering(probe.context[-1:])
                 await super().resume(version)
 
     def expect(self, probe: Turn) -> None:

@@ -65,8 +65,8 @@ class Server:
     async def check_tempering(self, context: Ids) -> None:
         """Once, for a server that we did not start: its log-probabilities must follow the temperature."""
         if not self._tempers:
-            drawn = await self.api.generate(secrets.token_hex(16), Request("", context[:1], 0, 8, temperature=2))
-            raw = await self.api.score(context[:1], drawn.ids, 0)
+            drawn = await self.api.generate(secrets.token_hex(16), Request("", context, 0, 8, temperature=2))
+            raw = await self.api.score(context, drawn.ids, 0)
             if statistics.fmean(abs(ours - it[0]) for ours, it in zip(drawn.logprobs, raw, strict=True)) < 0.05:
                 raise InputError(
                     f"{self.api.http.url} ignores sampling.temperature in its log-probabilities. "

@@ -2,15 +2,19 @@
 
 import base64
 import json
+import os
 import pickle
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from treadle.engines.servers.api import Control, ServerApi, ranked
+from treadle.images import ImageLayout, with_placeholders
 from treadle.records import Ids, Request, TopLogprobs, Turn
 
 _CACHE = ["kv_cache", "cuda_graph"]
@@ -45,6 +49,7 @@ class Sglang(ServerApi):
             "enable-weights-cpu-backup": launch.spec.sleeps and launch.cuda and not launch.spec.synced,
             "enable-return-routed-experts": launch.spec.experts,
             "custom-weight-loader": "treadle_bucket.load_into",
+            "mm-feature-transport": "cpu" if launch.source.whole else None,  # Its pool on a GPU would not sleep.
             "sampling-defaults": "openai",
             "skip-server-warmup": True,  # Its greedy request would change the seeded draws that run beside it.
             "log-level-http": "warning",
@@ -53,7 +58,26 @@ class Sglang(ServerApi):
 
     def environment(self) -> dict[str, str]:
         cpu = {} if self.launch.cuda else {"SGLANG_USE_CPU_ENGINE": "1"}
-        return {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_RETURN_ORIGINAL_LOGPROB": "0", **cpu}
+        images = {
+            "SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE": "treadle_sglang",
+            # Its default. Unless this is set, it keeps no features of Qwen3-VL's on Hopper.
+            "SGLANG_VLM_CACHE_SIZE_MB": os.environ.get("SGLANG_VLM_CACHE_SIZE_MB", "100"),
+        }
+        ours = {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_RETURN_ORIGINAL_LOGPROB": "0"}
+        return ours | cpu | (images if self.launch.source.whole else {})
+
+    @staticmethod
+    def encode(inputs: dict[str, Tensor]) -> bytes:
+        return base64.b64encode(safetensors.torch.save(inputs))
+
+    async def _prompt(self, ids: Ids) -> dict[str, Any]:
+        """`image_data` may hold only strings. The first tells `guest.treadle_sglang` where the others go."""
+        images = await self.images(ids)
+        if not images:
+            return {"input_ids": ids}
+        places = [(it.pixels.key, it.start, it.start + len(it.own) - 1) for it in images]
+        layout = json.dumps({"images": places, "positions": ImageLayout.of(ids).rope.tolist()})
+        return {"input_ids": with_placeholders(ids), "image_data": [layout, *(it.pixels for it in images)]}
 
     async def load(self, timeout: float) -> int:
         loads = (await self.http.get("/v1/loads?include=core", timeout))["loads"]
@@ -81,10 +105,12 @@ class Sglang(ServerApi):
             "top_logprobs_num": request.alternatives,
             "return_routed_experts": self.launch.spec.experts,
         }
-        body = {"rid": name, "input_ids": request.context, "sampling_params": sampling, **wanted}
+        body = {"rid": name, "sampling_params": sampling, **wanted, **await self._prompt(request.context)}
         reply = await self.http.post("/generate", body)
         facts = reply["meta_info"]
         ids = tuple(reply.get("output_ids") or ())
+        if ids:
+            self.check_count(facts["prompt_tokens"], request.context)
         logprobs = tuple(entry[0] for entry in (facts.get("output_token_logprobs") or ())[: len(ids)])
         experts = None
         if ids and self.launch.spec.experts:
@@ -102,8 +128,9 @@ class Sglang(ServerApi):
 
     async def score(self, context: Ids, ids: Ids, top_k: int) -> list[tuple[float, TopLogprobs]]:
         wanted = {"return_logprob": True, "logprob_start_len": len(context) - 1, "top_logprobs_num": top_k}
-        body = {"input_ids": context + ids, "sampling_params": {"max_new_tokens": 0, "temperature": 1.0}, **wanted}
-        facts = (await self.http.post("/generate", body))["meta_info"]
+        body = {"sampling_params": {"max_new_tokens": 0, "temperature": 1.0}, **wanted}
+        facts = (await self.http.post("/generate", body | await self._prompt(context + ids)))["meta_info"]
+        self.check_count(facts["prompt_tokens"], context + ids)
         tops = facts["input_top_logprobs"][1:] if top_k else [[]] * len(ids)
         rows = zip(facts["input_token_logprobs"][1:], tops, strict=True)
         return [(own[0], _ranked(top)) for own, top in rows]

@@ -6,13 +6,21 @@ import re
 from pathlib import Path
 from typing import Any
 
+import msgpack  # type: ignore[import-untyped]
 import numpy as np
 import torch
+from torch import Tensor
 
 from treadle.engines.servers.api import Control, ServerApi, ranked
+from treadle.images import with_placeholders
 from treadle.records import Ids, Request, TopLogprobs, Turn
 
 _LOAD = re.compile(r"^vllm:num_requests_(?:running|waiting)\{.*\} (\S+)$", re.MULTILINE)
+_RAW_VIEW = 3  # Its msgpack extension for a tensor's bytes.
+_FOR_IMAGES = {
+    "no-mm-device-do-normalize": True,  # Our pixel values are normalised already.
+    "limit-mm-per-prompt": {"video": 0},  # Or it sets memory aside for the longest video.
+}
 
 
 class Vllm(ServerApi):
@@ -44,6 +52,7 @@ class Vllm(ServerApi):
             "worker-extension-cls": "treadle_vllm.Extension",
             "weight-transfer-config": {"backend": "treadle"},
             "disable-uvicorn-access-log": True,
+            **(_FOR_IMAGES if launch.source.whole else {}),
         }
 
     def _token_bytes(self) -> int:
@@ -58,6 +67,32 @@ class Vllm(ServerApi):
         cpu = {} if self.launch.cuda else {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
         quiet = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
         return {"VLLM_SERVER_DEV_MODE": "1", "TREADLE_ENGINE_KEY": self.http.key, **quiet, **cpu}
+
+    @staticmethod
+    def encode(inputs: dict[str, Tensor]) -> bytes:
+        """As vLLM serialises a `MultiModalKwargsItem`. A field says how several images' values make a batch."""
+        item = {}
+        for name, values in inputs.items():
+            field: tuple[str, dict[str, Any]] = ("flat", {"slices": [(0, len(values))]})
+            if not name.startswith("pixel"):
+                values, field = values[0], ("batched", {"keep_on_cpu": True})
+            data = msgpack.ExtType(_RAW_VIEW, values.flatten().view(torch.uint8).numpy().tobytes())
+            item[name] = {"data": (str(values.dtype).removeprefix("torch."), tuple(values.shape), data), "field": field}
+        return base64.b64encode(msgpack.packb(item))
+
+    async def _prompt(self, ids: Ids) -> dict[str, Any]:
+        images = await self.images(ids)
+        if not images:
+            return {"token_ids": ids}
+        ranges = [
+            {"offset": it.start, "length": len(it.own), "is_embed": None if all(it.own) else it.own} for it in images
+        ]
+        features = {
+            "mm_hashes": {"image": [it.pixels.key for it in images]},
+            "mm_placeholders": {"image": ranges},
+            "kwargs_data": {"image": [it.pixels for it in images]},
+        }
+        return {"token_ids": with_placeholders(ids), "features": features}
 
     async def load(self, timeout: float) -> int:
         await self.http.get("/health", timeout)
@@ -82,9 +117,12 @@ class Vllm(ServerApi):
             "detokenize": bool(request.stop),
             "logprobs": request.alternatives,
         }
-        body = {"request_id": name, "token_ids": request.context, "sampling_params": sampling}
-        (choice,) = (await self.http.post("/inference/v1/generate", body))["choices"]
+        body = {"request_id": name, "sampling_params": sampling, **await self._prompt(request.context)}
+        reply = await self.http.post("/inference/v1/generate", body)
+        (choice,) = reply["choices"]
         ids, experts = tuple(choice["token_ids"] or ()), None
+        if ids:
+            self.check_count(reply["usage"]["prompt_tokens"], request.context)
         rows = choice["logprobs"]["content"] if ids else []
         count = request.alternatives
         tops = [ranked(((it["token_id"], it["logprob"]) for it in row["top_logprobs"]), count) for row in rows if count]
@@ -98,9 +136,9 @@ class Vllm(ServerApi):
 
     async def score(self, context: Ids, ids: Ids, top_k: int) -> list[tuple[float, TopLogprobs]]:
         sampling = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": top_k, "detokenize": False}
-        reply = await self.http.post(
-            "/inference/v1/generate", {"token_ids": context + ids, "sampling_params": sampling}
-        )
+        body = {"sampling_params": sampling, **await self._prompt(context + ids)}
+        reply = await self.http.post("/inference/v1/generate", body)
+        self.check_count(reply["usage"]["prompt_tokens"], context + ids)
         rows = zip(ids, reply["prompt_logprobs"][-len(ids) :], strict=True)
         return [
             (row[str(own)]["logprob"], ranked(((int(i), it["logprob"]) for i, it in row.items()), top_k))
