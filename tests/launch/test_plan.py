@@ -9,6 +9,7 @@ from transformers import AutoConfig
 
 import treadle
 from tests import tiny
+from tests.trainer.test_equivalence import rank_of
 from treadle import InputError
 from treadle.config import load_config
 from treadle.launch.plan import make_plan, sizes
@@ -36,6 +37,14 @@ def test_it_counts_what_transformers_loads(config, model_of, family):
     made = make_plan(load_config(config | {"model": model_of(family), "rewards": ["f1"]}))
     assert made["parameters"] == tiny.stock(model_of(family)).num_parameters() and made["fits"]
     assert (made["batch"]["completions"], made["batch"]["epochs"]) == (12, 0.9)
+
+
+@pytest.mark.parametrize("more", [[], ["train.lora={}"]])
+@pytest.mark.parametrize("vision", ["frozen", "train"])
+def test_it_counts_what_trains_of_a_vision_tower(config, model_of, vision, more):
+    overrides = [f"model={model_of('qwen3_vl')}", f"train.vision={vision}", *more]
+    masters = rank_of(model_of("qwen3_vl"), *overrides).optimizer.masters
+    assert make_plan(load_config(config, overrides))["trained_parameters"] == sum(map(torch.numel, masters.values()))
 
 
 def test_a_checkpoints_size_with_adapters(config):

@@ -11,16 +11,20 @@ from tests import tiny
 from tests.launch.test_train import again, weights
 from tests.trainer.test_equivalence import TURNS, WEIGHTS, relative_error
 from treadle.checkpoint.tensors import Stored
+from treadle.compat.bitsandbytes import import_offline
 from treadle.config import load_config
 from treadle.launch.checks import check_model
 from treadle.launch.export import export
 from treadle.launch.roles import trainer_spec
 from treadle.model.loading import find_model
+from treadle.model.lora import exported_names
 from treadle.records import Batch
 from treadle.system.files import write_files
 from treadle.trainer.torch.rank import TrainerRank
 
+import_offline()  # Before stock peft imports it.
 LORA = "train.lora={rank: 4, alpha: 6}"
+EXPERTS = "train.lora.targets=[all-linear, experts]"
 BATCH = Batch(TURNS, {"weight": WEIGHTS})
 
 
@@ -36,14 +40,30 @@ def trained(config, folder, *overrides):
     return rank, check_model(config, source)
 
 
+def exported(rank):
+    return exported_names(rank.optimizer.masters, "model")
+
+
 def logprobs_of(model):
     return torch.cat([tiny.stock_logprobs(model, turn.context, turn.ids) for turn in TURNS])
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe", "granitemoe", "qwen3_5_text"])
-def test_gradients_the_adapter_and_the_synced_weights_are_pefts(config, model_of, family, tmp_path):
-    rank, description = trained(config, model_of(family), "algorithm.kl=0.1", "train.activation_checkpointing=true")
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        *((family, "all-linear") for family in ("llama", "gpt2", "qwen3_moe", "granitemoe", "qwen3_5_text")),
+        ("qwen3_moe", "all-linear, experts"),
+        ("gpt_oss", "experts"),
+        ("granitemoe", "experts.gate_up_proj"),
+        pytest.param("mixtral", "q_proj, mlp.experts.down_proj", marks=pytest.mark.slow),
+        pytest.param("qwen3_next", "all-linear, experts", marks=pytest.mark.slow),
+        pytest.param("deepseek_v3", "all-linear, experts", marks=pytest.mark.slow),
+    ],
+)
+def test_gradients_the_adapter_and_the_synced_weights_are_pefts(config, model_of, family, targets, tmp_path):
+    options = ["algorithm.kl=0.1", "train.activation_checkpointing=true", f"train.lora.targets=[{targets}]"]
+    rank, description = trained(config, model_of(family), *options)
     write_files(tmp_path, description)
     rank.export(tmp_path, True)
     theirs = peft.PeftModel.from_pretrained(tiny.stock(model_of(family)), tmp_path, is_trainable=True).eval()
@@ -54,7 +74,9 @@ def test_gradients_the_adapter_and_the_synced_weights_are_pefts(config, model_of
     (expected := logprobs_of(theirs)).backward(torch.from_numpy(WEIGHTS))
     np.testing.assert_allclose(scores.logprob, expected.detach(), atol=1e-4)
     gradients = {name.replace(".default", ""): p.grad for name, p in theirs.named_parameters() if p.requires_grad}
-    assert relative_error({name: m.grad for name, m in rank.optimizer.masters.items()}, gradients) < 1e-4
+    ours = {theirs: rank.optimizer.masters[name].grad for name, theirs in exported(rank).items()}
+    assert ours.keys() == gradients.keys() and relative_error(ours, gradients) < 1e-4
+    assert any(".experts." in name for name in ours) == ("experts" in targets)
     assert rank.frozen["reference"].backend.policy is rank.policy and np.abs(reference - scores.logprob).mean() > 0.1
     np.testing.assert_allclose(reference, logprobs_of(tiny.stock(model_of(family))).detach(), atol=1e-4)
     theirs.merge_and_unload().save_pretrained(tmp_path / "merged")
@@ -98,3 +120,22 @@ def test_targets(config, model_of):
     assert {name.split(".")[-3] for name in rank.optimizer.masters} == {"q_proj", "up_proj"}
     with pytest.raises(treadle.InputError, match=r"has `qproj`.*Did you mean `q_proj`"):
         treadle.train(config, ["train.lora.targets=qproj"])
+
+
+def test_a_bare_name_never_means_the_fused_experts(config, model_of):
+    rank, _ = trained(config, model_of("qwen3_next"), "train.lora.targets=down_proj")
+    assert {name.split(".")[-4] for name in rank.optimizer.masters} == {"shared_expert"}
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "message"),
+    [
+        ("llama", [], "has `experts`, but no such layer"),
+        ("qwen3_moe", ["train.backend=megatron"], "names experts, which does not work with train.backend: megatron"),
+        ("qwen3_moe", ["train.devices=2", "train.expert=2"], "names experts, which does not work with train.expert"),
+        ("qwen3_moe", ["train.compile=true"], "names experts, which does not work with train.compile"),
+    ],
+)
+def test_where_experts_cannot_have_adapters(config, model_of, family, overrides, message):
+    with pytest.raises(treadle.InputError, match=message):
+        treadle.train(config | {"model": model_of(family)}, [EXPERTS, *overrides])

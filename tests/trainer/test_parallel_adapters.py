@@ -5,15 +5,22 @@ import pytest
 import torch
 
 from tests import tiny_vision
+from tests.launch.test_train import again, weights
+from tests.model.test_dequantize import shipped
+from tests.model.test_lora import EXPERTS
 from tests.model.test_vision import batch_of
-from tests.trainer.test_parallel import MORE, assert_same_step, build, configure, ranks, served  # noqa: F401
-from tests.trainer.test_sharded import logprob
+from tests.trainer.test_parallel import MORE, Either, assert_same_step, build, configure, served
+from tests.trainer.test_sharded import BATCH, logprob
 from treadle.launch.roles import trainer_spec
 from treadle.trainer.torch.rank import TrainerRank
 
-# ruff: noqa: F811
 pytestmark = MORE
-LORA = "train.lora={rank: 4, alpha: 6}"
+LORA = "train.lora.rank=4"
+
+
+@pytest.fixture(scope="module")
+def ranks(cluster):
+    return cluster.reserve(4).start(Either, role="train", backend="gloo")
 
 
 @pytest.mark.parametrize(
@@ -26,7 +33,11 @@ LORA = "train.lora={rank: 4, alpha: 6}"
         ("deepseek_v3", "deepseek_v3", "tensor=2 shards=2"),
     ],
 )
-def test_adapters_with_tensor_parallelism_distil_as_one_process_does(ranks, model_of, family, teacher, layout):
+def test_adapters_with_tensor_parallelism_distil_as_one_process_does(
+    ranks, model_of, family, teacher, layout, monkeypatch
+):
+    if family in tiny_vision.SHAPES:
+        monkeypatch.setattr("tests.tiny.stock", tiny_vision.stock)
     assert_same_step(ranks, configure(model_of(family), model_of(teacher), "jsd", f"torch {layout}", LORA))
 
 
@@ -60,3 +71,38 @@ def test_adapters_go_on_from_a_checkpoint_of_another_layout(ranks, model_of, tmp
     assert learner.load(tmp_path) is None
     assert learner.update(batch, logprob, 2).grad_norm == pytest.approx(norm, rel=1e-4)
     torch.testing.assert_close(served(ranks), expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("qwen3_moe", "tensor=2 lora.targets=[all-linear,experts]"),
+        ("gpt_oss", "context=2 lora.targets=experts activation_checkpointing=true"),
+        ("qwen3_moe", "quantize=4 lora.targets=[all-linear,experts] offload=true"),
+        ("qwen3", "quantize=8 context=2 shards=2 activation_checkpointing=true"),
+    ],
+)
+def test_adapters_on_experts_and_a_quantised_base(ranks, model_of, family, layout):
+    assert_same_step(ranks, configure(model_of(family), None, "entropy", f"torch {layout}", LORA))
+
+
+def test_a_quantised_base_keeps_its_bytes_under_mixed_precision(ranks, model_of):
+    config = configure(model_of("qwen3"), None, {}, "torch quantize=4", LORA, "precision=bf16")
+    alone, learner = TrainerRank(trainer_spec(config, 20)), build(ranks, config)
+    torch.testing.assert_close(served(ranks), dict(alone.stream()), atol=0, rtol=0)
+    expected, found = (it.update(BATCH, logprob, 1).grad_norm for it in (alone, learner))
+    assert found == pytest.approx(expected, rel=0.1)
+
+
+@pytest.mark.parametrize(("family", "layout"), [("qwen3_moe", "tensor=2 expert=2"), ("gpt_oss", "shards=2")])
+def test_a_checkpoint_that_ships_quantised(ranks, family, layout, tmp_path):
+    quantised, plain = shipped(tmp_path, family)
+    build(ranks, configure(quantised, None, {}, f"torch {layout}")).export(tmp_path)
+    for found in (served(ranks), weights(tmp_path)):
+        torch.testing.assert_close(found, weights(plain), atol=0, rtol=0)
+
+
+def test_engines_apart_sample_from_the_quantised_policy(cluster, config, tmp_path):
+    options = [f"model={shipped(tmp_path, 'qwen3_moe')[0]}", EXPERTS, "train.quantize=4", "optimizer.lr=1e-2"]
+    lines = again(config, "run", *options, "train.devices=2").metrics
+    assert all(line["logprob_gap"] < 1e-5 and line["grad_norm"] > 0 for line in lines)

@@ -16,6 +16,7 @@ from treadle.system.files import replacing
 WEIGHTS = "weights/"  # How the names of the model's own tensors start, in a checkpoint.
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _ROUTER_BIAS = ("e_score_correction_bias", "expert_bias")
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16}
 FILE_BYTES = 5 * 10**9
 Specs = Mapping[str, tuple[Shape, torch.dtype]]
 Write = Callable[[Checkpoint, Path], None]
@@ -23,7 +24,7 @@ Write = Callable[[Checkpoint, Path], None]
 
 def in_dtype(specs: Specs, precision: str) -> Specs:
     """Integers stay as they are. So does a router's bias, whose small differences choose the experts."""
-    dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]
+    dtype = PRECISIONS[precision]
     return {
         name: (shape, (torch.float32 if name.endswith(_ROUTER_BIAS) else dtype) if kind.is_floating_point else kind)
         for name, (shape, kind) in specs.items()

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
+FSDP_SHARDS_BYTES = torch.__version__ >= "2.13"  # It leaves integer parameters out of its mixed precision.
+
 
 def grouped_queries(varlen_attn: Callable[..., Any]) -> dict[str, Any]:
     """The option that allows fewer heads of keys than of queries, in the versions of torch that need one."""

@@ -11,6 +11,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.distributed.expert_parallel import apply_expert_parallelism
 from transformers.distributed.tensor_parallel import apply_tensor_parallelism
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 # Styles of tensor parallelism. The others leave a rank with rows that are not in one piece.
@@ -37,6 +38,21 @@ def convert_as_if_loaded(model: Any, names: Iterable[str]) -> None:
     for name in names:
         rename_source_key(name, renamings, converters)
     model._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    """In the `state_dict` of `from_pretrained`, which reads it as it does a slice of a safetensors file."""
+
+    read: Callable[[], Tensor]
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.read()[index]
+
+
+def unpack_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
+    """[experts, inputs, outputs] as gpt-oss has them. bf16 holds every such value exactly."""
+    return convert_moe_packed_tensors(blocks, scales, dtype=torch.bfloat16)
 
 
 def tensor_plan(model: Any) -> dict[str, str]:

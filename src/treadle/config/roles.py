@@ -60,7 +60,7 @@ class LoraConfig(Section):
     alpha: PositiveFloat = 32
     """An adapter's product is scaled by `alpha / rank`."""
     targets: Annotated[tuple[Text, ...], OneOrMany] = ("all-linear",)
-    """The last parts of layers' names, such as `q_proj`. `all-linear` is each linear layer but the head and routers."""
+    """Ends of names, such as `q_proj` or `experts`. `all-linear` is each linear layer but the head and routers."""
 
 
 class TrainConfig(RoleConfig):
@@ -82,6 +82,8 @@ class TrainConfig(RoleConfig):
     """On torch: how many devices share one copy of the model. `auto` is a node's, if it has several, or all."""
     vision: Literal["frozen", "train"] = "frozen"
     """Whether a vision tower and its projector train. With `lora`, they then get adapters too."""
+    quantize: Literal[4, 8] | None = None
+    """With `lora`: hold the frozen base's linear layers and experts in this many bits. 4 is NF4, as in QLoRA."""
     lora: LoraConfig | None = None
 
     @model_validator(mode="after")
@@ -108,6 +110,21 @@ class TrainConfig(RoleConfig):
             raise KeyProblem("expert", f"must be a multiple of train.tensor, {self.tensor}, on the torch back end.")
         if self.shards != "auto" and self.shards % (unit := max(self.tensor, self.expert)):
             raise KeyProblem("shards", f"must be a multiple of train.tensor and train.expert, so of {unit}.")
+        return self
+
+    @model_validator(mode="after")
+    def _can_quantize(self) -> Self:
+        if self.quantize and not self.lora:
+            raise KeyProblem("quantize", "is for a frozen base, so it needs train.lora. `train.lora: {}` will do.")
+        clashes = {
+            "train.backend: megatron": self.backend == "megatron",
+            "train.tensor above 1": self.tensor > 1,
+            "train.expert above 1": self.expert > 1,
+            "train.compile": self.compile is True,
+        }
+        for what, asked in clashes.items():
+            if self.quantize and asked:
+                raise KeyProblem("quantize", f"does not work with {what}. Leave one of them out.")
         return self
 
     @property

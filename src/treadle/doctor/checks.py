@@ -30,6 +30,7 @@ from treadle.engines.builtin.engine import BuiltinEngine
 from treadle.launch import train
 from treadle.launch.roles import trainer_spec
 from treadle.model.loading import find_model, load_policy
+from treadle.model.quantize import Codec
 from treadle.records import Batch, Request, Turn
 from treadle.runtime.ray import Cluster
 from treadle.system.threads import Background
@@ -134,6 +135,26 @@ def gradients(family: str, precision: str, folder: Path, settings: tuple[str, ..
 def compiled(folder: Path) -> str:
     precision = "bf16" if pick_dtype("auto", gpu()) == torch.bfloat16 else "fp32"
     return gradients("qwen3", precision, folder, ("train.compile=true", "train.activation_checkpointing=true"))
+
+
+def quantized(bits: int, folder: Path) -> str:
+    """The device's decoding against the CPU's, and then a run whose engine and trainer must agree."""
+    if not all(map(importlib.util.find_spec, ("bitsandbytes", "peft"))):
+        raise Skipped("it needs Treadle's `quantize` extra")
+    device = pick_device()
+    if device.type == "cpu" and use_triton(device, torch.float32):
+        raise Skipped("Triton's interpreter would take too long")
+    weight = torch.randn(96, 128, generator=torch.Generator().manual_seed(0)).to(pick_dtype("auto", device))
+    codec = Codec(weight, bits)
+    stored = codec.encode(weight)
+    decoded = codec(stored.to(device)).cpu().float()
+    within("the difference from the CPU's decoding", ((decoded - codec(stored)).norm() / decoded.norm()).item(), 0.005)
+    error = ((decoded - weight).norm() / decoded.norm()).item()
+    rounding = within("a weight's relative error", error, 0.1 if bits == 4 else 0.01)
+    settings = ["train.lora={}", f"train.quantize={bits}", "steps=2", "precision=fp32", "checkpoint.keep=0"]
+    lines = train(tiny_run(folder, f"quantized-{bits}"), settings).metrics
+    gap = within("the gap between engine and trainer", max(line["logprob_gap"] for line in lines), 1e-3)
+    return f"{rounding}, and {gap}"
 
 
 def offload(folder: Path) -> str:
@@ -263,6 +284,7 @@ CHECKS: dict[str, Check] = {
         for family in FAMILIES
     },
     "compiled layers": compiled,
+    **{f"a base in {bits} bits": partial(quantized, bits) for bits in (4, 8)},
     "offload": offload,
     "a whole run": whole_run,
     "CUDA IPC": cuda_ipc,

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from packaging.version import Version
 
+from treadle.compat.torch import FSDP_SHARDS_BYTES
 from treadle.compat.transformers import expert_plan, routers, tensor_plan
 from treadle.config import Config
-from treadle.config.roles import Role
+from treadle.config.roles import Role, TrainConfig
 from treadle.engines.servers.installed import SGLANG_DATA_PARALLEL, check_client, check_installed
 from treadle.errors import InputError
-from treadle.model import lora
+from treadle.model import lora, quantize
 from treadle.model.loading import ModelSource, decoder_path, empty_model, find_model
 from treadle.trainer.megatron.families import family_of
 
@@ -35,11 +36,36 @@ def check_model(config: Config, source: ModelSource) -> dict[str, bytes] | None:
         return None
     if config.train.backend == "torch":
         lora.check_installed()
-    tensors = [lora.factor_names(f"{layer}.weight")[0] for layer in lora.targets(model, adapters, tower)]
-    decoder = decoder_path(source)
-    return lora.adapter_config(
-        config.portable.trainer.model, adapters, [lora.exported_name(it, decoder) for it in tensors]
-    )
+    weights = lora.targets(model, adapters, tower)
+    if any(map(lora.is_fused, weights)):
+        _check_expert_adapters(config.train)
+    if config.train.quantize:
+        _check_quantize(config)
+    tensors = [lora.factor_names(weight)[0] for weight in weights]
+    return lora.adapter_config(config.portable.trainer.model, adapters, tensors, decoder_path(source))
+
+
+def _check_expert_adapters(train: TrainConfig) -> None:
+    clashes = {
+        "train.backend: megatron": train.backend == "megatron",
+        "train.expert above 1": train.expert > 1,
+        "train.compile": train.compile is True,
+    }
+    for what, asked in clashes.items():
+        if asked:
+            raise InputError(f"train.lora.targets names experts, which does not work with {what}. Leave one out.")
+
+
+def _check_quantize(config: Config) -> None:
+    quantize.check_installed()
+    if config.train.devices > 1 and not FSDP_SHARDS_BYTES:
+        raise InputError("train.quantize on several devices needs torch 2.13 or later. Use that, or train.devices=1.")
+    for role in config.roles_that("scores"):
+        if role.model == config.trainer.model and role.section.workers:
+            raise InputError(
+                f"{role.key} is the base that train.quantize rounds, but its replicas would score the unrounded one. "
+                "Leave its `devices` out: inside the trainer it takes no memory."
+            )
 
 
 def find_scorers(config: Config, policy: ModelSource, needs_tokenizer: bool = True) -> dict[str, ModelSource]:
@@ -94,6 +120,11 @@ def check_degrees(config: Config, source: ModelSource, scorers: Mapping[str, Mod
             _check_trainer(config, role.model_key, model)
         else:
             check_engine(config, role, model)
+        if role.kind == "generates" and role.name in config.servers and role.owns_devices and model.quantization:
+            raise InputError(
+                f"model: {model.name} ships in {model.quantization}, which a server would keep, so it could not take "
+                f"the trained weights. Use {role.key}.engine: builtin, or the model's unquantised release."
+            )
 
 
 def check_megatron(config: Config) -> None:
@@ -113,6 +144,8 @@ def check_megatron(config: Config) -> None:
 def check_engine(config: Config, role: Role, model: ModelSource) -> None:
     key, degree = f"{role.key}.tensor", role.section.tensor
     server, family = config.servers.get(role.name), model.config.model_type
+    if not server:
+        model.check_loadable(role.model_key)
     if server and server.engine == "sglang" and server.data > 1 and family not in SGLANG_DATA_PARALLEL:
         raise InputError(
             f"{role.key}.data is {server.data}, but SGLang has no data-parallel attention for {family} models. "
@@ -127,6 +160,12 @@ def check_engine(config: Config, role: Role, model: ModelSource) -> None:
 
 def _check_trainer(config: Config, key: str, model: ModelSource) -> None:
     train, shape = config.train, model.config
+    model.check_loadable(key)
+    if train.backend == "megatron" and model.quantization:
+        raise InputError(
+            f"{key}: {model.name} ships in {model.quantization}, which only train.backend: torch dequantises. "
+            "Use that, or the model's unquantised release."
+        )
     if train.backend == "megatron":
         family_of(shape, key)
         _divides("train.pipeline", train.pipeline, key, {"layers": shape.num_hidden_layers})

@@ -12,7 +12,7 @@ from treadle.checkpoint.store import Checkpoint, CheckpointStore
 from treadle.checkpoint.tensors import Stored, short_name
 from treadle.config.roles import LoraConfig
 from treadle.errors import InputError
-from treadle.model import lora
+from treadle.model import lora, quantize
 from treadle.model.loading import find_model, load_model
 from treadle.model.names import checkpoint_parts, stored_tensors
 from treadle.model.original import Getter, Specs, completed, never_loaded
@@ -42,9 +42,10 @@ def _write_adapter(checkpoint: Checkpoint, folder: Path, dtype: str) -> None:
     if not (config := _lora(checkpoint)):
         raise InputError(f"--adapter needs a run with train.lora, and {checkpoint.path} trained all its weights.")
     specs, get = files.weights_of(Stored(checkpoint.path))
-    names = {lora.exported_name(name, checkpoint.run.get("decoder", "model")): name for name in specs}
+    decoder = checkpoint.run.get("decoder", "model")
+    names = {exported: name for name, exported in lora.exported_names(specs, decoder).items()}
     write_files(folder, tokenizer_files(_description(checkpoint)))
-    write_files(folder, lora.adapter_config(checkpoint.run["base"], config, names))
+    write_files(folder, lora.adapter_config(checkpoint.run["base"], config, specs, decoder))
     renamed = files.in_dtype({name: specs[stored] for name, stored in names.items()}, dtype)
     files.write_adapter(folder, renamed, lambda name: get(names[name]))
 
@@ -68,19 +69,30 @@ def _merged(checkpoint: Checkpoint, config: LoraConfig, factors: Specs, get: Get
         source = find_model(checkpoint.run["base"], checkpoint.run["config"]["trust_remote_code"])
     except InputError as error:
         raise InputError(f"Merging needs the base model, and --adapter does not. {error}") from None
-    model = load_model(source, "auto", mapped=True)
-    tensors = stored_tensors(model)
+    bits = checkpoint.run["config"]["train"].get("quantize")
+    if bits:
+        quantize.check_installed()
+    # Where the run's base was not the stored one, it depends on the run's precision.
+    dtype = files.PRECISIONS[checkpoint.run["precision"]] if bits or source.quantization else "auto"
+    model = load_model(source, dtype, mapped=True)
+    tensors, quantized = stored_tensors(model), quantize.quantizable(model) if bits else {}
     parts = {part.name: (name, part) for name, group in checkpoint_parts(model).items() for part in group}
     found = {short_name(factor): factor for factor in factors}
     if strays := found.keys() - {short_name(factor) for name in tensors for factor in lora.factor_names(name)}:
         raise InputError(f"{source.name} is not this checkpoint's base: it has no layer for {found[min(strays)]}.")
 
-    def merged(stored: str) -> Tensor:
-        name, part = parts[stored]
+    @functools.lru_cache(maxsize=1)  # Fused experts are asked for one at a time.
+    def whole(name: str) -> Tensor:
         weight, (down, up) = tensors[name].detach(), map(short_name, lora.factor_names(name))
+        if name in quantized:
+            weight = quantize.rounded(weight, bits)
         if down in found:
             weight = lora.merged(model, name, weight, get(found[down]), get(found[up]), config)
-        return part.of(weight.contiguous())
+        return weight.contiguous()
+
+    def merged(stored: str) -> Tensor:
+        name, part = parts[stored]
+        return part.of(whole(name))
 
     return {stored: (part.geometry[0], tensors[name].dtype) for stored, (name, part) in parts.items()}, merged
 

@@ -1,6 +1,7 @@
 """A model from disk or the hub: all that can be known without its weights, and then those, as a `Policy`."""
 
 import contextlib
+import functools
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -28,9 +29,10 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from treadle.accelerator.matmul import use_fastest
 from treadle.chat.images import FAMILIES, ImageReader
-from treadle.compat.transformers import convert_as_if_loaded
+from treadle.compat.transformers import LazyTensor, convert_as_if_loaded
 from treadle.errors import InputError, summary
-from treadle.model.original import side_files, split_revision, tensor_files
+from treadle.model.dequantize import can_read
+from treadle.model.original import quantization_of, side_files, split_revision, tensor_files, tensor_reader
 from treadle.model.policy import Policy, probe
 from treadle.system.files import write_files
 
@@ -58,6 +60,26 @@ class ModelSource:
         return kind.from_pretrained(
             self.name, revision=self.revision, trust_remote_code=self.trust_remote_code, **options
         )
+
+    def plain_config(self, **options: Any) -> Any:
+        """The whole config, as if the checkpoint were not quantised."""
+        config = self.load(AutoConfig, **options)
+        for part in (config, config.get_text_config(decoder=True)):
+            vars(part).pop("quantization_config", None)
+        return config
+
+    @functools.cached_property
+    def quantization(self) -> str | None:
+        """The method of a checkpoint that ships quantised."""
+        settings = quantization_of(self.reference)
+        return settings.get("quant_method", "an unnamed method") if settings else None
+
+    def check_loadable(self, key: str = "model") -> None:
+        if self.quantization and not can_read(self.quantization, self.config.model_type):
+            raise InputError(
+                f"{key}: {self.name} is quantised with {self.quantization}, and Treadle can dequantise only fp8 and "
+                "gpt-oss's mxfp4. Use its unquantised release, with train.quantize if memory is short."
+            )
 
     @property
     def auto_class(self) -> Any:
@@ -192,10 +214,9 @@ def load_model(source: ModelSource, dtype: torch.dtype | str, mapped: bool = Fal
 
     With `mapped`, parameters may stay memory-mapped. They then take no memory, and cannot be offloaded.
     """
-    if getattr(source.config, "quantization_config", None):
-        raise InputError(f"model: {source.name} is quantised, and cannot be trained. Use its unquantised release.")
+    source.check_loadable()
     try:
-        model, report = source.load(source.auto_class, dtype=dtype, output_loading_info=True)
+        model, report = _pretrained(source, dtype=dtype, output_loading_info=True)
     except MemoryError:
         raise
     except Exception as error:  # safetensors, the hub and torch each have their own kinds.
@@ -208,9 +229,20 @@ def load_model(source: ModelSource, dtype: torch.dtype | str, mapped: bool = Fal
     return model.eval()
 
 
+def _pretrained(source: ModelSource, **options: Any) -> tuple[Any, Any]:
+    if not source.quantization:
+        return source.load(source.auto_class, **options)
+    # transformers is shown only the plain tensors, so it names and saves them as it would any checkpoint's.
+    read, empty = tensor_reader(source.reference), empty_model(source, torch.float32)
+    tensors = {name: LazyTensor(functools.partial(read, name)) for name in tensor_files(source.reference)}
+    model, report = type(empty).from_pretrained(None, config=empty.config, state_dict=tensors, **options)
+    model.name_or_path = source.name
+    return model, report
+
+
 def empty_model(source: ModelSource, dtype: torch.dtype) -> Any:
     """The same model on the meta device."""
-    config = source.load(AutoConfig)
+    config = source.plain_config()
     with torch.device("meta"):
         return source.auto_class.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code).eval()
 
@@ -225,7 +257,7 @@ def named_skeleton(source: ModelSource, dtype: torch.dtype) -> Any:
 
 def decoder_path(source: ModelSource) -> str:
     """Where the checkpoint's own class has the layers that the loaded model has under `model`."""
-    config = source.load(AutoConfig)
+    config = source.plain_config()
     if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return "model"
     kind = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
@@ -242,7 +274,7 @@ def describe(source: ModelSource) -> dict[str, bytes]:
     config = model.config
     config.architectures = [type(model).__name__]
     if decoder_path(source) != "model" and tensor_files(source.reference):
-        config = source.load(AutoConfig, dtype=torch.float32)
+        config = source.plain_config(dtype=torch.float32)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_files(folder, side_files(source.reference))

@@ -4,6 +4,7 @@ A vision tower or the layers for multi-token prediction (MTP) are in the checkpo
 """
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -17,12 +18,22 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.utils import cached_file
 
+from treadle.model.dequantize import plain_files, plain_tensor
+
 Specs = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
 Getter = Callable[[str], Tensor]  # It is asked for each name once, in order.
 
 _SIDE_FILES = ("*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.md", "*.py", "LICENSE*", "NOTICE*")
 # These describe the weights' files, or a training that is over.
-_STALE = ("*/*", ".*", "*.index.json", "adapter_config.json", "trainer_state.json", "*_results.json")
+_STALE = (
+    ".*",
+    "*/*",
+    "*.index.json",
+    "*quant*config.json",
+    "adapter_config.json",
+    "trainer_state.json",
+    "*_results.json",
+)
 _LARGEST_SIDE_FILE = 64 << 20
 
 
@@ -58,8 +69,32 @@ def _matches(path: Path, patterns: tuple[str, ...]) -> bool:
     return path.is_file() and any(fnmatch(path.name, pattern) for pattern in patterns)
 
 
+def quantization_of(model: str) -> dict[str, Any]:
+    """The `quantization_config` of a checkpoint that ships quantised. Empty for any other."""
+    with contextlib.suppress(OSError):
+        config = json.loads(Path(model if Path(model).is_file() else file_of(model, "config.json")).read_bytes())
+        return config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config") or {}
+    return {}
+
+
 def tensor_files(model: str) -> dict[str, str]:
-    """The file of each tensor. Empty unless they are safetensors."""
+    """The file of each tensor, as if none were quantised. Empty unless they are safetensors."""
+    return plain_files(_stored_files(model)) if quantization_of(model) else _stored_files(model)
+
+
+def tensor_reader(model: str) -> Callable[[str], Tensor]:
+    """For any name of `tensor_files`."""
+    files, settings = _stored_files(model), quantization_of(model)
+    path = functools.cache(functools.partial(file_of, model))  # Of a hub model, each takes a request.
+
+    def read(name: str) -> Tensor:
+        with safe_open(path(files[name]), "pt") as file:
+            return file.get_tensor(name)
+
+    return functools.partial(plain_tensor, stored=files, read=read, settings=settings) if settings else read
+
+
+def _stored_files(model: str) -> dict[str, str]:
     with contextlib.suppress(OSError), safe_open(file_of(model, "model.safetensors"), "pt") as file:
         return dict.fromkeys(file.keys(), "model.safetensors")
     with contextlib.suppress(OSError):
@@ -76,12 +111,9 @@ def never_loaded(model: str, loaded: Specs) -> dict[str, str]:
 def completed(model: str, specs: Specs, get: Getter) -> tuple[Specs, Getter]:
     """The trained tensors and those that were never loaded. A copy of the embeddings is a copy of the trained ones."""
     others = never_loaded(model, specs)
-    files = tensor_files(model) if others else {}
-
-    def read(name: str) -> Tensor:
-        with safe_open(file_of(model, files[name]), "pt") as file:
-            return file.get_tensor(name)
-
+    if not others:
+        return specs, get
+    read = tensor_reader(model)
     embeddings = [name for name in specs if re.search(r"embed|\bwte\b", name)]
     tied: dict[str, list[str]] = {name: [] for name in embeddings}
     rest = {}

@@ -24,7 +24,7 @@ from treadle.config.roles import ModelSpec, TrainConfig
 from treadle.config.schema import OptimizerConfig
 from treadle.errors import InputError
 from treadle.model.loading import ModelSource, decoder_path
-from treadle.model.lora import exported_name
+from treadle.model.lora import exported_names
 from treadle.model.original import completed, never_loaded
 from treadle.protocols import Loss
 from treadle.records import LOGPROBS_ONLY, Batch, HeadOutputs, PackedBatch, Scores, Turn, Update
@@ -160,8 +160,8 @@ class Rank(WeightSender, CheckpointSaver):
 
         try:
             if self.tensors.first and adapter:
-                decoder = decoder_path(self._source)
-                renamed = {exported_name(name, decoder): it for name, it in specs.items()}
+                names = exported_names(specs, decoder_path(self._source))
+                renamed = {names[name]: it for name, it in specs.items()}
                 write_adapter(folder, in_dtype(renamed, "fp32"), get)
             elif self.tensors.first:
                 specs, get_any = completed(self._source.reference, specs, get)

@@ -42,8 +42,6 @@ def make_plan(
             check()
         except InputError as error:
             log.warning(f"It could not start on this machine: {error}")
-    if getattr(inputs.source.config, "quantization_config", None):
-        log.warning(f"{config.model} is quantised, and cannot be trained. This plan is for its unquantised release.")
     if inputs.source.estimates_tokens:
         log.warning(f"{config.model} has no tokenizer, so a token is taken to be three characters.")
     if device_memory:
@@ -112,7 +110,7 @@ def settings(settled: Config) -> dict[str, Any]:
 
 def _estimate(config: Config, inputs: Inputs, machine: Machine) -> Estimate:
     prompt = round(statistics.fmean(len(prompt.ids) for prompt in inputs.data.sets[0]))
-    model = measure(inputs.source, config.train.lora)
+    model = measure(inputs.source, config.train)
     scorers = {name: model if source is inputs.source else measure(source) for name, source in inputs.scorers.items()}
     return Estimate(config, Work(model, scorers, prompt, inputs.data.longest, inputs.lengths.expected), machine)
 

@@ -11,6 +11,7 @@ from treadle.config import Config
 from treadle.config.roles import EngineConfig, Role
 from treadle.engines.builtin.kv_cache import PREFILL_TOKENS
 from treadle.launch.plan.sizes import Machine, Sizes
+from treadle.model.quantize import stored_bytes
 from treadle.trainer.backend import Budget, fitting, layer_bytes, token_bytes
 
 PHASES = ("sampling", "training", "sync")
@@ -167,8 +168,9 @@ class Estimate:
         share, sharded = self._spread(model), train.backend == "torch" and train.devices > 1
         stored = 4 if sharded and not train.lora else size
         masters = 4 if stored != 4 and not train.lora else 0
+        base = (model.parameters - model.quantized) * stored + stored_bytes(model.quantized, train.quantize or 0)
         return {
-            "weights": (model.parameters * stored + model.adapters * 4) * share,
+            "weights": (base + model.adapters * 4) * share,
             "optimizer": model.trained * (8 + masters) * (1 / train.devices if train.backend == "megatron" else share),
             "gradients": model.trained * 4 * share,
         }
@@ -210,6 +212,8 @@ class Estimate:
         for role in config.roles_that("scores"):
             if role.full_logits:
                 parts["head"] += self.work.scorers[role.name].head * size
+        if model.computed:  # Experts with adapters: the decoded weights, their sum with the products, and its gradient.
+            parts["computed weights"] = model.computed * size * (3 if model.experts else 1)
         if train.backend == "torch" and train.devices > 1:
             layer = (model.parameters - model.experts - model.ends) / train.tensor + model.experts / train.expert
             parts["gathered"] = (model.ends + 2 * layer / model.layers) * (size if train.lora else size + 4)
@@ -259,7 +263,8 @@ class Estimate:
             # Twice: those of a graph, and those of the eager pass that it is checked against.
             awake["passes"] = PREFILL_TOKENS * layer_bytes(model.shape, machine.itemsize) + 2 * logits
         elif section.engine == "builtin":
-            awake["packed weights"] = min(model.parameters * size, CPU_WORKSPACE)
+            packable = model.parameters - model.quantized * shares_weights
+            awake["packed weights"] = min(packable * size, CPU_WORKSPACE)
         asleep = own | (weights if config.sleep_level == 1 else {})
         return {
             "sampling": awake,

@@ -60,7 +60,7 @@ def _compiles(asked: Estimate) -> bool:
     if train.compile != "auto":
         return train.compile
     # Among experts, other rounding means other routing, so the comparison with an eager layer could not be trusted.
-    plain = train.backend == "torch" and train.tensor == 1 and not model.experts
+    plain = train.backend == "torch" and train.tensor == 1 and not model.experts and not train.quantize
     large = model.parameters * asked.step_tokens / train.devices >= WORTH_COMPILING
     return asked.on_gpu and asked.machine.itemsize == 2 and model.has_layers and plain and large
 

@@ -4,6 +4,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from treadle.config.schema import OptimizerConfig
 from treadle.model import lora
 from treadle.model.names import Part, boxes, checkpoint_parts, stored_tensors
 from treadle.model.policy import Policy
+from treadle.model.quantize import codecs
 from treadle.trainer.backend import Stream
 from treadle.trainer.torch.sharding import SINGLE_RANK, Ranks
 
@@ -118,17 +120,19 @@ def _sum_of_squares(gradient: Tensor) -> Tensor:
 
 
 class TorchState:
-    def __init__(self, policy: Policy, optimizer: TorchOptimizer, ranks: Ranks, adapters: LoraConfig | None) -> None:
+    def __init__(
+        self, policy: Policy, plain: Any, optimizer: TorchOptimizer, ranks: Ranks, adapters: LoraConfig | None
+    ) -> None:
+        """`plain` is the policy's model or, if that computes any of its weights, an empty one that does not."""
         self.first = ranks.first
         self._policy = policy
         self._optimizer = optimizer
         self._lora = adapters
         self._own = stored_tensors(policy.model)
+        self._codecs = codecs(policy.model)
         self._adapters = lora.adapter_tensors(policy.model)
         self._masters = self._own | ({} if adapters else optimizer.masters)
-        self._parts = checkpoint_parts(policy.model) | {
-            name: [Part.whole(name, it)] for name, it in self._adapters.items()
-        }
+        self._parts = checkpoint_parts(plain) | {name: [Part.whole(name, it)] for name, it in self._adapters.items()}
 
     def shards(self) -> list[Shard]:
         groups = {WEIGHTS: self._adapters or self._masters, **{f"{it}/": self._optimizer.moments(it) for it in MOMENTS}}
@@ -148,10 +152,12 @@ class TorchState:
         dtypes = {
             name: wire_dtype if wire_dtype and isinstance(it, DTensor) else it.dtype for name, it in tensors.items()
         }
+        dtypes |= {name: codec.dtype for name, codec in self._codecs.items()}
 
         def stream() -> Stream:
             for name, tensor in tensors.items():
-                whole = _gathered(tensor, dtypes[name])
+                codec = self._codecs.get(name)
+                whole = codec(_gathered(tensor, tensor.dtype)) if codec else _gathered(tensor, dtypes[name])
                 factors = lora.factor_names(name)
                 if self._lora and factors[0] in self._adapters:
                     down, up = (_gathered(self._adapters[factor], torch.float32) for factor in factors)

@@ -14,7 +14,9 @@ from treadle.compat.transformers import checkpointable_layers
 from treadle.config.roles import ModelSpec, TrainConfig
 from treadle.errors import InputError
 from treadle.model import lora
-from treadle.model.loading import ModelSource, find_model, load_model
+from treadle.model.computed import computed_weights
+from treadle.model.loading import ModelSource, find_model, load_model, named_skeleton
+from treadle.model.quantize import quantize
 from treadle.model.routing import Routing
 from treadle.model.vision import freeze_tower
 from treadle.records import HeadOutputs, Scores, Turn
@@ -50,7 +52,8 @@ class TrainerRank(Rank):
         frozen = frozen_models(spec, backend, lambda model: load_frozen(model, train, ranks))
         trained = {lora.stored_name(name): it for name, it in policy.model.named_parameters() if it.requires_grad}
         optimizer = TorchOptimizer(trained, _masters(source, trained), spec.optimizer, ranks)
-        tensors = TorchState(policy, optimizer, ranks, train.lora)
+        plain = named_skeleton(source, dtype) if computed_weights(policy.model) else policy.model
+        tensors = TorchState(policy, plain, optimizer, ranks, train.lora)
         super().__init__(spec, source, backend, optimizer, tensors, frozen, world)
 
     def facts(self) -> dict[str, Any]:
@@ -62,6 +65,8 @@ def _choose_what_trains(train: TrainConfig, seed: int, model: Any) -> None:
         lora.adapt(model, train.lora, seed, tower=train.vision == "train")
     elif train.vision == "frozen":
         freeze_tower(model)
+    if train.quantize:
+        quantize(model, train.quantize)
 
 
 def start_rank(spec: TrainerSpec) -> TrainerRank:
