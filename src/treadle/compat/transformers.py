@@ -62,6 +62,9 @@ def tensor_plan(model: Any) -> dict[str, str]:
         for name, style in (model.tp_plan or {}).items()
         if "*" in name and ".experts" not in name and ".visual." not in name and ".vision_" not in name
     }
+    # A norm of heads sees only its rank's. Some plans, such as Qwen3-VL-MoE's, forget to sum its gradient.
+    for name in [it for it, style in plan.items() if it.endswith((".q_proj", ".k_proj")) and style == "colwise"]:
+        plan.setdefault(name.removesuffix("proj") + "norm", "replicated_with_grad_allreduce")
     return plan if set(plan.values()) <= _STYLES else {}
 
 
