@@ -128,6 +128,10 @@ class TrainConfig(RoleConfig):
         return self
 
     @property
+    def trains_tower(self) -> bool:
+        return self.vision == "train"
+
+    @property
     def span(self) -> int:
         return self.tensor * self.context
 

@@ -22,7 +22,7 @@ from treadle.trainer.megatron.families import family_of
 def check_model(config: Config, source: ModelSource) -> dict[str, bytes] | None:
     """Returns the description of the adapter, if there is to be one."""
     replay, adapters = config.algorithm.router_replay, config.train.lora
-    tower = config.train.vision == "train"
+    tower = config.train.trains_tower
     if tower and not source.whole:
         raise InputError(f"train.vision is train, but {config.model} has no vision tower that Treadle can use.")
     if replay == "none" and not adapters:

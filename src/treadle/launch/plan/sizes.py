@@ -62,7 +62,7 @@ class Sizes:
 def measure(source: ModelSource, train: TrainConfig | None = None) -> Sizes:
     """`train` is for the model that trains."""
     model, shape = empty_model(source, torch.float32), source.config
-    adapters, tower = train.lora if train else None, train is not None and train.vision == "train"
+    adapters, tower = train.lora if train else None, train is not None and train.trains_tower
     adapted = lora.targets(model, adapters, tower) if adapters else []
     factors = [it for name in adapted for it in lora.factor_shapes(model, name, adapters.rank)] if adapters else []
     quantized = quantize.quantizable(model) if train and train.quantize else {}

@@ -62,7 +62,7 @@ class TrainerRank(Rank):
 
 def _choose_what_trains(train: TrainConfig, seed: int, model: Any) -> None:
     if train.lora:
-        lora.adapt(model, train.lora, seed, tower=train.vision == "train")
+        lora.adapt(model, train.lora, seed, tower=train.trains_tower)
     elif train.vision == "frozen":
         freeze_tower(model)
     if train.quantize:
