@@ -2,13 +2,16 @@
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 import treadle
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.engines import real
 from tests.launch.test_on_ray import assert_same_run
 from tests.launch.test_train import again, weights
+from treadle.config.roles import TrainConfig
 from treadle.launch.export import export
+from treadle.trainer.megatron.families import check_family
 
 MORE = pytest.mark.parallel
 
@@ -28,6 +31,7 @@ def overrides(layout):
     ("family", "layout", "algorithm"),
     [
         ("llama", "megatron 2 pipeline=2 rollout.devices=2 rollout.tensor=2 rollout.sleep_level=2", "grpo"),
+        pytest.param("qwen3_5_text", "megatron 2 tensor=2", "grpo", marks=MORE),
         *(
             pytest.param(family, layout, algorithm, marks=MORE)
             for family, layout in [
@@ -87,6 +91,37 @@ def test_on_two_gpus(config, model_of, layout):
     assert all(line["logprob_gap"] < 0.1 and line["grad_norm"] > 0 for line in again(config, "run", *options).metrics)
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5_moe"])
+def test_images_and_linear_attention_on_two_gpus(config, model_of, family, tmp_path):
+    tiny_vision.picture(0).save(tmp_path / "0.png")
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"question": "Why?", "images": it} for it in (["0.png"], [], [])])
+    options = [
+        f"model={model_of(family)}",
+        f"data.train={rows}",
+        "rollout.devices=2",
+        *overrides("megatron 2 tensor=2"),
+    ]
+    result = again(config, "run", *options, "ray.device=gpu")
+    assert all(line["logprob_gap"] < 0.1 and line["grad_norm"] > 0 for line in result.metrics)
+
+
+@pytest.mark.parametrize(
+    ("layout", "changes", "message"),
+    [
+        ({"context": 2}, {}, "train.context is 2, but model has linear attention"),
+        ({"tensor": 2}, {"linear_num_key_heads": 1}, "must divide the linear_num_key_heads of model, which is 1"),
+        ({"tensor": 2}, {"shared_expert_intermediate_size": 5}, "must divide the shared_expert_intermediate_size"),
+        ({}, {"quantization_config": {"quant_method": "fp8"}}, "model is quantised"),
+    ],
+)
+def test_what_megatron_refuses_of_a_hybrid_model(layout, changes, message):
+    shape = AutoConfig.for_model("qwen3_next", **tiny.HYBRID["qwen3_next"] | changes)
+    with pytest.raises(treadle.InputError, match=message):
+        check_family(shape, TrainConfig(backend="megatron", devices=2, **layout))
+
+
 @pytest.mark.parametrize(
     ("family", "layout", "message"),
     [
@@ -98,6 +133,8 @@ def test_on_two_gpus(config, model_of, layout):
         ("qwen3_moe", "megatron 3 expert=3", "has 4 experts. Use one of: 1, 2, 4"),
         ("llama", "torch 2 pipeline=2", "needs train.backend: megatron"),
         ("gpt2", "megatron 1", "takes only: llama"),
+        ("gemma3", "megatron 1", "is a gemma3_text, but train.backend megatron takes only"),
+        ("qwen3_vl", "megatron 1 vision=train", "on Megatron the tower is frozen"),
         ("gpt2", "torch 2 tensor=2", "no plan"),
         ("llama", "torch 1 rollout.devices=4 rollout.tensor=4", "2 key-value heads"),
     ],

@@ -3,12 +3,15 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.algorithms import naive
 from tests.launch.test_train import weights
+from tests.model.test_vision import batch_of
 from tests.trainer.test_equivalence import TURNS
 from tests.trainer.test_sharded import BATCH, Holder, links_between, logprob, usage
+from treadle.errors import InputError
 from treadle.launch.roles import trainer_spec
 from treadle.runtime.process_groups import World
 from treadle.trainer.client import RemoteScorer, RemoteTrainer
@@ -66,11 +69,14 @@ def step(ranks, config):
     )
 
 
+def in_this_process(config):
+    single = {"devices": 1, "backend": "torch", "tensor": 1, "pipeline": 1, "context": 1, "expert": 1}
+    return TrainerRank(trainer_spec(config.model_copy(update={"train": config.train.model_copy(update=single)}), 20))
+
+
 def alone(config):
     """The same step in this process: its metrics, and the weights afterwards."""
-    single = {"devices": 1, "backend": "torch", "tensor": 1, "pipeline": 1, "context": 1, "expert": 1}
-    config = config.model_copy(update={"train": config.train.model_copy(update=single)})
-    rank = TrainerRank(trainer_spec(config, 20))
+    rank = in_this_process(config)
     return naive.real_step(config, rank, rank.frozen.get("reference"), rank.frozen.get("teacher")), dict(rank.stream())
 
 
@@ -134,10 +140,17 @@ def test_adapters_with_their_base_as_teacher(ranks, model_of, layout):
 
 
 @MORE
-@pytest.mark.parametrize("layout", ["megatron tensor=2 pipeline=2 expert=2", "torch context=2 expert=2"])
-def test_router_replay(ranks, model_of, layout):
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("qwen3_moe", "megatron tensor=2 pipeline=2 expert=2"),
+        ("qwen3_moe", "torch context=2 expert=2"),
+        ("qwen3_next", "megatron tensor=2 pipeline=2 expert=2"),
+    ],
+)
+def test_router_replay(ranks, model_of, family, layout):
     options = ["train.activation_checkpointing=true", "train.micro_batch_tokens=20", "optimizer.lr=0.1"]
-    config = configure(model_of("qwen3_moe"), None, {"router_replay": "r2"}, layout, *options)
+    config = configure(model_of(family), None, {"router_replay": "r2"}, layout, *options)
     assert alone(config)[0]["routing_disagreement"] > 0.01
     assert_same_step(ranks, config, 1e-3)
 
@@ -151,14 +164,18 @@ def test_router_replay(ranks, model_of, layout):
     ],
 )
 def test_a_checkpoint_of_one_layout_goes_on_in_another(ranks, model_of, before, after, tmp_path):
-    learner, state = build(ranks, configure(model_of("llama"), None, {}, before)), RemoteTrainer(ranks)
-    learner.update(BATCH, logprob, 1)
+    assert_resumes(ranks, model_of("llama"), BATCH, before, after, tmp_path)
+
+
+def assert_resumes(ranks, model, batch, before, after, folder):
+    learner, state = build(ranks, configure(model, None, {}, before)), RemoteTrainer(ranks)
+    learner.update(batch, logprob, 1)
     state.stage()
-    state.write(tmp_path, 100, 100)
+    state.write(folder, 100, 100)
     state.stop_writing()
-    norm, expected = learner.update(BATCH, logprob, 2).grad_norm, served(ranks)
-    learner = build(ranks, configure(model_of("llama"), None, {}, after))
-    assert state.load(tmp_path) is None and learner.update(BATCH, logprob, 2).grad_norm == pytest.approx(norm, rel=1e-4)
+    norm, expected = learner.update(batch, logprob, 2).grad_norm, served(ranks)
+    learner = build(ranks, configure(model, None, {}, after))
+    assert state.load(folder) is None and learner.update(batch, logprob, 2).grad_norm == pytest.approx(norm, rel=1e-4)
     torch.testing.assert_close(served(ranks), expected, atol=1e-5, rtol=0)
 
 
@@ -190,3 +207,117 @@ def test_four_stages_sleep_and_wake_twenty_times(ranks, tmp_path):
         assert ranks.run(lambda it: (bool(it._gradients._away), it._gradients._copies)) == [(True, [])] * 4
         assert links_between(ranks.run(usage)) == 6  # Those of the CPU group, which stays up for control.
         ranks.call("wake")
+
+
+def assert_same_updates(ranks, config, folder):
+    """Against stock transformers before any update, and against one process after two. Some rows have images."""
+    learner, rank = build(ranks, config), in_this_process(config)
+    oracle = tiny_vision if rank.policy.vision else tiny
+    batch, stock = batch_of(config.model) if rank.policy.vision else BATCH, oracle.stock(config.model)
+    learner.export(folder)
+    for found in (served(ranks), weights(folder)):
+        torch.testing.assert_close(found, weights(config.model), atol=0, rtol=0)
+    expected = torch.cat([oracle.stock_logprobs(stock, it.context, it.ids, naive.TEMPERATURE) for it in batch.turns])
+    np.testing.assert_allclose(learner.score(batch.turns).logprob, expected.detach(), atol=1e-4, rtol=0)
+    for number in (1, 2):  # An adapter's first factor has no gradient until the second.
+        ours, theirs = (it.update(batch, logprob, number).grad_norm for it in (learner, rank))
+        assert ours == pytest.approx(theirs, rel=1e-3)
+    torch.testing.assert_close(served(ranks), dict(rank.stream()), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("qwen3_5", "tensor=2 lora={}"),
+        *(
+            pytest.param(*case, marks=MORE)
+            for case in [
+                ("idefics3", "tensor=2 pipeline=2"),
+                ("idefics3", "context=2 lora={}"),
+                ("qwen2_5_vl", "tensor=2 context=2"),
+                ("qwen2_5_vl", "tensor=2 pipeline=2 lora={}"),
+                ("qwen3_vl", "tensor=2 context=2 activation_checkpointing=true"),
+                ("qwen3_vl", "pipeline=2 lora={} offload=true"),
+                ("qwen3_5", "tensor=1"),
+                ("qwen3_5", "tensor=2 pipeline=2 activation_checkpointing=true"),
+                ("qwen3_5_moe", "tensor=2 expert=2"),
+                ("qwen3_5_moe", "tensor=2 pipeline=2 expert=2 lora={}"),
+                ("qwen3_moe", "tensor=2"),
+                ("qwen3_5_text", "tensor=2"),
+                ("qwen3_5_moe_text", "pipeline=2 expert=2"),
+                ("qwen3_next", "tensor=2 expert=4"),
+                ("qwen3_next", "tensor=2 lora={}"),
+            ]
+        ),
+    ],
+)
+def test_images_and_linear_attention_on_megatron(ranks, model_of, family, layout, tmp_path):
+    config = configure(model_of(family), None, {}, f"megatron {layout} micro_batch_tokens=50")
+    assert_same_updates(ranks, config, tmp_path)
+
+
+_TEXT, _TOWER = tiny_vision.SHAPES["qwen3_vl"]
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+_HYBRID, _HYBRID_TOWER = tiny_vision.SHAPES["qwen3_5"]
+
+
+@MORE
+@pytest.mark.parametrize(
+    ("family", "text", "tower"),
+    [
+        pytest.param("qwen3_vl", _TEXT, _TOWER | {"deepstack_visual_indexes": [0, 1]}, id="deepstack in two stages"),
+        pytest.param(
+            "qwen2_vl", _TEXT, {"depth": 1, "embed_dim": 16, "hidden_size": 32, "num_heads": 2, "patch_size": 2}
+        ),
+        pytest.param(
+            "qwen3_5",
+            _HYBRID | {"rope_parameters": _HYBRID["rope_parameters"] | _YARN, "tie_word_embeddings": True},
+            _HYBRID_TOWER,
+            id="YaRN on part of a head",
+        ),
+    ],
+)
+def test_other_shapes_of_vision_language_models(ranks, family, text, tower, tmp_path, monkeypatch):
+    monkeypatch.setitem(tiny_vision.SHAPES, family, (text, tower))
+    model = tiny_vision.save_model(tmp_path / "model", family)
+    assert_same_updates(ranks, configure(model, None, {}, "megatron tensor=2 pipeline=2"), tmp_path)
+
+
+@MORE
+def test_a_text_model_saved_under_the_whole_models_names(ranks, tmp_path):
+    model = tiny_vision.save_model(tmp_path / "model", "qwen3_5")
+    text = {name: tensor.clone() for name, tensor in weights(model).items() if "visual" not in name}
+    save_file(text, f"{model}/model.safetensors", {"format": "pt"})
+    assert_same_updates(ranks, configure(model, None, {}, "megatron tensor=2 lora={}"), tmp_path)
+
+
+@MORE
+@pytest.mark.parametrize(
+    ("family", "before", "after"),
+    [
+        ("qwen2_5_vl", "megatron tensor=2 pipeline=2", "torch"),
+        ("qwen2_5_vl", "torch", "megatron context=2 pipeline=2"),
+        ("qwen3_5_moe", "megatron tensor=2 expert=2", "torch"),
+        ("qwen3_5_moe", "torch", "megatron tensor=2 pipeline=2"),
+        ("qwen3_5", "torch lora={}", "megatron tensor=2 lora={}"),
+    ],
+)
+def test_a_vision_language_checkpoint_goes_on_in_the_other_back_end(ranks, model_of, family, before, after, tmp_path):
+    assert_resumes(ranks, model_of(family), batch_of(model_of(family)), before, after, tmp_path)
+
+
+@MORE
+def test_on_megatron_a_teacher_has_its_own_tower_or_refuses_images(ranks, model_of, tmp_path):
+    teacher = tiny_vision.save_model(tmp_path, "qwen3_vl", seed=1)
+    turns, stock = tiny_vision.turns(teacher), tiny_vision.stock(teacher)
+    expected = torch.cat([tiny_vision.stock_logprobs(stock, it.context, it.ids, naive.TEMPERATURE) for it in turns])
+    build(ranks, configure(model_of("qwen3_5"), teacher, "top_k", "megatron tensor=2 pipeline=2"))
+    np.testing.assert_allclose(RemoteScorer(ranks, "teacher").score(turns).logprob, expected.detach(), atol=1e-4)
+    build(ranks, configure(model_of("qwen3_5"), model_of("qwen3"), "top_k", "megatron tensor=2 pipeline=2"))
+
+    def refusal(holder):
+        with pytest.raises(InputError) as caught:
+            holder.score(turns, role="teacher")
+        return str(caught.value)
+
+    assert all("reads no images" in it for it in ranks.run(refusal))

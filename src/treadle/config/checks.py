@@ -146,6 +146,8 @@ def _check_layout(config: Schema) -> None:
         need = "has a server for an engine" if config.servers else need
         need = "trains on Megatron" if config.train.backend == "megatron" else need
         raise KeyProblem("runtime", f"is embedded, which is one device in this process, but this run {need}.")
+    if config.train.backend == "megatron" and config.train.vision == "train":
+        raise KeyProblem("train.vision", "is train, but on Megatron the tower is frozen. Use train.backend: torch.")
     _check_servers(config)
     colocated = config.colocated
     if colocated and config.rollout.staleness:

@@ -1,18 +1,18 @@
 """The Megatron back end's parts, put together. Import it through `start`, which first makes a CPU do."""
 
-import torch
 from megatron.core import parallel_state, tensor_parallel
 
 from treadle.accelerator.device import pick_dtype, prepare_device
 from treadle.checkpoint.export import WEIGHTS
 from treadle.config.roles import ModelSpec, TrainConfig
 from treadle.model import lora
-from treadle.model.loading import empty_model, find_model
+from treadle.model.loading import find_model
 from treadle.runtime.process_groups import World
 from treadle.trainer.backend import recompute
+from treadle.trainer.megatron.adapters import adapt
 from treadle.trainer.megatron.backend import MegatronBackend
-from treadle.trainer.megatron.model import adapt
-from treadle.trainer.megatron.optimizer import MegatronOptimizer, MegatronState, fill, parameter_shards, reading
+from treadle.trainer.megatron.optimizer import MegatronOptimizer
+from treadle.trainer.megatron.state import MegatronState, fill, reading
 from treadle.trainer.rank import Rank, TrainerSpec, frozen_models
 
 
@@ -25,15 +25,13 @@ class MegatronRank(Rank):
 
         def load(model: ModelSpec, frozen: bool = True) -> MegatronBackend:
             backend = MegatronBackend(find_model(model.name), train, dtype, device, world)
-            if frozen:
-                with reading(model.name) as whole:
-                    fill(parameter_shards(backend.held), whole)
+            with reading(model.name) as whole:
+                fill(backend.shards() if frozen else backend.tower_shards(), whole)
             return backend
 
         backend = load(spec.model, frozen=bool(train.lora))
         source = find_model(spec.model.name)
-        skeleton = empty_model(source, torch.float32)
-        initial = lora.initial_factors(skeleton, train.lora, spec.seed) if train.lora else {}
+        initial = lora.initial_factors(backend.skeleton, train.lora, spec.seed) if train.lora else {}
         adapters = adapt(backend.model, backend.held, initial, train.lora) if train.lora else []
         if spec.replays_routing:
             backend.replay_routers()
@@ -46,7 +44,7 @@ class MegatronRank(Rank):
             fill(masters, (lambda shard: initial[shard.name.removeprefix(WEIGHTS)]) if initial else whole)
         optimizer.loaded()
         factors = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in initial.items()}
-        state = MegatronState(skeleton, backend.held, adapters, optimizer, train.lora, factors)
+        state = MegatronState(backend, adapters, optimizer, train.lora, factors)
         super().__init__(spec, source, backend, optimizer, state, frozen_models(spec, backend, load), world)
 
 
