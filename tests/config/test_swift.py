@@ -94,8 +94,36 @@ def test_algorithms(overrides, expected):
 
 
 @pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ([], (1, 1, 1)),
+        (["sleep_level=0"], (1, 1, 0)),
+        (["vllm_data_parallel_size=4", "sleep_level=2"], (1, 4, 2)),
+        (["vllm_data_parallel_size=2", "vllm_tensor_parallel_size=2"], (2, 2, 1)),
+        (["vllm_data_parallel_size=2", "vllm_tensor_parallel_size=2", "train.gpus=2", "rollout.gpus=2"], (2, 1, 1)),
+        (["vllm_data_parallel_size=4", "rollout.engine=builtin"], (1, 1, 1)),
+    ],
+)
+def test_the_engines_degrees_and_sleep(overrides, expected):
+    rollout = load_config("s.yaml", overrides).rollout
+    assert (rollout.tensor, rollout.data, rollout.sleep_level) == expected
+
+
+def test_images():
+    config = load_config("s.yaml", ["max_pixels=602112", "freeze_vit=true", "freeze_llm=false"])
+    assert (config.data.image, config.train.vision) == ({"max_pixels": 602112}, "frozen")
+    thawed = ["freeze_vit=false", "freeze_aligner=false"]
+    train = load_config("s.yaml", thawed).train
+    assert (train.vision, train.backend, train.tensor) == ("train", "torch", 2)
+    with pytest.raises(InputError, match="vision is train, but on Megatron the tower is frozen"):
+        load_config("s.yaml", [*thawed, "pipeline_model_parallel_size=2"])
+
+
+@pytest.mark.parametrize(
     ("line", "message"),
     [
+        ("freeze_aligner: false", "freeze_vit and freeze_aligner must agree"),
+        ("freeze_llm: true", "the text model always trains"),
         ("multi_turn_scheduler: math_tip_trick", "Treadle has no `math_tip_trick`"),
         ("loss_type: fipo", "the losses here are"),
         ("advantage_estimator: rloo", "rloo with none"),

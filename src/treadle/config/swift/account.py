@@ -26,6 +26,10 @@ DEFAULTS: dict[str, Any] = {
     "system": str,
     "enable_thinking": bool,
     "max_length": int,
+    # Images
+    "max_pixels": int,
+    "freeze_vit": True,
+    "freeze_aligner": True,
     # Batches and sampling
     "num_train_epochs": float,
     "train_iters": int,
@@ -100,6 +104,7 @@ DEFAULTS: dict[str, Any] = {
     "recompute_granularity": "selective",
     "use_vllm": True,
     "vllm_tensor_parallel_size": 1,
+    "vllm_data_parallel_size": 1,
     "vllm_gpu_memory_utilization": 0.9,
     "vllm_engine_kwargs": dict,
     # Records
@@ -136,6 +141,7 @@ ONLY: dict[str, tuple[Any, str]] = {
     "use_gym_env": (False, "give the environment as `environment=file.py:Class`"),
     "sync_ref_model": (False, "the reference is always the starting model"),
     "seq_kd": (False, "the teacher never generates"),
+    "freeze_llm": (False, "the text model always trains"),
     "fp16": (False, "use bf16 or fp32"),
 }
 

@@ -31,6 +31,7 @@ def convert(
         get.put(key, get(key))
     get.put("precision", {True: "bf16", False: "fp32"}.get(get("bf16")))
     _data(get)
+    _images(get)
     _batches(get, kind)
     _episodes(get)
     _teacher(get)
@@ -68,6 +69,17 @@ def _data(get: Account) -> None:
         get.put("data.system", None)
     else:
         get.rule("system", "unsupported", f"there is no file {system}. Give the text as data.system=...")
+
+
+def _images(get: Account) -> None:
+    pixels = get("max_pixels") or 0
+    get.put("data.image.max_pixels", pixels if pixels > 0 else None)
+    frozen = {name: get(name) for name in ("freeze_vit", "freeze_aligner")}
+    trains = not any(frozen.values())
+    if not (trains or all(frozen.values()) or "train.vision" in get.ours):
+        thawed = min(frozen, key=frozen.__getitem__)
+        get.rule(thawed, "unsupported", "freeze_vit and freeze_aligner must agree: tower and projector train together")
+    get.put("train.vision", "train" if trains else None)
 
 
 def _batches(get: Account, kind: str) -> None:
@@ -125,12 +137,13 @@ def _teacher(get: Account) -> None:
 def _placement(get: Account) -> None:
     devices = _devices(get, "train")
     degrees = {ours: _degree(get, "train", ours, theirs, devices) for ours, theirs in _DEGREES.items()}
-    # Either back end computes the same. Only Megatron has pipelines, and LoRA under tensor parallelism.
-    lora = get.ours.get("train.lora", get.native["train"].get("lora")) is not None
-    get.put("train.backend", "megatron" if degrees["pipeline"] > 1 or (lora and degrees["tensor"] > 1) else "torch")
+    # Either back end computes the same. Only Megatron has pipelines, and only the other trains a vision tower.
+    lora, vision = (get.ours.get(f"train.{key}", get.native["train"].get(key)) for key in ("lora", "vision"))
+    split_adapters = lora is not None and degrees["tensor"] > 1 and vision != "train"
+    get.put("train.backend", "megatron" if degrees["pipeline"] > 1 or split_adapters else "torch")
     get.put("train.activation_checkpointing", get("recompute_granularity") == "full" or None)
     _engine(get, "rollout")
-    get.put("rollout.sleep_level", get("sleep_level") or 1)
+    get.put("rollout.sleep_level", get("sleep_level"))
     get.put("colocate", get("colocate_groups"))
 
 
@@ -139,9 +152,11 @@ def _engine(get: Account, role: str) -> None:
     engine = get.ours.get("rollout.engine", "vllm" if get("use_vllm", role) else "builtin")
     engine = get.ours.get(f"{role}.engine", engine)
     get.put(f"{role}.engine", engine)
-    if engine != "builtin" or role == "rollout":
+    if engine == "builtin" and role == "rollout":
         _degree(get, role, "tensor", "vllm_tensor_parallel_size", devices)
     if engine != "builtin":
+        tensor = _degree(get, role, "tensor", "vllm_tensor_parallel_size", devices)
+        _degree(get, role, "data", "vllm_data_parallel_size", devices and devices // (tensor or 1))
         get.put(f"{role}.memory", get("vllm_gpu_memory_utilization", role))
     if engine == "vllm":  # Treadle sets max_logprobs itself.
         flags = get("vllm_engine_kwargs", role) or {}
