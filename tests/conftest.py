@@ -11,8 +11,11 @@ import treadle
 from tests import tiny, tiny_vision
 from tests.accelerator import devices
 from treadle.accelerator import graphs
+from treadle.compat.bitsandbytes import import_offline
 
 ROOT = Path(__file__).parent.parent
+
+import_offline()  # Before a test's own import of peft.
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -1,7 +1,7 @@
 # Teaches SmolVLM to describe a shape by its colour, from rewards alone. `make pictures` draws the shapes and runs this.
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 output_dir: runs/pictures
-steps: 12
+steps: 10
 data:
   train: runs/pictures-data/train.jsonl
   eval: runs/pictures-data/test.jsonl

@@ -11,7 +11,6 @@ from tests import tiny
 from tests.launch.test_train import again, weights
 from tests.trainer.test_equivalence import TURNS, WEIGHTS, relative_error
 from treadle.checkpoint.tensors import Stored
-from treadle.compat.bitsandbytes import import_offline
 from treadle.config import load_config
 from treadle.launch.checks import check_model
 from treadle.launch.export import export
@@ -22,7 +21,6 @@ from treadle.records import Batch
 from treadle.system.files import write_files
 from treadle.trainer.torch.rank import TrainerRank
 
-import_offline()  # Before stock peft imports it.
 LORA = "train.lora={rank: 4, alpha: 6}"
 EXPERTS = "train.lora.targets=[all-linear, experts]"
 BATCH = Batch(TURNS, {"weight": WEIGHTS})

@@ -24,6 +24,7 @@ from treadle.accelerator.device import allocated_memory, gpu_count, gpu_name, pi
 from treadle.accelerator.transfers import Offload
 from treadle.config import load_config
 from treadle.config.roles import RolloutConfig
+from treadle.doctor import images
 from treadle.doctor.models import FAMILIES, random_ids, stock_logprobs, stock_model, tiny_model, tiny_run
 from treadle.doctor.runner import Check, Failed, Skipped, within
 from treadle.engines.builtin.engine import BuiltinEngine
@@ -130,6 +131,10 @@ def gradients(family: str, precision: str, folder: Path, settings: tuple[str, ..
     bf16_limit = 0.3 if "num_experts_per_tok" in vars(stock.config) else 0.1
     error = ((first - expected).norm() / expected.norm()).item()
     return within("the relative error against transformers", error, 1e-3 if precision == "fp32" else bf16_limit)
+
+
+def image_inputs(family: str, folder: Path) -> str:
+    return within("the largest gap to transformers", images.largest_gap(family, folder), 1e-3)
 
 
 def compiled(folder: Path) -> str:
@@ -283,6 +288,7 @@ CHECKS: dict[str, Check] = {
         for precision in ("bf16", "fp32")
         for family in FAMILIES
     },
+    **{f"images in {family}": partial(image_inputs, family) for family in images.FAMILIES},
     "compiled layers": compiled,
     **{f"a base in {bits} bits": partial(quantized, bits) for bits in (4, 8)},
     "offload": offload,
