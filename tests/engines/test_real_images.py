@@ -20,6 +20,7 @@ from treadle.records import Turn
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
 SERVED = [(engine, family) for engine in ("sglang", "vllm") for family in tiny_vision.FAMILIES]
+SERVED.remove(("sglang", "qwen2_5_vl"))  # It takes patches of any size but 14 for finished features.
 TEXT_ONLY = [("sglang", "idefics3"), ("sglang", "gemma3")]  # Their towers are synced all the same.
 CAUSAL = ("vllm", "gemma3")  # Refused on a CPU. All but the mask can still be compared, under a causal one.
 
@@ -131,7 +132,7 @@ def test_no_features_of_the_old_tower_outlive_a_sync(rig, level):
         rig.assert_current(turn)
 
 
-@pytest.mark.parametrize(("engine", "family"), [("sglang", "qwen2_5_vl"), ("vllm", "idefics3")])
+@pytest.mark.parametrize(("engine", "family"), [("sglang", "qwen3_vl"), ("vllm", "idefics3")])
 def test_a_run_that_trains_the_tower_stays_in_step(cluster, base_config, tmp_path, engine, family):
     """With settings that the server's own processor does not have, and a row without an image."""
     rows = [{"prompt": "Nothing to see."}]
@@ -146,5 +147,4 @@ def test_a_run_that_trains_the_tower_stays_in_step(cluster, base_config, tmp_pat
         "ray": {"device": "cpu"},
     }
     result = again(config, "run", *real.launching(engine), "rollout.sleep_level=2")
-    print([line["logprob_gap"] for line in result.metrics])
     assert_in_step(result)
