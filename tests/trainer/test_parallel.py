@@ -1,5 +1,7 @@
 """Each layout of each back end on four gloo ranks, against stock transformers and against one process."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -281,6 +283,14 @@ def test_other_shapes_of_vision_language_models(ranks, family, text, tower, tmp_
     monkeypatch.setitem(tiny_vision.SHAPES, family, (text, tower))
     model = tiny_vision.save_model(tmp_path / "model", family)
     assert_same_updates(ranks, configure(model, None, {}, "megatron tensor=2 pipeline=2"), tmp_path)
+
+
+@MORE
+def test_experts_that_are_stored_fused(ranks, model_of, tmp_path):
+    model = shutil.copytree(model_of("qwen3_5_moe"), tmp_path / "model")
+    tiny_vision.stock(model_of("qwen3_5_moe")).save_pretrained(model, save_original_format=False)
+    assert any(name.endswith("experts.gate_up_proj") for name in weights(model))
+    assert_same_updates(ranks, configure(str(model), None, {}, "megatron expert=2"), tmp_path)
 
 
 @MORE
