@@ -113,7 +113,6 @@ def test_images_and_linear_attention_on_two_gpus(config, model_of, family, tmp_p
         ({"context": 2}, {}, "train.context is 2, but model has linear attention"),
         ({"tensor": 2}, {"linear_num_key_heads": 1}, "must divide the linear_num_key_heads of model, which is 1"),
         ({"tensor": 2}, {"shared_expert_intermediate_size": 5}, "must divide the shared_expert_intermediate_size"),
-        ({}, {"quantization_config": {"quant_method": "fp8"}}, "model is quantised"),
     ],
 )
 def test_what_megatron_refuses_of_a_hybrid_model(layout, changes, message):

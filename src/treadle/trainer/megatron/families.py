@@ -46,8 +46,6 @@ def family_of(shape: Any, key: str = "model") -> Family:
         raise InputError(
             f"{key} is a {shape.model_type}, but train.backend megatron takes only: {', '.join(FAMILIES)}. {_USE_TORCH}"
         )
-    if getattr(shape, "quantization_config", None):
-        raise InputError(f"{key} is quantised, which train.backend megatron does not support. {_USE_TORCH}")
     for name, usual in _USUAL.items():
         if (getattr(shape, name, None) or usual) != usual:
             raise InputError(f"{key} has {name} {getattr(shape, name)}, which train.backend megatron does not support.")

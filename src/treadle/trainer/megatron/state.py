@@ -44,8 +44,6 @@ def reading(model: str) -> Iterator[Callable[[Shard], Any]]:
             found = files[file].get_slice(name)
             if tuple(found.get_shape()) != shard.shape:
                 raise ValueError(f"It is {found.get_shape()}, and the config says {shard.shape}.")
-            if found.get_dtype() not in ("F64", "F32", "F16", "BF16"):
-                raise ValueError(f"It is quantised, to {found.get_dtype()}. Use train.backend=torch.")
         except Exception as error:  # The hub and safetensors each have their own kinds.
             raise InputError(f"model: {name} cannot be read from the safetensors files of {model}. {error}") from None
         return found
