@@ -12,11 +12,11 @@ from treadle.compat.torch import FSDP_SHARDS_BYTES
 from treadle.compat.transformers import expert_plan, routers, tensor_plan
 from treadle.config import Config
 from treadle.config.roles import Role, TrainConfig
-from treadle.engines.servers.installed import SGLANG_DATA_PARALLEL, check_client, check_installed
+from treadle.engines.servers.installed import SGLANG_DATA_PARALLEL, check_client, check_images, check_installed
 from treadle.errors import InputError
 from treadle.model import lora, quantize
 from treadle.model.loading import ModelSource, decoder_path, empty_model, find_model
-from treadle.trainer.megatron.families import family_of
+from treadle.trainer.megatron.families import check_family
 
 
 def check_model(config: Config, source: ModelSource) -> dict[str, bytes] | None:
@@ -96,6 +96,25 @@ def _check_tokens(role: Role, tokenizer: Any, policy: ModelSource) -> None:
             )
 
 
+def check_readers(config: Config, policy: ModelSource, scorers: Mapping[str, ModelSource]) -> None:
+    """For data with images: every role must take the policy's image tokens and pixel values."""
+    for name, scorer in scorers.items():
+        if _reading(scorer) != _reading(policy):
+            raise InputError(
+                f"{config.role_table[name].model_key}: {scorer.name} does not read images as {policy.name} does. "
+                "Use a model of the same family."
+            )
+    for name, server in config.servers.items():  # What depends on the device is checked where the server starts.
+        check_images(config.role_table[name].key, server, scorers.get(name, policy).whole.model_type, cuda=True)
+
+
+def _reading(model: ModelSource) -> list[object]:
+    reader = model.image_reader({})
+    settings = reader.settings if reader else {}
+    keys = ("image_processor_type", "patch_size", "merge_size", "max_image_size", "image_mean", "image_std")
+    return [settings.get(key) for key in keys]
+
+
 def check_servers(config: Config, names: Container[str]) -> None:
     """Of those roles."""
     for name, section in config.servers.items():
@@ -167,7 +186,7 @@ def _check_trainer(config: Config, key: str, model: ModelSource) -> None:
             "Use that, or the model's unquantised release."
         )
     if train.backend == "megatron":
-        family_of(shape, key)
+        check_family(shape, train, key)
         _divides("train.pipeline", train.pipeline, key, {"layers": shape.num_hidden_layers})
     elif train.tensor > 1:
         _check_plan("train.tensor", key, model)

@@ -18,7 +18,7 @@ from treadle.data.rows import Rows
 from treadle.data.sources import HELD_OUT, TRAINING
 from treadle.errors import InputError
 from treadle.images import has_images
-from treadle.launch.checks import check_degrees, check_megatron, check_model, check_servers, find_scorers
+from treadle.launch.checks import check_degrees, check_megatron, check_model, check_readers, check_servers, find_scorers
 from treadle.launch.gateway import GatewaySetup, check_gateway
 from treadle.launch.revisions import pinned
 from treadle.model.loading import ModelSource, find_model
@@ -104,7 +104,7 @@ def read_inputs(config: Config, stack: ExitStack, training: bool = True, here: b
     context = usable_context(config, source, *scorers.values())
     data = read_data(config, source, codec, context, training)
     if any(has_images(prompt.ids) for prompts in data.sets for prompt in prompts):
-        _check_scorers_see(config, source, scorers)
+        check_readers(config, source, scorers)
     grader = RewardGrader(config.rewards, codec, config.sampling.max_tokens, data.steps)
     stack.enter_context(closing(grader)).start()
     for prompts in data.sets:
@@ -158,23 +158,6 @@ def read_data(
         if config.epochs:
             steps = math.ceil(round(config.epochs * len(train) / config.batch.prompts, 9))
     return Data(train, held_out, max(lengths), steps)
-
-
-def _check_scorers_see(config: Config, policy: ModelSource, scorers: dict[str, ModelSource]) -> None:
-    """They are given the policy's image tokens and pixel values."""
-
-    def reading(model: ModelSource) -> object:
-        reader = model.image_reader({})
-        settings = reader.settings if reader else {}
-        keys = ("image_processor_type", "patch_size", "merge_size", "max_image_size", "image_mean", "image_std")
-        return [settings.get(key) for key in keys]
-
-    for name, scorer in scorers.items():
-        if reading(scorer) != reading(policy):
-            raise InputError(
-                f"{config.role_table[name].model_key}: {scorer.name} does not read images as {policy.name} does. "
-                "Use a model of the same family."
-            )
 
 
 def usable_context(config: Config, *models: ModelSource) -> int | None:
