@@ -56,7 +56,7 @@ class ImageFamily:
     bidirectional: bool = False
 
 
-_QWENS = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+_QWENS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 FAMILIES = dict.fromkeys(_QWENS, ImageFamily("<|image_pad|>", _qwen))
 FAMILIES |= dict.fromkeys(("idefics3", "smolvlm"), ImageFamily("<image>", _smol))
 FAMILIES["gemma3"] = ImageFamily("<start_of_image>", _gemma, bidirectional=True)
