@@ -191,11 +191,11 @@ def test_while_a_large_request_is_templated_others_are_answered(monkeypatch):
     with Scripted() as gateway, ThreadPoolExecutor() as threads:
         begun, may_end, render = threading.Event(), threading.Event(), gateway.codec.render
 
-        def stalling(messages, *others):
+        def stalling(messages, *others, **options):
             if len(messages[0]["content"]) > 100:
                 begun.set()
                 may_end.wait(60)
-            return render(messages, *others)
+            return render(messages, *others, **options)
 
         gateway.codec.render = stalling
         gateway.say("ok")

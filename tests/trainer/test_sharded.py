@@ -89,6 +89,7 @@ def test_uneven_and_empty_ranks_give_stock_gradients(ranks, build, model_of, fam
 def test_a_model_without_layers_is_refused():
     model = torch.nn.Linear(1, 1)
     model._no_split_modules, model.config = ["Missing"], SimpleNamespace(model_type="flat")
+    model.base_model = torch.nn.Identity()
     with pytest.raises(InputError, match="flat has no list of layers"):
         sharding._layers(model)
 
