@@ -42,9 +42,10 @@ def test_a_run_resumes_and_exports_with_the_commit_that_it_got(config, refs, tmp
     export(result.output_dir, None, tmp_path / "exported")
     for folder in (result.model_dir, tmp_path / "exported"):
         torch.testing.assert_close(weights(folder), expected, atol=0, rtol=0)
-    assert load_config(result.output_dir / "config.yaml").revision == OLD
+    assert list(json.loads(Path(result.output_dir, "run.json").read_text())["revisions"].values()) == [OLD]
+    assert load_config(result.output_dir / "config.yaml").revision == (moved if asked else None)
     assert json.loads(Path(result.output_dir, "adapter/adapter_config.json").read_text())["revision"] == OLD
-    with pytest.raises(treadle.InputError, match=f'revision was "{OLD}" and is "{NEW}"'):
+    with pytest.raises(treadle.InputError, match=r'revision was .* and is "v2"'):
         again(config, "hub", *options, "revision=v2")
 
 

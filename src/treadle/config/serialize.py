@@ -30,8 +30,6 @@ def as_yaml(config: Config) -> str:
 
 def changes(before: Config, now: Config) -> list[str]:
     old, new = (dict(_leaves(resolved(config), "")) for config in (before, now))
-    # Version 0.1 recorded no revision.
-    old |= {key: it for key, it in new.items() if key.endswith("revision") and old.get(key) == "null"}
     return [
         f"{key} was {old.get(key, 'not set')} and is {new.get(key, 'not set')}"
         for key in old | new

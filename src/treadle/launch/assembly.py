@@ -84,8 +84,9 @@ def make_loop(
     versions = {name: version(name) for name in ("treadle", "torch", "transformers")}
     fingerprints = {"data": train.fingerprint, "rows": train.rows_fingerprint}
     facts = {"steps": steps, **fingerprints, **roles.facts, "versions": versions, HAS_TEMPLATE: True}
-    facts |= {"revisions": inputs.revisions} if inputs.revisions else {}
-    run = {"config": resolved(config), "backend": config.train.backend, "base": config.portable.trainer.model, **facts}
+    facts |= {"revisions": inputs.revisions.commits} if inputs.revisions.commits else {}
+    settings, base = resolved(inputs.unpinned), config.portable.trainer.model
+    run = {"config": settings, "backend": config.train.backend, "base": base, **facts}
     contents = Contents(run, description)
     checkpoints = CheckpointManager(
         config.checkpoint, config.recovery.silence, CheckpointStore(folder.path), roles.trainer, contents, folder.logs
@@ -100,7 +101,7 @@ def make_loop(
         needs_rewards=config.algorithm.name != "gkd",
         has_teacher=config.teacher is not None,
     )
-    trackers = stack.enter_context(closing(Trackers(config.log.to, folder.path, resolved(config))))
+    trackers = stack.enter_context(closing(Trackers(config.log.to, folder.path, settings)))
     adapter = {"adapter": tokenizer_files(description) | inputs.adapter} if inputs.adapter else {}
     draws = Draws(train.shuffled(config.seed))
     frozen = {name: inputs.frozen_model(name, scorer) for name, scorer in roles.scorers.items()}
@@ -120,7 +121,7 @@ def make_loop(
             inputs.codec,
             config.log,
             config.eval,
-            as_yaml(config),
+            as_yaml(inputs.unpinned),
             facts,
             {**adapter, "model": with_dtype(description, config.export.dtype)},
             sources,

@@ -20,7 +20,7 @@ from treadle.errors import InputError
 from treadle.images import has_images
 from treadle.launch.checks import check_degrees, check_megatron, check_model, check_readers, check_servers, find_scorers
 from treadle.launch.gateway import GatewaySetup, check_gateway
-from treadle.launch.revisions import pinned
+from treadle.launch.revisions import Revisions, pinned
 from treadle.model.loading import ModelSource, find_model
 from treadle.protocols import Scorer
 from treadle.records import Prompt
@@ -57,7 +57,7 @@ class Lengths:
 
 @dataclass(frozen=True)
 class Inputs:
-    config: Config  # With the roles that its algorithm needs.
+    config: Config  # With the roles that its algorithm needs, and its hub models pinned to commits.
     source: ModelSource
     scorers: dict[str, ModelSource]  # By role.
     adapter: dict[str, bytes] | None  # The files of a LoRA run's `adapter/`, less the weights.
@@ -67,7 +67,12 @@ class Inputs:
     gateway: GatewaySetup | None
     data: Data
     lengths: Lengths
-    revisions: dict[str, str]
+    revisions: Revisions
+
+    @property
+    def unpinned(self) -> Config:
+        """As a run stores it."""
+        return self.config.updated(self.revisions.asked)
 
     @property
     def first(self) -> Prompt:

@@ -15,7 +15,7 @@ from treadle.runs.folder import RunFolder
 
 def check_resume(inputs: Inputs, folder: RunFolder) -> bool:
     """Refuses to carry on a different run. Returns whether it has already finished."""
-    config, steps = inputs.config, inputs.data.steps
+    config, steps = inputs.unpinned, inputs.data.steps
     facts: Mapping[str, Any] = folder.facts()
     where = config.output_dir
     finished = facts["steps"] if facts.get("finished") and (folder.path / "model").is_dir() else 0
