@@ -53,7 +53,10 @@ def test_triton_is_not_required(monkeypatch, caplog):
 
 @pytest.mark.parametrize(
     ("capability", "dtype"),
-    [(80, "bfloat16"), (90, "bfloat16"), (100, "bfloat16"), pytest.param(90, "float32", marks=pytest.mark.slow)],
+    [
+        (90, "bfloat16"),
+        *(pytest.param(*it, marks=pytest.mark.slow) for it in [(80, "bfloat16"), (100, "bfloat16"), (90, "float32")]),
+    ],
 )
 def test_every_kernel_compiles(capability, dtype, tmp_path):
     pytest.importorskip("triton")

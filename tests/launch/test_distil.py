@@ -63,6 +63,7 @@ def test_off_policy_starts_no_engine_and_trains_on_the_responses(config, monkeyp
     assert all(line["divergence"] > 0 for line in result.evals)
 
 
+@pytest.mark.slow
 def test_a_share_of_the_steps_is_on_policy_also_across_a_resume(config):
     options = [GKD, "algorithm.on_policy=0.4", "checkpoint.keep=1", "checkpoint.best=true", "rewards=[repetition]"]
     whole = again(config, "whole", *options, "steps=10")

@@ -76,6 +76,7 @@ def test_a_model_that_reads_none_is_refused_at_the_start(config, model_of, tmp_p
         again(config, "b", f"teacher={blind}")
 
 
+@pytest.mark.slow
 def test_an_environment_shows_pictures_and_each_turn_extends_the_last(config):
     class Gallery:
         def reset(self, row):

@@ -30,7 +30,12 @@ def overrides(layout):
 @pytest.mark.parametrize(
     ("family", "layout", "algorithm"),
     [
-        ("llama", "megatron 2 pipeline=2 rollout.devices=2 rollout.tensor=2 rollout.sleep_level=2", "grpo"),
+        pytest.param(
+            "llama",
+            "megatron 2 pipeline=2 rollout.devices=2 rollout.tensor=2 rollout.sleep_level=2",
+            "grpo",
+            marks=MORE,
+        ),
         pytest.param("qwen3_5_text", "megatron 2 tensor=2", "grpo", marks=MORE),
         *(
             pytest.param(family, layout, algorithm, marks=MORE)

@@ -94,11 +94,12 @@ def test_without_ray_one_device_works_and_two_say_what_to_install(config, monkey
     "layout",
     [
         ["teacher.devices=2", "algorithm.on_policy=0"],
-        pytest.param([*TWO, "teacher.devices=2", "colocate=[[train, rollout, teacher]]"], marks=pytest.mark.slow),
-        pytest.param([*TWO], marks=pytest.mark.slow),
+        [*TWO, "teacher.devices=2", "colocate=[[train, rollout, teacher]]"],
+        [*TWO],
     ],
     ids=["replicas", "colocated", "inside"],
 )
+@pytest.mark.slow
 def test_where_the_teacher_is_changes_nothing(cluster, config, model_of, layout):
     tiny.write_rows(Path(config["data"]["train"]), [{"question": f"Why {n}?", "output": "So" * n} for n in (1, 2, 3)])
     options = ["algorithm.name=gkd", f"teacher.model={model_of('qwen3')}", "teacher.top_k=8", "ray.device=cpu"]

@@ -31,7 +31,9 @@ def refs(config, tmp_path, monkeypatch):
     return repository / "refs"
 
 
-@pytest.mark.parametrize(("asked", "moved"), [([], "main"), (["revision=v1"], "v1")])
+@pytest.mark.parametrize(
+    ("asked", "moved"), [([], "main"), pytest.param(["revision=v1"], "v1", marks=pytest.mark.slow)]
+)
 def test_a_run_resumes_and_exports_with_the_commit_that_it_got(config, refs, tmp_path, asked, moved):
     options = ["checkpoint.keep=1", "train.lora={}"]
     expected = weights(again(config, "folder", *options).model_dir)

@@ -84,6 +84,7 @@ def test_an_error_in_the_body_finishes_nothing(config, managed):
     assert CheckpointStore(folder).steps() == [2] and not (folder / "model").exists()
 
 
+@pytest.mark.slow
 def test_a_signal_after_an_update_lets_the_step_end_and_all_state_resumes(config):
     expected, _ = busy_loop(elsewhere(config))
     for _ in range(2):
@@ -128,6 +129,7 @@ def test_early_stopping(config):
     assert [line["step"] for line in result.evals] == [0, 1, 2] and len(result.metrics) == 2
 
 
+@pytest.mark.slow
 def test_a_curriculum_outgrows_the_datas_prompts_and_resumes(config, monkeypatch):
     expected = example("curriculum")(elsewhere(config), mastered=0)
     with monkeypatch.context() as patch, pytest.raises(SystemExit):

@@ -180,6 +180,7 @@ def test_an_environments_own_prompt_is_shown_and_its_reward_can_be_a_dict(config
     assert "as the model reads it:\nu:Guess my number.</s>a:<think>\n" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_crashes_and_hangs_cost_their_own_episodes_only(config):
     async def run(row, client):
         await client.chat.completions.create(model="m", messages=[{"role": "user", "content": "Hi"}])

@@ -53,6 +53,7 @@ def facts(_):
     return [dist.get_rank(), *(int(os.environ[name]) for name in names), backend.options._threads]
 
 
+@pytest.mark.slow
 def test_two_groups_at_once_with_either_rendezvous_and_a_clean_end(cluster):
     with started(cluster, wait=False) as tcp, started(cluster, rendezvous="env", options=gloo_options) as env:
         assert tcp.ready().call("total") == [21, 21] and env.call("total", add=1) == [23, 23]

@@ -11,7 +11,6 @@ from typing import Any, Protocol
 from treadle.chat.replies import Completion
 from treadle.compat import swift
 from treadle.errors import InputError, suggest
-from treadle.images import with_placeholders
 from treadle.records import Episode, Prompt, Turn
 
 Values = Mapping[str, Any]
@@ -190,6 +189,8 @@ class Detokenizer(Protocol):
 
 def values_of(prompt: Prompt, episode: Episode, decoder: Detokenizer, max_tokens: int) -> dict[str, Any]:
     """The row's columns, and over them our own names and verl's."""
+    from treadle.images import with_placeholders  # Not at the top, where each reward's worker would wait for NumPy.
+
     last, row = episode.turns[-1], prompt.row
     rendered = decoder.verbatim(last.context)
     completion = decoder.completion(last, rendered, prompt.prefill)
