@@ -19,7 +19,8 @@ def pinned(config: Config, resumes: bool) -> tuple[Config, Revisions]:
     """The config with commits for its revisions."""
     folder = Path(config.output_dir).expanduser()
     commits = read_facts(folder).get("revisions", {}) if resumes and (folder / "run.json").is_file() else {}
-    changes, asked = {}, {}
+    changes: dict[str, str] = {}
+    asked: dict[str, str | None] = {}
     for role in config.role_table.values():
         name, revision = split_revision(role.model)
         if role.model not in commits and not Path(name).expanduser().exists():
