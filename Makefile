@@ -23,10 +23,9 @@ pictures: .venv/installed
 	$(BIN)/python examples/pictures/make_data.py runs/pictures-data
 	$(BIN)/treadle train examples/pictures/config.yaml $(ARGS)
 
-# The models are tiny, so processes are faster than threads. Many tests wait, so three suit two cores,
-# as long as Ray's workers, which are nice by default, get their share.
+# The models are tiny, so a process for each core is faster than threads.
 test: lint
-	OMP_NUM_THREADS=1 RAY_worker_niceness=0 $(BIN)/pytest -q --numprocesses 3 --dist loadfile --no-loadscope-reorder --durations 30 $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 30 $(ARGS)
 
 test-slow test-nodes test-parallel: test-%: .venv/installed-dev
 	$(BIN)/pytest -q -m $* $(ARGS)

@@ -38,6 +38,7 @@ def treadle(*arguments):
     return subprocess.run([TREADLE, *arguments], capture_output=True, text=True, timeout=120)
 
 
+@pytest.mark.slow
 def test_train_prints_plain_lines_when_piped_and_eval_scores_the_result():
     done = treadle("train", "c.yaml", "steps=2")
     assert done.returncode == 0, done.stderr
@@ -77,6 +78,7 @@ def test_a_failed_run_exits_with_1():
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.slow
 def test_no_process_outlives_the_command(number):
     command = [TREADLE, "train", "c.yaml", "rewards=[{name: 'rewards.py:stuck', timeout: 600}]"]
     with subprocess.Popen(

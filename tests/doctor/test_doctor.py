@@ -30,6 +30,7 @@ def test_it_goes_on_past_every_kind_of_failure(monkeypatch):
     assert verdict.status == "failed" and "No module named" in verdict.detail
 
 
+@pytest.mark.slow
 def test_the_command_prints_json_and_exits_with_1_on_a_failure(monkeypatch):
     monkeypatch.setenv("TREADLE_MATMUL", "abacus")
     command = [sys.executable, "-m", "treadle", "doctor", "--json", "--only", "matmul", "--only", "ipc"]

@@ -22,6 +22,7 @@ def changes(config):
     return [(it["step"], it["event"], it["message"]) for it in events if it["event"].startswith("changed")]
 
 
+@pytest.mark.slow
 def test_an_edited_lambda_is_noted_and_each_version_is_kept(config, capsys):
     first = {"rewards": [lambda completion: len(completion)]}
     second = {"rewards": [lambda completion: -len(completion)]}

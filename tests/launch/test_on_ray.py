@@ -129,6 +129,7 @@ def test_a_users_algorithm_lora_and_replay_on_two_ranks(cluster, config, model_o
     torch.testing.assert_close(weights(tmp_path / "merged"), weights(result.model_dir))
 
 
+@pytest.mark.slow
 def test_evaluation_uses_the_engines_replicas_or_says_why_not(cluster, resumable, monkeypatch, caplog):
     expected, started = treadle.evaluate(resumable), []
     start = roles.start_workers

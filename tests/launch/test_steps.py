@@ -54,7 +54,7 @@ def test_the_documented_loop_is_train(config, capsys):
     assert capsys.readouterr().out.count("best reward") == 4
 
 
-@pytest.mark.parametrize("learns_first", [True, False])
+@pytest.mark.parametrize("learns_first", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_break_ends_the_run_in_good_order_and_it_can_go_on(config, learns_first):
     with treadle.Run(config) as run:
         for step in run.steps():

@@ -92,7 +92,7 @@ def assert_same_step(ranks, config, tolerance=1e-4):
     ("family", "layout"),
     [
         ("llama", "megatron tensor=2 pipeline=2"),
-        ("qwen3_moe", "megatron expert=2 pipeline=2"),
+        pytest.param("qwen3_moe", "megatron expert=2 pipeline=2", marks=MORE),
         ("qwen3", "torch tensor=2 context=2"),
         pytest.param("qwen3", "megatron tensor=2 context=2", marks=MORE),
         pytest.param("qwen3_moe", "torch expert=2 tensor=2", marks=MORE),

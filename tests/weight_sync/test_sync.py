@@ -114,6 +114,7 @@ def test_weights_that_arrive_changed_are_never_verified(ends, tmp_path):
     ],
     ids=["raise", "kill", "freeze"],
 )
+@pytest.mark.slow
 def test_a_rank_that_fails_in_a_sync_is_named(pool, ends, act, verb, tmp_path):
     senders = pool.start(Sender, role="train", backend=None, silence=2)
     senders.run(lambda sender: setattr(sender, "act", act) if os.environ["RANK"] == "1" else None)
