@@ -38,7 +38,7 @@ def test_logprobs_and_gradients_are_the_stock_models(ranks, config, model_of, fa
     logprob, theirs = stock_results(folder, batch)
     np.testing.assert_allclose(RemoteTrainer(ranks).score(batch.turns).logprob, logprob, atol=1e-4, rtol=0)
     shards = split_across_ranks(batch.turns, 4 // ranks.span)
-    calls = [ranks.send_to(rank, "gradients", shards[rank // ranks.span].of(batch)) for rank in range(4)]
+    calls = [ranks.send_to(rank, Holder.gradients, shards[rank // ranks.span].of(batch)) for rank in range(4)]
     ours = wait(calls, "the gradients")[0]
     tower = [name for name in ours if "vis" in name]
     assert bool(tower) == ("train" in layout)
