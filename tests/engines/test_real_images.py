@@ -36,6 +36,7 @@ def save_model(folder, family, seed=0):
         text["rope_parameters"] = text["rope_parameters"] | {"mrope_interleaved": True}
     if family == "qwen3_5":
         text["full_attention_interval"] = 2  # SGLang goes by this, which the hub has beside `layer_types`.
+        vision["deepstack_visual_indexes"] = []  # As on the hub too. SGLang's default has three.
     with mock.patch.dict(tiny_vision.SHAPES, {family: (text | {"initializer_range": 0.1}, vision)}):
         model = tiny_vision.save_model(folder, family, seed)
     if family == "gemma3":

@@ -57,14 +57,15 @@ class Sglang(ServerApi):
         }
 
     def environment(self) -> dict[str, str]:
-        cpu = {} if self.launch.cuda else {"SGLANG_USE_CPU_ENGINE": "1"}
+        own = {} if self.launch.cuda else {"SGLANG_USE_CPU_ENGINE": "1"}
+        own["SGLANG_MAMBA_CONV_DTYPE"] = self.launch.dtype  # Linear attention's state is otherwise always in bf16.
         images = {
             "SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE": "treadle_sglang",
             # Its default. Unless this is set, it keeps no features of Qwen3-VL's on Hopper.
             "SGLANG_VLM_CACHE_SIZE_MB": os.environ.get("SGLANG_VLM_CACHE_SIZE_MB", "100"),
         }
         ours = {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_RETURN_ORIGINAL_LOGPROB": "0"}
-        return ours | cpu | (images if self.launch.source.whole else {})
+        return ours | own | (images if self.launch.source.whole else {})
 
     @staticmethod
     def encode(inputs: dict[str, Tensor]) -> bytes:
