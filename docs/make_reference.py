@@ -23,8 +23,8 @@ def section_in(annotation):
 def rows(section, prefix=""):
     for name, field in section.model_fields.items():
         if (
-            prefix.startswith(("teacher.", "scorers.")) and name not in section.__annotations__
-        ):  # The rest are as in `rollout`.
+            prefix.startswith(("teacher.", "scorers.", "critic.")) and name not in section.__annotations__
+        ):  # The rest are as in `rollout` or `train`.
             continue
         if inner := section_in(field.annotation):
             yield from rows(inner, prefix + name + ITEMS.get(typing.get_origin(field.annotation), "."))

@@ -23,7 +23,7 @@ def test_the_runtime_the_sync_and_the_planner_name_no_role():
     constants = [
         (path, node) for path, node in nodes("runtime", "weight_sync", "launch/plan") if hasattr(node, "value")
     ]
-    names = ("train", "rollout", "teacher", "reference")
+    names = ("train", "rollout", "teacher", "reference", "critic")
     assert [f"{path}:{node.lineno}" for path, node in constants if node.value in names] == []
 
 

@@ -15,7 +15,6 @@ from pydantic import JsonValue, TypeAdapter, ValidationError
 
 from treadle.algorithms.base import BaseAlgorithm
 from treadle.algorithms.models import Models
-from treadle.algorithms.updates import held_out_divergence
 from treadle.checkpoint.manager import CheckpointManager
 from treadle.errors import InputError
 from treadle.protocols import WeightSync
@@ -73,11 +72,11 @@ class Loop:
     def begin(self) -> None:
         if self.record.begin(self.progress.step, self.evaluation.sets):
             self._evaluated = self.progress.step
-        self._publish(self.progress.step)
+        self._serve(self.progress.step)
         self._evaluate(self.progress.step in (0, self.steps))
 
     def sample(self, prompts: Sequence[Prompt] | None) -> list[Group]:
-        self._publish(self.version)
+        self._serve(self.version)
         with self.record.phase("rollout"):
             if prompts is None:
                 self.sampled.append(self.rollout.collect(self.step))
@@ -100,7 +99,7 @@ class Loop:
         if last or self.checkpoints.due(step, self.evaluation.due(step)):
             with self.record.phase("save" if last else "checkpoint"):
                 self._stage(progress)
-        self._publish(step)
+        self._serve(step)
         self.record.step(step, *self._summary())
         self.progress, self.sampled, self.learned = progress, [], []
         self.checkpoints.write()
@@ -125,6 +124,11 @@ class Loop:
             self.weight_sync.release()
         self._serving = None
 
+    def _serve(self, version: int) -> None:
+        """An engine that only evaluations use gets no weights between them."""
+        if self.rollout.samples:
+            self._publish(version)
+
     def _publish(self, version: int) -> None:
         if self._serving != version:
             self._release()
@@ -145,14 +149,15 @@ class Loop:
         self._publish(step)
         with self.record.phase("eval"):
             sets = dict(self.evaluation.collect())
-            divergences = {}
-            if teacher := self.models.teacher:
+            measured: dict[str, Metrics] = {}
+            if self.algorithm.measures_held_out:
                 self._release()
-                divergences = held_out_divergence(self.algorithm.divergence, sets, self.models.learner, teacher)
+                for name, groups in sets.items():
+                    measured[name] = self.algorithm.held_out_metrics(groups, self.models.learner, self.models.frozen)
             for name, groups in sets.items():
-                self.record.evaluation(step, name, groups, divergences.get(name))
+                self.record.evaluation(step, name, groups, measured.get(name, {}))
         self._evaluated = step
-        self._publish(step)
+        self._serve(step)
 
     def _summary(self) -> tuple[Sampled, Outcome]:
         """The step as if it had been one call of each: the groups that it learned from, or else those it sampled."""

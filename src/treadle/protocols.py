@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor
 
+    LossResult = Tensor | tuple[Tensor, Mapping[str, Tensor | float]]
+
 
 class Engine(Protocol):
     """Samples tokens. All calls come from one event loop."""
@@ -83,8 +85,8 @@ class Scorer(Protocol):
 
 
 class Loss(Protocol):
-    def __call__(self, scores: Scores[Tensor], columns: Mapping[str, Tensor]) -> Tensor:
-        """The loss of each token of a micro-batch. It sees whole turns, and never logits."""
+    def __call__(self, scores: Scores[Tensor], columns: Mapping[str, Tensor]) -> LossResult:
+        """The loss of each token of a micro-batch, with any metrics. It sees whole turns, and never logits."""
 
 
 class Learner(Scorer, Protocol):

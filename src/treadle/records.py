@@ -37,11 +37,18 @@ class Prompt:
     line: int
     response: Ids = ()  # The row's own, with the token that ends it. It is read only if the run trains on them.
     teacher_ids: Ids | None = None  # What a teacher reads in place of `ids`.
+    episodes: tuple[Episode, ...] = ()  # The row's own: a chat's assistant turns, or a pair's chosen and rejected.
 
     @property
     def prefill(self) -> str:
         """The start of the reply, which `ids` end with."""
         return prefill_of(self.messages)
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Of their common prefix."""
+    differences = (at for at, (ours, theirs) in enumerate(zip(first, second, strict=False)) if ours != theirs)
+    return next(differences, min(len(first), len(second)))
 
 
 def prefill_of(messages: Sequence[Message]) -> str:
@@ -105,6 +112,7 @@ class Turn:
     # [context + ids - 1, layers, experts a token]: whom each token that was read went to, if that is to be replayed.
     experts: NDArray[int16] | None = field(default=None, compare=False)
     alternatives: tuple[TopLogprobs, ...] = ()  # For each id, if the request asked.
+    together: int | None = None  # Turns of a batch that have the same share a micro-batch, so a loss can compare them.
 
     @property
     def sampled(self) -> bool:
@@ -228,6 +236,7 @@ class Scores(Generic[Values]):
     ids: Values | None = None  # [N, K] The ids of `HeadOutputs.top_k`.
     at_ids: Values | None = None  # [N, K] The log-probabilities of those, or of `HeadOutputs.ids`.
     divergence: Values | None = None
+    value: Values | None = None  # Of a score head, at the token before. Its log-probabilities and entropy are 0.
     rerouted: Values | None = None  # Under replay: the share of layers whose router would have chosen otherwise.
     experts: tuple[NDArray[int16], ...] = ()  # For each turn, as in `Turn`.
 
@@ -244,6 +253,9 @@ class Update:
     grad_norm: float  # Before clipping. When it is not finite, the weights were left alone.
     lr: float
     scores: Scores[NDArray[Any]]  # [N], under the weights before the step.
+    reported: Mapping[str, tuple[float, float]] = field(
+        default_factory=dict
+    )  # By the loss: a weighted sum, its weight.
 
 
 @dataclass(frozen=True)

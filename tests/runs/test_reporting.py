@@ -12,7 +12,7 @@ from treadle.runs.display import Display
 from treadle.runs.folder import to_json
 from treadle.runs.metrics import Health, describe_eval, pass_at
 
-SETTINGS = {"updates": 1, "max_tokens": 256, "rewarded": True, "needs_rewards": True, "has_teacher": False}
+SETTINGS = {"updates": 1, "max_tokens": 256, "rewarded": True, "needs_rewards": True, "needs_contrast": True}
 FINE = {"step": 1, "reward": 0.5, "flat_groups": 0.5, "truncated": 0.5, "logprob_gap": 1e-5}
 FINE |= {"skipped_updates": 0, "unscored": 0.5, "failures/f1": 0.5}
 GROUPS = [Group(0, None, (Episode((), None, {"f1": None}, {"f1": "its traceback"}),))]

@@ -1,7 +1,11 @@
 """Group-relative advantages. An episode without a reward is left out, and has no advantage."""
 
+import itertools
 import statistics
 from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 Rewards = Sequence[float | None]
 
@@ -41,3 +45,25 @@ _DIVISORS = {
     "dr_grpo": lambda values: 1.0,
     "rloo": lambda values: 1 - 1 / max(len(values), 2),
 }
+
+
+def gae(
+    rewards: NDArray[np.float64], values: NDArray[np.float32], ends: NDArray[np.int64], gamma: float, lam: float
+) -> NDArray[np.float32]:
+    """Generalised advantage estimation, over episodes that lie end to end. After each, the value is 0."""
+    following = np.append(values[1:], 0.0)[: len(values)]
+    following[ends - 1] = 0
+    errors = (rewards + gamma * following - values).tolist()
+    advantages: list[float] = []
+    for start, end in itertools.pairwise([0, *ends]):
+        backwards = itertools.accumulate(reversed(errors[start:end]), lambda later, error: error + gamma * lam * later)
+        advantages += reversed(list(backwards))
+    return np.array(advantages, np.float32)
+
+
+def whitened(parts: Sequence[NDArray[np.float32]]) -> Sequence[NDArray[np.float32]]:
+    """By the mean and the standard deviation of them all."""
+    whole = np.concatenate(parts, dtype=np.float64)
+    if len(whole) < 2:
+        return parts
+    return [((part - whole.mean()) / np.sqrt(whole.var(ddof=1) + 1e-8)).astype(np.float32) for part in parts]

@@ -66,6 +66,7 @@ class FrozenModel:
 class Models:
     learner: Learner
     frozen: Mapping[str, FrozenModel] = field(default_factory=dict)  # By role.
+    critic: Learner | None = None  # Its scores have a `value`.
 
     @property
     def reference(self) -> FrozenModel | None:

@@ -29,6 +29,9 @@ class _Row:
         return self.turn.context + self.turn.ids[:-1]
 
 
+_Placed = tuple[_Row, int]  # With the number of tokens that it shares with the row before.
+
+
 @dataclass(frozen=True)
 class BatchShard:
     """One rank's part of a batch."""
@@ -51,38 +54,43 @@ PADDING = PackedBatch(_ZERO, _ZERO, (Branch(1, _ZERO),), _NONE, _NONE, _NONE)  #
 
 
 def pack(turns: Sequence[Turn], budget: int, share: bool = True, elastic: bool = False) -> list[PackedBatch]:
-    """Packed batches of at most `budget` tokens, unless one turn is longer. Each repeats the prefix that it needs.
+    """Packed batches of at most `budget` tokens, unless one unit is longer. Each repeats the prefix that it needs.
 
     Without `share` every turn is a branch of its own, and the budget counts them as padded to the longest. An
     `elastic` budget does not count the prefix that a turn shares with the last, so a long prompt is not computed again
     for each of its samples. A packed batch then exceeds the budget by less than the longest turn.
     """
-    rows = _rows(turns)
+    units = _units(turns)
     if not share:
-        rows.sort(key=lambda row: -len(row.inputs))
-    parts: list[list[tuple[_Row, int]]] = []
+        units = [sorted(unit, key=lambda row: -len(row.inputs)) for unit in units]
+        units.sort(key=lambda unit: -len(unit[0].inputs))
+    parts: list[list[_Placed]] = []
     used = 0
-    for row in rows:
-        shared = _common_prefix(parts[-1][-1][0], row) if share and parts else 0
-        cost = len(row.inputs) - shared if share or not parts else len(parts[-1][0][0].inputs)
-        if parts and (used + cost <= budget + shared * elastic or cost == 0):
-            parts[-1].append((row, shared))
+
+    def added(unit: list[_Row], part: list[_Placed]) -> tuple[list[_Placed], int]:
+        if share:
+            return _following(part[-1][0] if part else None, unit)
+        return [(row, 0) for row in unit], len(unit) * len((part[0][0] if part else unit[0]).inputs)
+
+    for unit in units:
+        placed, cost = added(unit, parts[-1] if parts else [])
+        if parts and (used + cost <= budget + placed[0][1] * elastic or cost == 0):
+            parts[-1] += placed
             used += cost
         else:
-            parts.append([(row, 0)])
-            used = len(row.inputs)
+            placed, used = added(unit, [])
+            parts.append(placed)
     return [_packed_batch(part) for part in parts]
 
 
 def split_across_ranks(turns: Sequence[Turn], ranks: int) -> list[BatchShard]:
     """Shards with about equal numbers of tokens to compute. A group is divided only where two shards meet."""
-    rows = _rows(turns)
-    shared = [0, *(_common_prefix(first, second) for first, second in itertools.pairwise(rows))]
-    costs = [len(row.inputs) - common for row, common in zip(rows, shared, strict=False)]
+    units = _units(turns)
+    costs = [_following(last, unit)[1] for last, unit in zip([None, *(it[-1] for it in units)], units, strict=False)]
     shards: list[list[_Row]] = [[] for _ in range(ranks)]
     total = sum(costs)
-    for row, cost, end in zip(rows, costs, itertools.accumulate(costs), strict=True):
-        shards[min((2 * end - cost) * ranks // (2 * total), ranks - 1)].append(row)
+    for unit, cost, end in zip(units, costs, itertools.accumulate(costs), strict=True):
+        shards[min((2 * end - cost) * ranks // (2 * total), ranks - 1)] += unit
     return [
         BatchShard(tuple(r.index for r in shard), np.concatenate([_NONE, *(r.places for r in shard)]))
         for shard in shards
@@ -99,6 +107,21 @@ def in_order(parts: Sequence[PackedBatch | BatchShard], scores: Sequence[Scores[
     joined = {name: np.concatenate([part[name] for part in columns])[order] for name in columns[0]}
     experts = {m: chosen for part, its in filled for m, chosen in zip(part.members, its.experts, strict=False)}
     return Scores(**joined, experts=tuple(experts[member] for member in sorted(experts)))
+
+
+def _units(turns: Sequence[Turn]) -> list[list[_Row]]:
+    """What is never split: a turn, or those that go `together`."""
+    units: dict[object, list[_Row]] = {}
+    for row in _rows(turns):
+        units.setdefault((row.index,) if row.turn.together is None else row.turn.together, []).append(row)
+    return list(units.values())
+
+
+def _following(last: _Row | None, unit: Sequence[_Row]) -> tuple[list[_Placed], int]:
+    """A unit's rows after the `last`, and how many tokens they add."""
+    befores = zip([last, *unit], unit, strict=False)
+    placed = [(row, _common_prefix(before, row) if before else 0) for before, row in befores]
+    return placed, sum(len(row.inputs) - shared for row, shared in placed)
 
 
 def _rows(turns: Sequence[Turn]) -> list[_Row]:
@@ -121,8 +144,7 @@ def _common_prefix(first: _Row, second: _Row) -> int:
     return int(differs.argmax()) if differs.any() else length
 
 
-def _packed_batch(rows: Sequence[tuple[_Row, int]]) -> PackedBatch:
-    """Each row comes with the number of tokens that it shares with the one before."""
+def _packed_batch(rows: Sequence[_Placed]) -> PackedBatch:
     positions, branches, paths = [], [], []
     path, size = _NONE, 0
     for row, shared in rows:

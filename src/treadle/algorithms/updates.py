@@ -16,6 +16,7 @@ from torch import Tensor
 
 from treadle.algorithms.divergence import Divergence
 from treadle.algorithms.models import FrozenModel
+from treadle.algorithms.reporting import averaged
 from treadle.protocols import Learner, Loss, Scorer
 from treadle.records import Batch, Episode, Group, HeadOutputs, Prompt, Scores, Turn, Update
 
@@ -81,7 +82,7 @@ def progress(updates: Sequence[Update]) -> Metrics:
         "grad_norm": sum(update.grad_norm for update in updates) / len(updates),
         "lr": updates[0].lr,
         "skipped_updates": sum(not math.isfinite(update.grad_norm) for update in updates),
-    }
+    } | averaged(update.reported for update in updates)
 
 
 def stand_in(groups: Sequence[Group], policy: Scorer) -> Seen:
@@ -119,13 +120,9 @@ def means(
 
 
 def held_out_divergence(
-    divergence: Divergence, sets: Mapping[str, Sequence[Group]], student: Scorer, teacher: FrozenModel
-) -> dict[str, float]:
-    """For each set, the mean over its tokens."""
-    return {name: _divergence(divergence, groups, student, teacher) for name, groups in sets.items()}
-
-
-def _divergence(divergence: Divergence, groups: Sequence[Group], student: Scorer, teacher: FrozenModel) -> float:
+    divergence: Divergence, groups: Sequence[Group], student: Scorer, teacher: FrozenModel
+) -> float:
+    """The mean over their tokens."""
     episodes = [(group.prompt, episode) for group in groups for episode in group.episodes]
     batch = Batch(tuple(turn for _, episode in episodes for turn in episode.turns if turn.ids))
     batch = divergence.prepare(batch, teacher, teacher.reading(episodes))
@@ -144,7 +141,7 @@ Measure = Callable[[Scores[Tensor], Mapping[str, Tensor]], Mapping[str, Tensor]]
 def run_updates(
     batches: Sequence[Batch],
     loss: Loss,
-    measure: Measure,
+    measure: Measure | None,
     groups: Sequence[Group],
     learner: Learner,
     step: int,
@@ -159,10 +156,12 @@ def run_updates(
     seen = None if first.turns else stand_in(groups, learner)
     updates = [learner.update(batch, functools.partial(_given_old, loss), step) for batch in batches]
     values = progress(updates) | agreement(batches, updates, seen, step - 1)
-    return values | means(measure, batches, updates)
+    return values | means(measure, batches, updates) if measure else values
 
 
 def _with_old(batch: Batch, learner: Learner, records_routing: bool) -> Batch:
+    if "old" in batch.columns and not records_routing:
+        return batch
     old = learner.score(batch.turns, HeadOutputs(experts=records_routing))
     if records_routing:
         turns = (replace(turn, experts=chosen) for turn, chosen in zip(batch.turns, old.experts, strict=True))
@@ -170,5 +169,5 @@ def _with_old(batch: Batch, learner: Learner, records_routing: bool) -> Batch:
     return adding(batch, old=old.logprob)
 
 
-def _given_old(loss: Loss, scores: Scores[Tensor], columns: Mapping[str, Tensor]) -> Tensor:
+def _given_old(loss: Loss, scores: Scores[Tensor], columns: Mapping[str, Tensor]) -> Any:
     return loss(scores, {"old": scores.logprob.detach(), **columns})

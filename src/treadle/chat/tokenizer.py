@@ -101,8 +101,9 @@ class ChatTokenizer:
         arguments: Mapping[str, Any] = {},
         continues: bool = False,
         images: PromptImages | None = None,
+        closed: bool = False,
     ) -> str:
-        """The text that asks for the next assistant turn. Without a template, a lone user message is raw text."""
+        """The text that asks for the next assistant turn, unless it is `closed`. With no template, it is raw text."""
         images = images or self.new_images()
         messages = images.tagged(messages)
         if not self._data.legacy:
@@ -114,14 +115,14 @@ class ChatTokenizer:
         if not self.template:
             if any(TAG.search(message["content"]) for message in messages):
                 raise InputError("an image needs a chat template. Name a file in data.template.chat_template.")
-            if [message["role"] for message in messages] == ["user", *["assistant"] * continues]:
+            if [message["role"] for message in messages] == ["user", *["assistant"] * (continues or closed)]:
                 return "".join(message["content"] for message in messages)
             raise InputError(
                 "this prompt has several messages, but the model has no chat template. "
                 "Name a template file in data.template.chat_template, or use plain text and no data.system."
             )
         options = {**self._arguments, **arguments, **({"tools": list(tools)} if tools else {})}
-        template = functools.partial(self._apply, continues=continues, options=options)
+        template = functools.partial(self._apply, continues=continues, options=options, closed=closed)
         try:
             return images.rendered(messages, template)
         except Exception as error:  # A template is a program, and can raise anything.
@@ -146,11 +147,13 @@ class ChatTokenizer:
             return message
         return (self._in_replies if message["role"] == "assistant" else self._in_prompts).marked(message)
 
-    def _apply(self, messages: Sequence[Message], continues: bool, options: Mapping[str, Any]) -> str:
+    def _apply(
+        self, messages: Sequence[Message], continues: bool, options: Mapping[str, Any], closed: bool = False
+    ) -> str:
         return self.tokenizer.apply_chat_template(
             list(map(as_parts, messages) if self._needs_parts else messages),
             chat_template=self.template,
-            add_generation_prompt=not continues,
+            add_generation_prompt=not (continues or closed),
             continue_final_message=continues,
             tokenize=False,
             **options,
@@ -199,6 +202,9 @@ class ChatTokenizer:
             after = self.tokenizer(rendered.rpartition("\u2603")[2], add_special_tokens=False)["input_ids"]
             self._endings[stop_ids] = [i for i in (*after, self.tokenizer.eos_token_id, *stop_ids) if i in stop_ids][:1]
         return (*self.tokenizer(text, add_special_tokens=False)["input_ids"], *self._endings[stop_ids])
+
+    def is_control(self, token: int) -> bool:
+        return token in self._control_ids
 
     def verbatim(self, ids: Sequence[int]) -> str:
         """Exactly what the model reads, special tokens included."""

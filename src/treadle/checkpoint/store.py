@@ -23,7 +23,7 @@ from treadle.system.files import flush
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2  # It adds a folder for each other role that trains, and score heads.
 NAME = "checkpoint.json"
 
 

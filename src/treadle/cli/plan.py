@@ -61,15 +61,20 @@ def _lines(made: dict[str, Any]) -> Iterator[str]:
     for pool in made["pools"]:
         yield f"  {' and '.join(pool['roles'])}: {_count(pool['devices'], device)} on {_count(pool['nodes'], 'node')}"
     yield "\nBatches"
-    yield (
-        f"  A step draws {_count(batch['prompts'], 'prompt')} of about {batch['prompt_tokens']:,} tokens, and samples "
-        f"{batch['samples']} of each: {batch['completions']:,} completions of up to {batch['max_tokens']:,} tokens."
-    )
+    rows, trained = batch["layout"], "completions" if batch["layout"] == "prompts" else batch["layout"]
+    if rows == "prompts":
+        yield (
+            f"  A step draws {_count(batch['prompts'], 'prompt')} of about {batch['prompt_tokens']:,} tokens, and "
+            f"samples {batch['samples']} of each: {batch['completions']:,} completions of up to "
+            f"{batch['max_tokens']:,} tokens."
+        )
+    else:
+        yield f"  A step draws {_count(batch['prompts'], rows[:-1])}, of about {batch['step_tokens']:,} tokens in all."
     yield (
         f"  It makes {_count(batch['updates'], 'optimizer update')} of {batch['completions'] / batch['updates']:g} "
-        f"completions, split across {_count(batch['data_parallel'], 'data-parallel rank')}."
+        f"{trained}, split across {_count(batch['data_parallel'], 'data-parallel rank')}."
     )
-    yield f"  In {_count(batch['steps'], 'step')}, that is {batch['epochs']:.3g} epochs of {batch['rows']:,} prompts."
+    yield f"  In {_count(batch['steps'], 'step')}, that is {batch['epochs']:.3g} epochs of {batch['rows']:,} {rows}."
     yield "\nSettings"
     yield "  " + " ".join(f"train.{key}={json.dumps(value)}" for key, value in made["settings"].items())
     if cache := made["cache"]:

@@ -4,11 +4,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
-from treadle.config.section import KeyProblem, Section, Share, Text
+from treadle.config.rollout import Code, reference_to
+from treadle.config.section import KeyProblem, Section, Share
 from treadle.errors import suggest
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
-NAMES = {"grpo", "gkd"}  # `register_algorithm` adds to them.
+NAMES = {"grpo", "gkd", "ppo", "sft", "dpo", "reward_model"}  # `register_algorithm` adds to them.
+PAIRWISE_LOSSES = ("sigmoid", "ipo", "simpo")
+OF_PPO = {"gamma", "lam", "value_clip", "whiten"}
 _OF_GKD = {"beta", "on_policy", "sft_weight", "renormalize"}
 _OF_BOTH = {"name", "average", "overlong_filter", "router_replay"}
 # Each of these keys is read only if another has one of some values, or is set at all.
@@ -17,6 +20,7 @@ _ONLY_WITH: dict[str, tuple[str, tuple[str, ...]]] = {
     "cap": ("loss", ("cispo",)),
     **dict.fromkeys(("tau_positive", "tau_negative"), ("loss", ("sapo",))),
     **dict.fromkeys(("correction_cap", "correction_level"), ("correction", ("auto", "truncate", "mask"))),
+    "margin": ("loss", ("simpo",)),
     "kl_estimator": ("kl", ()),
     "redraws": ("dynamic_sampling", ()),
 }
@@ -27,14 +31,14 @@ def unknown_name(name: str) -> str:
 
 
 class AlgorithmConfig(Section):
-    name: Text = "grpo"
-    """`grpo`, `gkd`, or your own: `file.py:Class`, `module:Class` or a registered name."""
+    name: Code = "grpo"
+    """`grpo`, `ppo`, `gkd`, `sft`, `dpo`, `reward_model`, or your own: `file.py:Class`, a name or the class itself."""
     args: dict[str, Any] = {}
     """Arguments for your own algorithm's constructor."""
     advantage: Literal["grpo", "dr_grpo", "rloo", "reinforce_pp"] = "grpo"
     """How rewards become advantages."""
-    loss: Literal["clip", "gspo", "cispo", "sapo"] = "clip"
-    """The loss of one token."""
+    loss: Literal["clip", "gspo", "cispo", "sapo", "sigmoid", "ipo", "simpo"] = "clip"
+    """The loss of one token. The last three are `dpo`'s losses of a pair, and its default is `sigmoid`."""
     average: Literal["token", "sequence", "constant"] = "token"
     """How token losses are averaged."""
     clip_low: Share = 0.2
@@ -71,8 +75,18 @@ class AlgorithmConfig(Section):
     """Leave completions that were cut off out of the loss. Their rewards still count in their group."""
     teacher_weight: NonNegativeFloat = 1.0
     """With a teacher, this times its log-ratio to the policy is added to each token's advantage."""
-    beta: Fraction = 0.5
-    """For `gkd`: 0 is KL(teacher, student), 1 is KL(student, teacher), and between is the generalised JSD."""
+    gamma: Fraction = 1.0
+    """For `ppo`: the discount from one token to the next."""
+    lam: Fraction = 0.95
+    """For `ppo`: GAE's lambda. With 1, an advantage is the whole return less the value."""
+    value_clip: PositiveFloat | None = 0.2
+    """For `ppo`: how far a step's updates may move a value from the old one. `null` turns that off."""
+    whiten: bool = True
+    """For `ppo`: give the advantages of a step's tokens a mean of 0 and a standard deviation of 1."""
+    margin: NonNegativeFloat = 0.5
+    """For `simpo`: by how much the chosen reply's reward should lead."""
+    beta: NonNegativeFloat = 0.5
+    """For `gkd`, from 0, KL(teacher, student), to 1, KL(student, teacher). For `dpo` its scale, by default 0.1."""
     on_policy: Fraction = 1.0
     """For `gkd`: the share of steps whose completions the student samples. The others use the data's responses."""
     sft_weight: NonNegativeFloat = 0.0
@@ -87,18 +101,27 @@ class AlgorithmConfig(Section):
     def _as_people_write_it(cls, given: Any) -> Any:
         if isinstance(given, dict) and isinstance(replay := given.get("router_replay"), str):
             return given | {"router_replay": replay.lower()}
-        return {"name": given} if isinstance(given, str) else given
+        return {"name": given} if isinstance(given, str | type) else given
+
+    @property
+    def reference(self) -> str:
+        """`name` as text, even when it is a class."""
+        return reference_to(self.name)
 
     @model_validator(mode="after")
     def _nothing_ignored(self) -> Self:
         for key in self.changed():
             if (self.name == "gkd" and key not in _OF_GKD | _OF_BOTH) or (
-                self.name == "grpo" and key in {*_OF_GKD, "args"}
+                self.name == "grpo" and key in {*_OF_GKD, *OF_PPO, "args"}
             ):
                 raise KeyProblem(key, f"has no effect on {self.name}, which algorithm.name is.")
             other, values = _ONLY_WITH.get(key, (None, ()))
             if other and not (getattr(self, other) in values if values else getattr(self, other)):
                 raise KeyProblem(key, f"has no effect unless algorithm.{other} is {' or '.join(values) or 'set'}.")
+        if self.name == "grpo" and self.loss in PAIRWISE_LOSSES:
+            raise KeyProblem("loss", f"is {self.loss}, which is for algorithm.name: dpo.")
+        if self.name == "gkd" and self.beta > 1:
+            raise KeyProblem("beta", f"is {self.beta:g}, but for gkd should be less than or equal to 1.")
         if self.sft_weight and self.on_policy == 1:
             raise KeyProblem("sft_weight", "is for the data's responses, but with algorithm.on_policy 1 none is used.")
         if self.on_policy == 0 and self.router_replay == "r3":

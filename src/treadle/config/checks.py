@@ -11,7 +11,8 @@ from treadle.config.section import KeyProblem
 from treadle.errors import suggest
 
 # A scorer's name is also that of its column in a loss.
-_RESERVED = {"train", "rollout", "teacher", "advantage", "weight", "turn", "old", "sampled"}
+_RESERVED = {"train", "rollout", "critic", "teacher", "advantage", "weight", "turn", "old", "sampled"}
+NO_REWARDS = "is missing or empty. Name at least one, such as `rewards: [math]`, or a teacher."
 
 
 class Config(Schema):
@@ -28,8 +29,8 @@ class Config(Schema):
             _check_recipe(self, self._trains)
         except KeyProblem:
             # What a recipe needs depends on its algorithm. Only here is the name judged: it may be registered later.
-            if self.algorithm.name not in NAMES and ":" not in self.algorithm.name:
-                raise KeyProblem("algorithm.name", unknown_name(self.algorithm.name)) from None
+            if (name := self.algorithm.reference) not in NAMES and ":" not in name:
+                raise KeyProblem("algorithm.name", unknown_name(name)) from None
             raise
         for check in (_check_schedule, _check_scorers, _check_layout):
             check(self)
@@ -78,8 +79,11 @@ def _check_agents(config: Schema) -> None:
 def _check_recipe(config: Schema, trains: bool) -> None:
     """The algorithm's keys against the rest of the config."""
     algorithm = config.algorithm
-    if not (config.rewarded or config.teacher or config.scorers):
-        raise KeyProblem("rewards", "is missing or empty. Name at least one, such as `rewards: [math]`, or a teacher.")
+    may_learn_from_rows = algorithm.name not in ("grpo", "gkd") and (
+        algorithm.name in NAMES or ":" in algorithm.reference
+    )
+    if not (config.rewarded or config.teacher or config.scorers or may_learn_from_rows):
+        raise KeyProblem("rewards", NO_REWARDS)
     if trains and config.sampling.temperature == 0:
         raise KeyProblem("sampling.temperature", "is 0, so a prompt's samples would all be the same.")
     if config.teacher and config.sampling.temperature == 0:
@@ -102,7 +106,7 @@ def _check_teacher(config: Schema) -> None:
     if teacher is None:
         if algorithm.name == "gkd":
             raise KeyProblem("algorithm.name", "is gkd, which needs a `teacher`, such as `teacher: {model: ...}`.")
-        if idle := set(algorithm.changed()) & {"teacher_weight", "beta", "renormalize"}:
+        if idle := set(algorithm.changed()) & {"teacher_weight", "renormalize"}:
             raise KeyProblem(f"algorithm.{min(idle)}", "has no effect without a `teacher`.")
     elif algorithm.name == "gkd" and teacher.workers and not teacher.top_k:
         raise KeyProblem(

@@ -25,7 +25,11 @@ class Columns(Section):
     answer: Text | None = None
     """The column that holds the gold answer."""
     response: Text | None = None
-    """The column that holds a whole response, for distillation's off-policy steps."""
+    """The column that holds a whole response, for `sft` and for distillation's off-policy steps."""
+    chosen: Text | None = None
+    """The column that holds the better of a pair."""
+    rejected: Text | None = None
+    """The column that holds the worse."""
 
 
 class DataConfig(Section):
@@ -45,6 +49,8 @@ class DataConfig(Section):
     """Whether the model goes on with a prompt's final assistant message. Otherwise that is taken off the prompt."""
     control_tokens: bool = False
     """Whether text such as `<|im_end|>` in a message becomes that control token. Otherwise it stays text."""
+    layout: Literal["prompts", "chats", "pairs"] = "prompts"
+    """What a row holds. `sft` sets `chats`, and `dpo` and `reward_model` set `pairs`."""
     columns: Columns = Columns()
     encoding: Annotated[Text, AfterValidator(_known_encoding)] | None = None
     """Of files that are not Unicode, such as `gbk`."""
@@ -52,6 +58,8 @@ class DataConfig(Section):
     """The decimal mark of the answers in a table. `auto` is the comma where semicolons part the cells."""
     max_prompt_tokens: PositiveInt | None = None
     """Longer prompts are counted and left out, as are those that leave no room for `max_tokens` in the context."""
+    max_length: PositiveInt | None = None
+    """Chats and pairs of more tokens are counted and left out, as are those that exceed the context."""
     template: dict[str, Any] = {}
     """Arguments of the chat template, such as `enable_thinking`. `chat_template` names a file that replaces it."""
     image: dict[str, Any] = {}

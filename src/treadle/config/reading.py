@@ -25,6 +25,7 @@ AnySection = TypeVar("AnySection", bound=Section)
 
 MAX_OVERRIDES = 1000
 MAX_PROBLEMS = 20  # In one message.
+_BARE = {"algorithm": "name", "teacher": "model", "critic": "model"}  # The key that a section's one value stands for.
 _SHAPES = {"model_type": "a mapping of keys", "dict_type": "a mapping", "tuple_type": "a list"}
 
 
@@ -131,7 +132,10 @@ def _with(values: Any, key: Key, value: Any) -> Any:
             item = {"name": item}
         return [*values[: int(head)], _with(item, rest, value), *values[int(head) + 1 :]]
     values = values if isinstance(values, Mapping) else {}
-    return {**values, head: _with(values.get(head), rest, value)}
+    inner = values.get(head)
+    if rest and head in _BARE and isinstance(inner, str | type):
+        inner = {_BARE[head]: inner}
+    return {**values, head: _with(inner, rest, value)}
 
 
 def _explain(errors: list[ErrorDetails], values: Any, origins: Origins) -> str:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from treadle.config.optimizer import CriticOptimizerConfig
 from treadle.config.section import File, KeyProblem, OneOrMany, Section, Share, Text
 
 RoleKind = Literal["trains", "generates", "scores"]
@@ -84,16 +85,20 @@ class TrainConfig(RoleConfig):
     """Whether a vision tower and its projector train. With `lora`, they then get adapters too."""
     quantize: Literal[4, 8] | None = None
     """With `lora`: hold the frozen base's linear layers and experts in this many bits. 4 is NF4, as in QLoRA."""
+    head: Literal["tokens", "score"] = "tokens"
+    """`score` puts one number for each position in place of the next token's logits. `reward_model` sets it."""
     lora: LoraConfig | None = None
 
     @model_validator(mode="after")
     def _degrees_fit(self) -> Self:
-        left = self.devices
+        devices = left = self.devices or 1
         for key in ("tensor", "pipeline", "context"):
             _require_divisor(key, getattr(self, key), left)
             left //= getattr(self, key)
-        _require_divisor("expert", self.expert, self.devices // self.pipeline)
-        _require_divisor("shards", self.shards, self.devices)
+        _require_divisor("expert", self.expert, devices // self.pipeline)
+        _require_divisor("shards", self.shards, devices)
+        if self.backend == "megatron" and self.head == "score":
+            raise KeyProblem("backend", "is megatron, but a critic or a reward model trains only on torch.")
         if self.backend == "megatron" and self.shards != "auto":
             raise KeyProblem("shards", "is for FSDP, which train.backend megatron does not use.")
         if self.backend == "megatron" and self.compile is True:
@@ -134,6 +139,38 @@ class TrainConfig(RoleConfig):
     @property
     def span(self) -> int:
         return self.tensor * self.context
+
+
+class CriticConfig(TrainConfig):
+    """It also takes `train`'s keys, with their own defaults. Where one is `auto`, it follows the policy's trainer."""
+
+    model: Text | None = None
+    """A language model or a reward model with the same tokens as `model`. `null` is `model` itself."""
+    revision: Text | None = None
+    """Of the critic's own hub model."""
+    devices: PositiveInt | None = None  # type: ignore[assignment]
+    """Devices of its own. With `null` it takes turns with the policy on `train`'s."""
+    head: Literal["score"] = "score"
+    """A value for each position."""
+    optimizer: CriticOptimizerConfig = CriticOptimizerConfig()
+    warmup: NonNegativeInt = 0
+    """Steps at the start in which only the critic learns."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_model(cls, given: Any) -> Any:
+        return {"model": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _has_model(self) -> Self:
+        if self.revision and not self.model:
+            raise KeyProblem("revision", "is of this role's own `model`, which is not set.")
+        return self
+
+    def completed(self, train: TrainConfig) -> Self:
+        keys = ("activation_checkpointing", "offload", "micro_batch_tokens")
+        followed = {key: getattr(train, key) for key in keys if getattr(self, key) == "auto"}
+        return self.model_copy(update={**followed, "devices": self.devices or train.devices})
 
 
 class EngineConfig(RoleConfig):
@@ -252,6 +289,12 @@ class Role:
     top_k: int | None = None  # How many top log-probabilities it is asked for.
     full_logits: bool = False  # Whether a loss reads its whole distribution, and so holds a copy of its head.
     privileged: bool = False  # Whether it reads a row's `teacher_prompt`.
+    beside: str | None = None  # The role whose devices it shares, unless `colocate` places it.
+
+    @property
+    def scalar(self) -> bool:
+        """Whether its model has a score head."""
+        return isinstance(self.section, TrainConfig) and self.section.head == "score"
 
     @property
     def owns_devices(self) -> bool:
@@ -271,6 +314,7 @@ class ModelSpec:
     name: str
     trust_remote_code: bool
     precision: str
+    scalar: bool = False
 
 
 class RayConfig(Section):

@@ -61,6 +61,8 @@ class EvalConfig(SamplingConfig):
     """Samples a prompt. With several, pass@k is reported."""
     temperature: NonNegativeFloat = 0.0
     """0 is greedy."""
+    generate: bool = False
+    """Start an engine for evaluation, although training samples nothing. With `rewards`, `sft` and `dpo` set it."""
     pass_score: float = 1.0
     """For pass@k, a sample passes when the first reward scores it at least this."""
 

@@ -6,11 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from treadle.config.algorithm import AlgorithmConfig
 from treadle.config.data import DataConfig
+from treadle.config.optimizer import OptimizerConfig
 from treadle.config.roles import (
+    CriticConfig,
     EngineConfig,
     RayConfig,
     Role,
@@ -33,34 +35,7 @@ from treadle.config.rollout import (
     SamplingConfig,
     reference_to,
 )
-from treadle.config.section import Beta, KeyProblem, OneOrMany, Section, Text
-
-
-class OptimizerConfig(Section):
-    lr: NonNegativeFloat = 1e-6
-    """AdamW's peak learning rate."""
-    min_lr: NonNegativeFloat = 0.0
-    """Where a linear or cosine schedule ends."""
-    betas: tuple[Beta, Beta] = (0.9, 0.999)
-    """AdamW's decay rates."""
-    eps: PositiveFloat = 1e-8
-    """AdamW's epsilon."""
-    weight_decay: NonNegativeFloat = 0.0
-    """For matrices only: norms and biases do not decay."""
-    max_grad_norm: PositiveFloat | None = 1.0
-    """Gradients are scaled down to this norm. `null` turns that off."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the learning rate falls after the warm-up."""
-    warmup: NonNegativeFloat = 0
-    """Steps of linear warm-up or, when below 1, their share of the run."""
-
-    @model_validator(mode="after")
-    def _falls(self) -> Self:
-        if self.min_lr > self.lr:
-            raise KeyProblem("min_lr", f"is {self.min_lr}, which is above the peak rate, {self.lr}.")
-        if self.min_lr and self.schedule == "constant":
-            raise KeyProblem("min_lr", "has no effect on a constant schedule. Use a linear or cosine one.")
-        return self
+from treadle.config.section import OneOrMany, Section, Text
 
 
 class CheckpointConfig(Section):
@@ -137,6 +112,7 @@ class Schema(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     train: TrainConfig = TrainConfig()
     rollout: RolloutConfig = RolloutConfig()
+    critic: CriticConfig | None = None
     teacher: TeacherConfig | None = None
     scorers: dict[str, ScorerConfig] = Field({}, max_length=64)
     colocate: tuple[tuple[str, ...], ...] | None = None
@@ -156,8 +132,12 @@ class Schema(Section):
         """Every role of the run. The checks, the plan, placement, sleep and recovery all read this."""
         policy = _at(self.model, self.revision)
         roles = [Role("train", "trains", policy, self.train, "train")]
-        if self.algorithm.on_policy:
+        if self.algorithm.on_policy or self.eval.generate:
             roles.append(Role("rollout", "generates", policy, self.rollout, "rollout"))
+        if critic := self.critic:
+            model = _at(critic.model, critic.revision) if critic.model else policy
+            beside = None if critic.devices else "train"
+            roles.append(Role("critic", "trains", model, critic.completed(self.train), "critic", beside=beside))
         scorers = ({"reference": _STARTING_MODEL} if self.algorithm.kl else {}) | self.scorers
         for name, scorer in scorers.items():
             model = _at(scorer.model, scorer.revision) if scorer.model else policy
@@ -174,6 +154,7 @@ class Schema(Section):
 
     @property
     def trainer(self) -> Role:
+        """The policy's."""
         return self.roles_that("trains")[0]
 
     @property
@@ -193,8 +174,9 @@ class Schema(Section):
             alike = self.train.devices == self.rollout.devices and not (self.rollout.urls or self.rollout.staleness)
             asked = (("train", "rollout"),) if alike else ()
         shared = [tuple(name for name in pool if name in placed) for pool in asked]
-        alone = [(name,) for name in placed if not any(name in pool for pool in shared)]
-        return [*filter(None, shared), *alone]
+        rest = [role for role in self.role_table.values() if role.name in placed.keys() - set().union(*shared)]
+        pools = [*filter(None, shared), *((role.name,) for role in rest if not role.beside)]
+        return [(*pool, *(role.name for role in rest if role.beside in pool)) for pool in pools]
 
     def pool_of(self, role: Role) -> tuple[str, ...]:
         return next(pool for pool in self.pools if role.name in pool)
@@ -215,7 +197,7 @@ class Schema(Section):
 
     def sleeps(self, role: Role) -> bool:
         """Whether a role with workers of its own gives their devices up between its turns."""
-        return len(self.pool_of(role)) > 1 if role.kind == "scores" else self.sleep_level > 0
+        return self.sleep_level > 0 if role.name in ("train", "rollout") else len(self.pool_of(role)) > 1
 
     @property
     def servers(self) -> dict[str, EngineConfig]:
@@ -269,6 +251,7 @@ class Schema(Section):
         """For another process, which may lack the code of the rewards and has another working directory."""
         changes: dict[str, Any] = {
             "model": _absolute(self.model),
+            "algorithm.name": self.algorithm.reference,
             "output_dir": str(Path(self.output_dir).expanduser().absolute()),
             "rewards": tuple(RewardConfig(name=reward.reference) for reward in self.rewards),
             **{key: reference_to(code) for key in ("agent", "environment") if (code := getattr(self, key))},
@@ -280,6 +263,12 @@ class Schema(Section):
             if own := getattr(role.section, "model", None):
                 changes[role.model_key] = _absolute(own)
         return self.updated(changes)
+
+    def training_only(self, role: Role) -> Self:
+        """For the plan: as if a role that trains were the policy, and the only one."""
+        others = {"critic": None, "teacher": None, "scorers": {}, "rewards": (), "colocate": None}
+        idle = {"algorithm.kl": 0, "algorithm.on_policy": 0, "eval.generate": False}
+        return self.updated({"train": role.section, **others, **idle})
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """A copy with some dotted keys set. It is not checked, which is quick."""

@@ -134,27 +134,32 @@ def _calls(content: Any, number: int) -> list[dict[str, Any]]:
 
 def understand(row: Row, data: DataConfig, file: str = "") -> tuple[list[Message], Any]:
     """A row's messages, which end before the reply, and its gold answer or None."""
-    for name in OTHER_MEDIA:
-        if column(row, name):
-            raise InputError(f"this row has `{name}`, but Treadle takes only text and images.")
     columns = data.columns
     messages, reply = _conversation(row, data)
-    messages = _illustrated(messages, row, file)
     if reply is not None and (prompt_column(row, columns) not in CONVERSATION or answer_column(row, columns, True)):
         log.warning(
             "Some prompts end with an assistant message, which is taken off them. "
             "If the model is to go on from it, set data.prefill=true."
         )
+    return completed(messages, row, data, file), answer_of(row, columns, reply)
+
+
+def completed(messages: list[Message], row: Row, data: DataConfig, file: str) -> list[Message]:
+    """With the row's images and its system prompt."""
+    for name in OTHER_MEDIA:
+        if column(row, name):
+            raise InputError(f"this row has `{name}`, but Treadle takes only text and images.")
+    messages = illustrated(messages, row, file)
     if not any(message["role"] == "user" and text_of(message["content"]).strip() for message in messages):
         raise InputError("this row's prompt is empty: it needs a user message with some text.")
-    own = _value(row, _first(row, SYSTEM))
+    own = value_of(row, first_of(row, SYSTEM))
     system = as_text(own) if own not in (None, "") else data.system
     if system is not None and messages[0]["role"] not in ("system", "developer"):
-        messages.insert(0, {"role": "system", "content": system})
-    return messages, answer_of(row, columns, reply)
+        return [{"role": "system", "content": system}, *messages]
+    return messages
 
 
-def _illustrated(messages: list[Message], row: Row, file: str) -> list[Message]:
+def illustrated(messages: list[Message], row: Row, file: str) -> list[Message]:
     names = [name for name in IMAGES if _spelling(tuple(row), name)]
     if not messages or not (
         names or any("<img>" in it["content"] or isinstance(it["content"], list) for it in messages)
@@ -165,11 +170,11 @@ def _illustrated(messages: list[Message], row: Row, file: str) -> list[Message]:
 
 
 def prompt_column(row: Row, columns: Columns) -> str | None:
-    return _named(row, columns.prompt, "prompt") or _first(row, PROMPT)
+    return named(row, columns.prompt, "prompt") or first_of(row, PROMPT)
 
 
 def answer_column(row: Row, columns: Columns, has_reply: bool = False) -> str | None:
-    return _named(row, columns.answer, "answer") or _first(row, ANSWER if has_reply else (*ANSWER, *RESPONSE))
+    return named(row, columns.answer, "answer") or first_of(row, ANSWER if has_reply else (*ANSWER, *RESPONSE))
 
 
 def answer_of(row: Row, columns: Columns, reply: str | None = None) -> Any:
@@ -180,12 +185,12 @@ def answer_of(row: Row, columns: Columns, reply: str | None = None) -> Any:
 def response_of(row: Row, data: DataConfig) -> str:
     """What a model should write for this row. A bare gold answer is not that, but a worked solution is."""
     columns = data.columns
-    if _named(row, columns.response, "response"):
-        response = _value(row, columns.response)
+    if named(row, columns.response, "response"):
+        response = value_of(row, columns.response)
     else:
         answers = (str(column(row, name)) for name in ANSWER)
         worked = (text for text in answers if "####" in text or "\\boxed" in text)
-        found = (_conversation(row, data)[1], _value(row, _first(row, RESPONSE)), *worked)
+        found = (_conversation(row, data)[1], value_of(row, first_of(row, RESPONSE)), *worked)
         response = next((text for text in found if text is not None), None)
     text = "" if response is None else as_text(as_messages(response)[-1]["content"])
     if not text.strip():
@@ -201,7 +206,7 @@ def teacher_messages(row: Row, messages: list[Message], file: str = "") -> list[
     if not (prompt := column(row, "teacher_prompt")):
         return None
     if isinstance(prompt, list):
-        return _illustrated(as_messages(prompt), row, file)
+        return illustrated(as_messages(prompt), row, file)
     last = max(at for at, message in enumerate(messages) if message["role"] == "user")
     own = {**messages[last], "content": as_text(prompt)}
     if isinstance(parts := messages[last]["content"], list):
@@ -223,9 +228,17 @@ def template_arguments(row: Row) -> tuple[list[Any], dict[str, Any]]:
 
 def _conversation(row: Row, data: DataConfig) -> tuple[list[Message], str | None]:
     """The messages before the reply, and the reply, which is the worked answer and must not leak into the prompt."""
+    messages, replies = messages_of(row, data), []
+    while messages and messages[-1]["role"] == "assistant" and not data.prefill:
+        replies.append(as_text(messages.pop()["content"]))
+    return messages, "".join(reversed(replies)) if replies else None
+
+
+def messages_of(row: Row, data: DataConfig) -> list[Message]:
+    """All that its history and its prompt's column hold."""
     name = prompt_column(row, data.columns)
-    if (prompt := _value(row, name)) is None:
-        if empty := data.columns.prompt or _first(dict.fromkeys(row, "?"), PROMPT):
+    if (prompt := value_of(row, name)) is None:
+        if empty := data.columns.prompt or first_of(dict.fromkeys(row, "?"), PROMPT):
             raise InputError(f"this row's prompt is empty: it has nothing in `{empty}`.")
         raise InputError(
             f"this row has no prompt. Its columns are: {', '.join(row) or 'none'}. "
@@ -233,27 +246,29 @@ def _conversation(row: Row, data: DataConfig) -> tuple[list[Message], str | None
         )
     if name == "instruction" and (more := column(row, "input")) not in (None, ""):
         prompt = f"{as_text(prompt)}\n{as_text(more)}"
-    elif isinstance(prompt, str) and re.match(r'\s*\[\s*\{\s*"(role|from|content)"', prompt):
-        prompt = _parsed(prompt)
+    else:
+        prompt = unquoted(prompt)
     history = _parsed(column(row, "history"))
-    messages = [*(as_messages(history) if history and isinstance(history, list) else ()), *as_messages(prompt)]
-    replies = []
-    while messages and messages[-1]["role"] == "assistant" and not data.prefill:
-        replies.append(as_text(messages.pop()["content"]))
-    return messages, "".join(reversed(replies)) if replies else None
+    return [*(as_messages(history) if history and isinstance(history, list) else ()), *as_messages(prompt)]
 
 
-def _first(row: Row, names: Sequence[str]) -> str | None:
+def unquoted(value: Any) -> Any:
+    """Messages that were stored as JSON text."""
+    is_json = isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(role|from|content)"', value)
+    return _parsed(value) if is_json else value
+
+
+def first_of(row: Row, names: Sequence[str]) -> str | None:
     return next((name for name in names if column(row, name) not in (None, "")), None)
 
 
-def _named(row: Row, name: str | None, what: str) -> str | None:
+def named(row: Row, name: str | None, what: str) -> str | None:
     if name is not None and column(row, name) is None and column(dict.fromkeys(row, True), name) is None:
         raise InputError(f"data.columns.{what} is `{name}`, but this row's columns are: {', '.join(row)}.")
     return name
 
 
-def _value(row: Row, name: str | None) -> Any:
+def value_of(row: Row, name: str | None) -> Any:
     return None if name is None else column(row, name)
 
 

@@ -10,15 +10,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.chat.messages import text_of
 from treadle.chat.tokenizer import ChatTokenizer
+from treadle.chat.turns import TurnWriter
 from treadle.config.data import DataConfig
 from treadle.data import layouts
+from treadle.data.chats import chats_of
 from treadle.data.images import hashed
 from treadle.data.layouts import Row
 from treadle.data.rows import Rows, as_json, permutation
 from treadle.errors import InputError, at_line
 from treadle.images import has_images
-from treadle.records import Prompt
+from treadle.records import Episode, Ids, Prompt, Turn, shared_length
 from treadle.system.progress import counted
 
 log = logging.getLogger(__name__)
@@ -40,11 +43,13 @@ class PromptReader:
     teacher_prompt: bool = False
     may_lack_prompt: bool = False  # An agent or an environment can make its own from the row.
     response_ends: frozenset[int] | None = None  # To read responses: the ids that can end one.
+    pad_id: int | None = None  # To read pairs whole, for a score head.
 
     def all(self, indices: NDArray[np.int64], kept: Callable[[Prompt], Prompt] = lambda prompt: prompt) -> list[Prompt]:
         prompts = [kept(self.one(index)) for index in counted(indices.tolist(), "tokenising", len(indices))]
         if too_long := [prompt for prompt in prompts if not self.fits(prompt)]:
-            limits = {"data.max_prompt_tokens": self.data.max_prompt_tokens, "the context less max_tokens": self.room}
+            limits = {"data.max_prompt_tokens": self.data.max_prompt_tokens, "data.max_length": self.data.max_length}
+            limits["the context less max_tokens" if self.max_tokens else "the model's context"] = self.room
             limit, reason = min((size, name) for name, size in limits.items() if size)
             sizes = [self.needed(prompt) for prompt in too_long]
             report = (
@@ -77,14 +82,18 @@ class PromptReader:
         return prompt
 
     def needed(self, prompt: Prompt) -> int:
-        return max(len(prompt.ids), len(prompt.teacher_ids or ())) + max(len(prompt.response) - self.max_tokens, 0)
+        asked = max(len(prompt.ids), len(prompt.teacher_ids or ())) + max(len(prompt.response) - self.max_tokens, 0)
+        return max(asked, _length(prompt) - self.max_tokens)
 
     def fits(self, prompt: Prompt) -> bool:
-        limit = self.data.max_prompt_tokens
-        return not (limit and len(prompt.ids) > limit) and not (self.room and self.needed(prompt) > self.room)
+        data = self.data
+        sizes = (len(prompt.ids), data.max_prompt_tokens), (_length(prompt), data.max_length)
+        return not any(limit and size > limit for size, limit in (*sizes, (self.needed(prompt), self.room)))
 
     def _prompt(self, row: Row, file: str, line: int) -> Prompt:
         data, codec = self.data, self.codec
+        if data.layout != "prompts":
+            return self._with_episodes(row, file, line)
         if self.may_lack_prompt and not layouts.prompt_column(row, data.columns):
             system = [] if data.system is None else [{"role": "system", "content": data.system}]
             return Prompt((), system, layouts.answer_of(row, data.columns), row, file, line)
@@ -98,6 +107,30 @@ class PromptReader:
         teacher_ids = codec.encode(privileged, *arguments) if privileged else None
         return Prompt(ids, messages, answer, row, file, line, response, teacher_ids)
 
+    def _with_episodes(self, row: Row, file: str, line: int) -> Prompt:
+        """Its prompt is that of the first chat's last turn, which an evaluation may sample."""
+        chats = chats_of(row, self.data, file)
+        writer = TurnWriter(self.codec, self.response_ends or frozenset(), *layouts.template_arguments(row))
+        if self.pad_id is None:
+            turns = [tuple(writer.turn(it.messages[:at], it.messages[at]) for at in it.trained) for it in chats]
+        else:
+            turns = _scored_at_the_end([writer.transcript(chat.messages) for chat in chats], self.pad_id)
+        *messages, reply = chats[0].messages[: chats[0].trained[-1] + 1]
+        answer = layouts.answer_of(row, self.data.columns, text_of(reply["content"]))
+        return Prompt(turns[0][-1].context, messages, answer, row, file, line, episodes=tuple(map(Episode, turns)))
+
+
+def _scored_at_the_end(transcripts: Sequence[Ids], pad_id: int) -> list[tuple[Turn, ...]]:
+    """Each one's last id is padding, so that its last value is the one that a sequence classifier gives."""
+    trimmed = [ids[: 1 + max(at for at, token in enumerate(ids) if token != pad_id)] for ids in transcripts]
+    shared = max(shared_length(trimmed[0], trimmed[-1]), 1)
+    return [(Turn(ids[:shared], (*ids[shared:], pad_id), (), (), "stop"),) for ids in trimmed]
+
+
+def _length(prompt: Prompt) -> int:
+    """Of the longest of the row's own turns."""
+    return max((len(turn.context) + len(turn.ids) for it in prompt.episodes for turn in it.turns), default=0)
+
 
 def split(rows: Rows, data: DataConfig) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The rows to train on, and those of `data.holdout`."""
@@ -110,7 +143,7 @@ def split(rows: Rows, data: DataConfig) -> tuple[NDArray[np.int64], NDArray[np.i
 
 
 class TrainingSet:
-    """A prompt that is also `held_out` is left out. Those in `checked` have no images, which are read when drawn."""
+    """A prompt that is also `held_out` is left out. Those in `checked` are light, and are read whole when drawn."""
 
     def __init__(self, reader: PromptReader, indices: NDArray[np.int64], held_out: Sequence[Prompt] = ()) -> None:
         self.reader, self._indices = reader, indices
@@ -119,7 +152,7 @@ class TrainingSet:
         self._skipped = 0
         sample = indices[np.arange(SAMPLE) * len(indices) // SAMPLE] if self._large else indices
         self._by_place = {reader.rows.place(index): index for index in sample.tolist()}
-        read = reader.all(sample, _without_images)
+        read = reader.all(sample, _light)
         self.checked = [prompt for prompt in read if _identity(prompt) not in self._held_out]
         if not self.checked:
             raise InputError("data.holdout leaves nothing to train on, since every prompt has a copy that is held out.")
@@ -154,7 +187,7 @@ class TrainingSet:
         return None if _identity(prompt) in self._held_out else prompt
 
     def whole(self, checked: Prompt) -> Prompt:
-        if not has_images(checked.ids + (checked.teacher_ids or ())):
+        if not (checked.episodes or has_images(checked.ids + (checked.teacher_ids or ()))):
             return checked
         prompt = self.reader.one(self._by_place[checked.file, checked.line])
         if prompt.ids != checked.ids:
@@ -164,7 +197,7 @@ class TrainingSet:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Of the rows and their tokens, in order. How the file was saved, and where, makes no difference."""
-        return self._digest([prompt.ids, prompt.row] for prompt in self.checked)
+        return self._digest([it.ids, it.row, *(own.turns[0].ids for own in it.episodes)] for it in self.checked)
 
     @functools.cached_property
     def rows_fingerprint(self) -> str:
@@ -183,8 +216,11 @@ class TrainingSet:
         return lambda draw: self.get(order(draw // len(self))[draw % len(self)])
 
 
-def _without_images(prompt: Prompt) -> Prompt:
-    """It keeps their hashes, so it is still told apart from the others."""
+def _light(prompt: Prompt) -> Prompt:
+    """Of each episode it keeps the longest turn, and of each image the hash, which tells it apart from the others."""
+    longest = (max(it.turns, key=lambda turn: len(turn.context) + len(turn.ids)) for it in prompt.episodes)
+    turns = (replace(turn, context=tuple(map(int, turn.context)), ids=tuple(map(int, turn.ids))) for turn in longest)
+    prompt = replace(prompt, episodes=tuple(Episode((turn,)) for turn in turns))
     if not has_images(prompt.ids + (prompt.teacher_ids or ())):
         return prompt
     ids, teacher_ids = (tuple(map(int, it or ())) for it in (prompt.ids, prompt.teacher_ids))
@@ -193,5 +229,5 @@ def _without_images(prompt: Prompt) -> Prompt:
 
 def _identity(prompt: Prompt) -> str:
     """An environment's rows may all have one placeholder for a prompt, so without an answer the whole row counts."""
-    prompt = _without_images(prompt)
+    prompt = _light(prompt)
     return repr(prompt.messages if prompt.ids and prompt.answer is not None else prompt.row)

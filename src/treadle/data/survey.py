@@ -3,11 +3,13 @@
 import statistics
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from treadle.chat.messages import text_of
 from treadle.config.data import DataConfig
 from treadle.data import layouts
+from treadle.data.chats import Chat, chats_of, is_pair
 from treadle.data.layouts import as_messages, column, normal
 from treadle.data.rows import Rows
 from treadle.errors import InputError, at_line
@@ -46,7 +48,57 @@ def with_completions(rows: Rows, data: DataConfig) -> Iterator[tuple[Prompt, str
         yield Prompt((), messages, answer, whole, *rows.place(index)), completion
 
 
+def with_layout(rows: Rows, data: DataConfig) -> DataConfig:
+    """Unless `data.layout` is given, rows are pairs if the first is one."""
+    with at_line(*rows.place(first := int(rows.chosen[0]))):
+        pairs = "layout" not in data.model_fields_set and is_pair(rows.read(first), data)
+    return data.model_copy(update={"layout": "pairs"}) if pairs else data
+
+
+def as_objects(rows: Rows, data: DataConfig) -> Iterator[dict[str, Any]]:
+    if data.layout == "prompts":
+        return ({"messages": prompt.messages, "answer": prompt.answer} for prompt in understood(rows, data))
+    return (_parts(chats) for _, chats in _chats(rows, data))
+
+
+def _chats(rows: Rows, data: DataConfig) -> Iterator[tuple[str, list[Chat]]]:
+    for index in _indices(rows):
+        file, line = rows.place(index)
+        with at_line(file, line):
+            chats = chats_of(rows.read(index), data, file)
+        yield f"{file}:{line}", chats
+
+
+def _parts(chats: list[Chat]) -> dict[str, Any]:
+    first, *others = chats
+    if not others:
+        return {"messages": first.messages}
+    chosen, rejected = (chat.messages[chat.start :] for chat in chats)
+    return {"messages": first.messages[: first.start], "chosen": chosen, "rejected": rejected}
+
+
+def _summary_of_chats(rows: Rows, data: DataConfig) -> Iterator[str]:
+    lengths, turns, alike = array("q"), 0, 0
+    for place, chats in _chats(rows, data):
+        if len(lengths) < _SHOWN_ROWS:
+            yield place
+            for part, messages in _parts(chats).items():
+                label = "" if part == "messages" else f"{part} "
+                yield from (f"  {label}{it['role']}: {_short(text_of(it['content']))}" for it in messages)
+            yield ""
+        lengths.append(max(sum(len(text_of(it["content"])) for it in chat.messages) for chat in chats))
+        turns += sum(len(chat.trained) for chat in chats)
+        alike += chats[0] in chats[1:]
+    yield f"{len(lengths):,} {data.layout}, with {turns:,} assistant turns to train on."
+    if alike:
+        yield f"In {alike:,} of them the chosen and the rejected are the same, which teaches nothing."
+    yield _lengths("Length", lengths)
+
+
 def summary(rows: Rows, data: DataConfig) -> Iterator[str]:
+    if data.layout != "prompts":
+        yield from _summary_of_chats(rows, data)
+        return
     seen, lengths, shown = set(), array("q"), list[Prompt]()
     counts: dict[str, Counter[str]] = {kind: Counter() for kind in ("prompt", "answer", "columns")}
     for prompt in understood(rows, data):
@@ -67,10 +119,14 @@ def summary(rows: Rows, data: DataConfig) -> Iterator[str]:
     yield f"Columns: {', '.join(counts['columns'])}."
     for kind in ("prompt", "answer"):
         yield f"The {kind} is from {', '.join(f'{name} ({count:,} rows)' for name, count in counts[kind].items())}."
-    yield (
-        f"Prompt length in characters: shortest {min(lengths):,}, median {statistics.median_low(lengths):,}, "
-        f"longest {max(lengths):,}."
-    )
+    yield _lengths("Prompt length", lengths)
+    if counts["answer"]["the last message"]:
+        yield "To see these rows as `sft` reads them, add data.layout=chats."
+
+
+def _lengths(what: str, lengths: Sequence[int]) -> str:
+    shortest, median, longest = min(lengths), statistics.median_low(lengths), max(lengths)
+    return f"{what} in characters: shortest {shortest:,}, median {median:,}, longest {longest:,}."
 
 
 def _indices(rows: Rows) -> Iterator[int]:

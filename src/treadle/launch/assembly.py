@@ -24,6 +24,7 @@ from treadle.runs.metrics import Health
 from treadle.runs.recorder import Recorder, Trackers
 from treadle.runs.services import ServiceRegistry
 from treadle.runs.sources import SourceLog
+from treadle.trainer.client import JointState
 
 
 def start_collector(
@@ -57,13 +58,13 @@ def start_collector(
 
 def users_code(inputs: Inputs) -> dict[str, Any]:
     """The functions, classes and files that the config names, by their keys."""
-    config = inputs.config
+    config, name = inputs.config, inputs.config.algorithm.name
     named = {
         **{f"rewards.{number}": reward.name for number, reward in enumerate(config.rewards)},
         **{f"tools.{number}": tool for number, tool in enumerate(config.tools)},
         "agent": config.agent,
         "environment": config.environment,
-        "algorithm": config.algorithm.name if ":" in config.algorithm.name else type(inputs.algorithm),
+        "algorithm": name if isinstance(name, str) and ":" in name else type(inputs.algorithm),
     }
     return {key: code for key, code in named.items() if code is not None}
 
@@ -88,8 +89,9 @@ def make_loop(
     settings, base = resolved(inputs.unpinned), config.portable.trainer.model
     run = {"config": settings, "backend": config.train.backend, "base": base, **facts}
     contents = Contents(run, description)
+    state = JointState(roles.trainer, roles.other_trainers)
     checkpoints = CheckpointManager(
-        config.checkpoint, config.recovery.silence, CheckpointStore(folder.path), roles.trainer, contents, folder.logs
+        config.checkpoint, config.recovery.silence, CheckpointStore(folder.path), state, contents, folder.logs
     )
     stack.callback(checkpoints.close)
     health = Health(
@@ -99,7 +101,7 @@ def make_loop(
         max_tokens=config.sampling.max_tokens,
         rewarded=config.rewarded,
         needs_rewards=config.algorithm.name != "gkd",
-        has_teacher=config.teacher is not None,
+        needs_contrast=not (config.teacher or config.critic),
     )
     trackers = stack.enter_context(closing(Trackers(config.log.to, folder.path, settings)))
     adapter = {"adapter": tokenizer_files(description) | inputs.adapter} if inputs.adapter else {}
@@ -110,7 +112,7 @@ def make_loop(
         Rollout(collector, draws, config.batch, config.sampling, config.algorithm, config.rollout.staleness, steps),
         Evaluation(collector, inputs.data.held_out, config.evaluation),
         inputs.algorithm,
-        Models(roles.trainer, frozen),
+        Models(roles.trainer, frozen, roles.other_trainers.get("critic")),
         roles.weight_sync,
         checkpoints,
         Recorder(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Container, Mapping
+from dataclasses import replace
 from importlib import metadata
 from typing import Any
 
@@ -16,33 +17,42 @@ from treadle.engines.servers.installed import SGLANG_DATA_PARALLEL, check_client
 from treadle.errors import InputError
 from treadle.model import lora, quantize
 from treadle.model.loading import ModelSource, decoder_path, empty_model, find_model
+from treadle.model.score_head import SCORE
 from treadle.trainer.megatron.families import check_family
 
 
-def check_model(config: Config, source: ModelSource) -> dict[str, bytes] | None:
-    """Returns the description of the adapter, if there is to be one."""
-    replay, adapters = config.algorithm.router_replay, config.train.lora
-    tower = config.train.trains_tower
-    if tower and not source.whole:
-        raise InputError(f"train.vision is train, but {config.model} has no vision tower that Treadle can use.")
-    if replay == "none" and not adapters:
-        return None
-    model = empty_model(source, torch.float32)
-    if replay != "none" and not routers(model):
+def check_model(config: Config, source: ModelSource, others: Mapping[str, ModelSource] = {}) -> dict[str, bytes] | None:
+    """Returns the description of the policy's adapter, if there is to be one."""
+    replay = config.algorithm.router_replay
+    if replay != "none" and not routers(empty_model(source, torch.float32)):
         raise InputError(
             f"algorithm.router_replay is {replay}, but {config.model} is dense: no router of experts was found."
         )
-    if not adapters:
+    if source.scalar and not source.classifier:
+        raise InputError(f"model: transformers has no sequence classifier for {source.config.model_type} to export.")
+    weights, *_ = (_adapted(config, role, others.get(role.name, source)) for role in config.roles_that("trains"))
+    if not config.train.lora:
         return None
-    if config.train.backend == "torch":
+    tensors = [lora.factor_names(weight)[0] for weight in weights] + [SCORE] * source.scalar
+    return lora.adapter_config(config.portable.trainer.model, config.train.lora, tensors, decoder_path(source))
+
+
+def _adapted(config: Config, role: Role, source: ModelSource) -> list[str]:
+    """The weights that get adapters, once the role's keys have been checked against its model."""
+    train = role.section
+    assert isinstance(train, TrainConfig)
+    if train.trains_tower and not source.whole:
+        raise InputError(f"{role.key}.vision is train, but {source.name} has no vision tower that Treadle can use.")
+    if not train.lora:
+        return []
+    if train.backend == "torch":
         lora.check_installed()
-    weights = lora.targets(model, adapters, tower)
+    weights = lora.targets(empty_model(source, torch.float32), train.lora, train.trains_tower)
     if any(map(lora.is_fused, weights)):
-        _check_expert_adapters(config.train)
-    if config.train.quantize:
-        _check_quantize(config)
-    tensors = [lora.factor_names(weight)[0] for weight in weights]
-    return lora.adapter_config(config.portable.trainer.model, adapters, tensors, decoder_path(source))
+        _check_expert_adapters(train)
+    if train.quantize:
+        _check_quantize(config, train)
+    return weights
 
 
 def _check_expert_adapters(train: TrainConfig) -> None:
@@ -56,11 +66,11 @@ def _check_expert_adapters(train: TrainConfig) -> None:
             raise InputError(f"train.lora.targets names experts, which does not work with {what}. Leave one out.")
 
 
-def _check_quantize(config: Config) -> None:
+def _check_quantize(config: Config, train: TrainConfig) -> None:
     quantize.check_installed()
-    if config.train.devices > 1 and not FSDP_SHARDS_BYTES:
+    if train.devices > 1 and not FSDP_SHARDS_BYTES:
         raise InputError("train.quantize on several devices needs torch 2.13 or later. Use that, or train.devices=1.")
-    for role in config.roles_that("scores"):
+    for role in config.roles_that("scores") if config.train.quantize else ():
         if role.model == config.trainer.model and role.section.workers:
             raise InputError(
                 f"{role.key} is the base that train.quantize rounds, but its replicas would score the unrounded one. "
@@ -69,14 +79,16 @@ def _check_quantize(config: Config) -> None:
 
 
 def find_scorers(config: Config, policy: ModelSource, needs_tokenizer: bool = True) -> dict[str, ModelSource]:
-    """The model of each role that scores."""
+    """The model of each role that scores, and of each that trains beside the policy."""
     sources = {}
-    for role in config.roles_that("scores"):
+    for role in (*config.roles_that("scores"), *config.roles_that("trains")[1:]):
         try:
             own = role.model != config.trainer.model
             sources[role.name] = find_model(role.model, config.trust_remote_code, needs_tokenizer) if own else policy
         except InputError as error:
             raise InputError(f"{role.key}.{error}") from None
+        if role.scalar != sources[role.name].scalar:
+            sources[role.name] = replace(sources[role.name], scalar=role.scalar)
         if own and not (policy.estimates_tokens or sources[role.name].estimates_tokens):
             _check_tokens(role, sources[role.name].tokenizer, policy)
     return sources
@@ -136,7 +148,8 @@ def check_degrees(config: Config, source: ModelSource, scorers: Mapping[str, Mod
     for role in config.role_table.values():
         model = scorers.get(role.name, source)
         if role.kind == "trains" or not role.section.workers:
-            _check_trainer(config, role.model_key, model)
+            host = role if role.kind == "trains" else config.trainer
+            _check_trainer(host, role.model_key, model)
         else:
             check_engine(config, role, model)
         if role.kind == "generates" and role.name in config.servers and role.owns_devices and model.quantization:
@@ -177,8 +190,9 @@ def check_engine(config: Config, role: Role, model: ModelSource) -> None:
         _divides(key, degree, role.model_key, _by_tensor(model) | _experts(model))
 
 
-def _check_trainer(config: Config, key: str, model: ModelSource) -> None:
-    train, shape = config.train, model.config
+def _check_trainer(role: Role, key: str, model: ModelSource) -> None:
+    train, shape = role.section, model.config
+    assert isinstance(train, TrainConfig)
     model.check_loadable(key)
     if train.backend == "megatron" and model.quantization:
         raise InputError(
@@ -189,20 +203,22 @@ def _check_trainer(config: Config, key: str, model: ModelSource) -> None:
         check_family(shape, train, key)
         _divides("train.pipeline", train.pipeline, key, {"layers": shape.num_hidden_layers})
     elif train.tensor > 1:
-        _check_plan("train.tensor", key, model)
+        _check_plan(f"{role.key}.tensor", key, model)
     if train.tensor > 1:
-        _divides("train.tensor", train.tensor, key, _by_tensor(model))
+        _divides(f"{role.key}.tensor", train.tensor, key, _by_tensor(model))
     if train.context > 1:
         _divides(
-            "train.context",
+            f"{role.key}.context",
             train.context,
             key,
             {"attention heads on a rank": shape.num_attention_heads // train.tensor},
         )
     if train.expert > 1 and (key == "model" or _experts(model)):
         if not _experts(model) or (train.backend == "torch" and not expert_plan(empty_model(model, torch.float32))):
-            raise InputError(f"train.expert is {train.expert}, but {key} has no experts that can be spread. Use 1.")
-        _divides("train.expert", train.expert, key, _experts(model))
+            raise InputError(
+                f"{role.key}.expert is {train.expert}, but {key} has no experts that can be spread. Use 1."
+            )
+        _divides(f"{role.key}.expert", train.expert, key, _experts(model))
 
 
 def _check_plan(degree: str, key: str, model: ModelSource) -> None:

@@ -6,11 +6,12 @@ import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from treadle.accelerator.device import gpu_count, release_memory
-from treadle.algorithms.updates import held_out_divergence
+from treadle.algorithms.updates import Metrics
 from treadle.config import Config, ConfigSource, load_config
 from treadle.config.serialize import as_yaml
 from treadle.errors import InputError, RunError, Unavailable
@@ -25,6 +26,7 @@ from treadle.runs.folder import EVALUATIONS, to_json
 from treadle.runs.metrics import always_fails, describe_eval, transcripts
 from treadle.runtime.workers import Restarts
 from treadle.system.files import write_files
+from treadle.trainer.scorer import LocalScorer
 from treadle.trainer.torch.rank import ScorerReplica
 
 log = logging.getLogger(__name__)
@@ -52,8 +54,8 @@ def evaluate(config: ConfigSource, overrides: Sequence[str] = ()) -> list[dict[s
         inputs.show_first_prompt(display)
         display.phase("eval")
         sets = _sample(inputs, display)
-        divergences = _divergences(inputs, sets) if config.teacher else {}
-        lines = [describe_eval(0, name, groups, config.eval, divergences.get(name)) for name, groups in sets.items()]
+        measured = _measured(inputs, sets) if inputs.algorithm.measures_held_out else {}
+        lines = [describe_eval(0, name, groups, config.eval, measured.get(name, {})) for name, groups in sets.items()]
         if folder:
             display.say(f"The scores and samples are in {_write(folder, lines, sets, inputs)}", "bold")
     groups = [group for held_out in sets.values() for group in held_out]
@@ -141,13 +143,15 @@ def _start_engine(config: Config, inputs: Inputs, stack: ExitStack) -> Roles:
     return roles
 
 
-def _divergences(inputs: Inputs, sets: Mapping[str, Sequence[Group]]) -> dict[str, float]:
+def _measured(inputs: Inputs, sets: Mapping[str, Sequence[Group]]) -> dict[str, Metrics]:
     """In this process, once the engine has gone."""
     config = inputs.config
     release_memory()
-    teacher, student = (
-        ScorerReplica(model_spec(config, name), config.train, config.sampling.temperature, sleeps).scorer
-        for name, sleeps in (("teacher", True), ("train", False))
-    )
-    student.frozen = {"teacher": teacher}
-    return held_out_divergence(inputs.algorithm.divergence, sets, student, inputs.frozen_model("teacher", teacher))
+
+    def load(name: str, sleeps: bool) -> LocalScorer:
+        return ScorerReplica(model_spec(config, name), config.train, config.sampling.temperature, sleeps).scorer
+
+    scorers = {role.name: load(role.name, sleeps=True) for role in config.roles_that("scores")}
+    policy = replace(load(config.trainer.name, sleeps=False), frozen=scorers)
+    frozen = {name: inputs.frozen_model(name, scorer) for name, scorer in scorers.items()}
+    return {name: inputs.algorithm.held_out_metrics(groups, policy, frozen) for name, groups in sets.items()}

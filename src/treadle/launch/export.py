@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
@@ -16,6 +17,7 @@ from treadle.model import lora, quantize
 from treadle.model.loading import find_model, load_model
 from treadle.model.names import checkpoint_parts, stored_tensors
 from treadle.model.original import Getter, Specs, completed, never_loaded
+from treadle.model.score_head import SCORE
 from treadle.runs.folder import Logs
 from treadle.system.files import write_files
 
@@ -74,10 +76,10 @@ def _merged(checkpoint: Checkpoint, config: LoraConfig, factors: Specs, get: Get
         quantize.check_installed()
     # Where the run's base was not the stored one, it depends on the run's precision.
     dtype = files.PRECISIONS[checkpoint.run["precision"]] if bits or source.quantization else "auto"
-    model = load_model(source, dtype, mapped=True)
+    model = load_model(replace(source, scalar=SCORE in factors), dtype, mapped=True)
     tensors, quantized = stored_tensors(model), quantize.quantizable(model) if bits else {}
     parts = {part.name: (name, part) for name, group in checkpoint_parts(model).items() for part in group}
-    found = {short_name(factor): factor for factor in factors}
+    found = {short_name(factor): factor for factor in factors if factor != SCORE}
     if strays := found.keys() - {short_name(factor) for name in tensors for factor in lora.factor_names(name)}:
         raise InputError(f"{source.name} is not this checkpoint's base: it has no layer for {found[min(strays)]}.")
 
@@ -92,7 +94,7 @@ def _merged(checkpoint: Checkpoint, config: LoraConfig, factors: Specs, get: Get
 
     def merged(stored: str) -> Tensor:
         name, part = parts[stored]
-        return part.of(whole(name))
+        return get(SCORE) if name == SCORE else part.of(whole(name))
 
     return {stored: (part.geometry[0], tensors[name].dtype) for stored, (name, part) in parts.items()}, merged
 

@@ -1,14 +1,15 @@
 """Reads and checks all that the user supplied, short of the model's weights."""
 
+from treadle.launch.requirements import check_requirements
 import logging
 import math
 import sys
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from treadle.algorithms.base import BaseAlgorithm
 from treadle.algorithms.models import FrozenModel
-from treadle.algorithms.registry import make_algorithm, with_roles
+from treadle.algorithms.registry import make_algorithm, with_defaults, with_roles
 from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config import Config
 from treadle.config.data import HOLDOUT
@@ -59,7 +60,7 @@ class Lengths:
 class Inputs:
     config: Config  # With the roles that its algorithm needs, and its hub models pinned to commits.
     source: ModelSource
-    scorers: dict[str, ModelSource]  # By role.
+    scorers: dict[str, ModelSource]  # By role: every model but the policy.
     adapter: dict[str, bytes] | None  # The files of a LoRA run's `adapter/`, less the weights.
     algorithm: BaseAlgorithm
     codec: ChatTokenizer
@@ -82,7 +83,10 @@ class Inputs:
     def show_first_prompt(self, display: Display) -> None:
         """With tools, an environment or an agent, it is not known until an episode has been played."""
         if not self.config.entry_point:
-            display.prompt(self.first, self.codec.verbatim(self.first.ids))
+            first = self.first
+            display.prompt(
+                first, self.codec.verbatim(first.ids), [self.codec.verbatim(it.turns[-1].ids) for it in first.episodes]
+            )
 
     def frozen_model(self, name: str, scorer: Scorer) -> FrozenModel:
         widths = (self.scorers[name].config.vocab_size, self.source.config.vocab_size)
@@ -91,12 +95,15 @@ class Inputs:
 
 def read_inputs(config: Config, stack: ExitStack, training: bool = True, here: bool = True) -> Inputs:
     """Unless the run is to start `here`, what is installed does not matter, and a model needs only its config.json."""
+    config = with_defaults(config)
     algorithm = make_algorithm(config)
+    check_requirements(type(algorithm), config)
     config = with_roles(config, algorithm)
     config, revisions = pinned(config, resumes=training)
     source = find_model(config.trainer.model, config.trust_remote_code, needs_tokenizer=here)
+    source = replace(source, scalar=config.trainer.scalar)
     scorers = find_scorers(config, source, needs_tokenizer=here)
-    adapter = check_model(config, source)
+    adapter = check_model(config, source, scorers)
     if training and here:
         check_servers(config, config.roles)
         check_megatron(config)
@@ -114,7 +121,7 @@ def read_inputs(config: Config, stack: ExitStack, training: bool = True, here: b
     stack.enter_context(closing(grader)).start()
     for prompts in data.sets:
         grader.check(prompts)
-    if config.rewards and not config.algorithm.on_policy:
+    if config.rewards and not config.generator:
         log.warning("The rewards are never called: with algorithm.on_policy 0, nothing is sampled.")
     serves = config.entry_point or config.gateway.port is not None
     gateway = check_gateway(config, source, codec, context, stack) if serves else None
@@ -130,7 +137,10 @@ def read_data(
     config: Config, source: ModelSource, codec: ChatTokenizer, context: int | None, training: bool = True
 ) -> Data:
     def reader(rows: Rows, section: str, sampling: SamplingConfig) -> PromptReader:
-        responds = config.algorithm.on_policy < 1 if section == "sampling" else config.algorithm.on_policy == 0
+        whole = config.data.layout != "prompts"
+        samples = config.algorithm.on_policy if section == "sampling" else bool(config.generator)
+        if whole and not samples:
+            sampling = sampling.model_copy(update={"max_tokens": 0})
         return PromptReader(
             rows,
             config.data,
@@ -139,7 +149,8 @@ def read_data(
             sampling.max_tokens,
             teacher_prompt=config.teacher is not None,
             may_lack_prompt=config.entry_point in ("agent", "environment"),
-            response_ends=source.stop_ids if responds else None,
+            response_ends=source.stop_ids if whole or samples < 1 else None,
+            pad_id=source.pad_id if source.scalar else None,
         )
 
     train, sets, lengths = None, {}, []
@@ -159,7 +170,7 @@ def read_data(
     steps = config.steps or DEFAULT_STEPS
     if training:
         train = TrainingSet(reader(rows, "sampling", config.sampling), kept, held_out[HOLDOUT] if len(held) else ())
-        lengths.append(train.longest + config.sampling.max_tokens)
+        lengths.append(train.longest + train.reader.max_tokens)
         if config.epochs:
             steps = math.ceil(round(config.epochs * len(train) / config.batch.prompts, 9))
     return Data(train, held_out, max(lengths), steps)

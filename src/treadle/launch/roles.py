@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from treadle.config import Config
-from treadle.config.roles import EngineConfig, ModelSpec, Role
+from treadle.config.roles import EngineConfig, ModelSpec, Role, TrainConfig
 from treadle.engines.builtin.engine import SharedEngine
 from treadle.engines.replica import BuiltinReplica, EngineSpec, builtin_engine
 from treadle.engines.router import ReplicaRouter
@@ -29,7 +29,7 @@ from treadle.runs.folder import SharedFolderCheck
 from treadle.runtime.in_process import InProcess
 from treadle.runtime.workers import Pool, Restarts, Runtime, WorkerGroup
 from treadle.system.threads import Background
-from treadle.trainer.client import RemoteScorer, RemoteTrainer
+from treadle.trainer.client import RemoteScorer, RemoteTrainer, SleepingTrainer
 from treadle.trainer.megatron import start as megatron
 from treadle.trainer.rank import Rank, TrainerSpec
 from treadle.trainer.torch.rank import ScorerReplica, TrainerRank, start_rank
@@ -42,7 +42,7 @@ def start_workers(
 ) -> WorkerGroup[Any]:
     """They load nothing until the group is made `ready`, so all roles' processes can start together."""
     role = config.role_table[name]
-    trains = role.kind == "trains"
+    trains = role.section if isinstance(role.section, TrainConfig) else None
     make, *args = _worker(config, name, lengths, steps)
     # Workers that are in no process group can be replaced one by one.
     joined = trains or (name not in config.servers and role.section.tensor > 1)
@@ -54,10 +54,10 @@ def start_workers(
         timeout=config.ray.timeout,
         silence=config.recovery.silence,
         wait=False,
-        environment=megatron.environment(config.train) if trains else {},
+        environment=megatron.environment(trains) if trains else {},
     )
     group.span = role.section.span
-    group.stages = config.train.pipeline if trains else 1
+    group.stages = trains.pipeline if trains else 1
     return group
 
 
@@ -66,7 +66,8 @@ def _worker(config: Config, name: str, lengths: Lengths, steps: int) -> tuple[Ca
     role = config.role_table[name]
     if role.kind == "trains":
         on_torch = start_rank if config.on_ray else TrainerRank
-        return megatron.start_rank if config.train.backend == "megatron" else on_torch, trainer_spec(config, steps)
+        trainer = trainer_spec(config, steps, name)
+        return megatron.start_rank if trainer.train.backend == "megatron" else on_torch, trainer
     spec = engine_spec(config, name, lengths, synced=steps > 0 and role.kind == "generates")
     if name in config.servers:
         from treadle.engines.servers.replica import ServerReplica, ServerScorer  # These need an extra.
@@ -78,19 +79,25 @@ def _worker(config: Config, name: str, lengths: Lengths, steps: int) -> tuple[Ca
 
 
 def model_spec(config: Config, name: str) -> ModelSpec:
-    return ModelSpec(config.portable.role_table[name].model, config.trust_remote_code, config.precision)
+    role = config.portable.role_table[name]
+    return ModelSpec(role.model, config.trust_remote_code, config.precision, role.scalar)
 
 
-def trainer_spec(config: Config, steps: int) -> TrainerSpec:
+def trainer_spec(config: Config, steps: int, name: str | None = None) -> TrainerSpec:
+    """The policy's, unless another role is named. Only that holds frozen models and replays routing."""
+    role = config.role_table[name or config.trainer.name]
+    assert isinstance(role.section, TrainConfig)
+    is_policy = role == config.trainer
+    inside = [it for it in config.portable.roles_that("scores") if is_policy and not it.section.workers]
     return TrainerSpec(
-        model=model_spec(config, config.trainer.name),
-        train=config.train,
-        optimizer=config.optimizer,
+        model=model_spec(config, role.name),
+        train=role.section,
+        optimizer=getattr(role.section, "optimizer", config.optimizer),
         steps=steps,
         seed=config.seed,
         temperature=config.sampling.temperature,
-        replays_routing=config.algorithm.router_replay != "none",
-        frozen={role.name: role.model for role in config.portable.roles_that("scores") if not role.section.workers},
+        replays_routing=is_policy and config.algorithm.router_replay != "none",
+        frozen={it.name: it.model for it in inside},
         export_dtype=config.export.dtype,
     )
 
@@ -122,6 +129,7 @@ class Roles:
 
     background: Background  # The event loop that the engine is called on.
     trainer: RemoteTrainer | None = None
+    other_trainers: dict[str, RemoteTrainer] = field(default_factory=dict)  # By role, beside the policy's.
     scorers: dict[str, Scorer] = field(default_factory=dict)
     engine: Replicas | None = None
     weight_sync: WeightSync | None = None  # Its first `publish` makes the engine serve.
@@ -158,6 +166,8 @@ def start_roles(
                 own.ready() if own else roles.groups[config.trainer.name], role.name
             )
     if training:
+        for role in config.roles_that("trains")[1:]:
+            roles.other_trainers[role.name] = _other_trainer(roles.groups[role.name], on_ray and config.sleeps(role))
         ranks = roles.groups[config.trainer.name].ready()
         roles.trainer = RemoteTrainer(ranks)
         roles.facts = {"runtime": "ray" if on_ray else "embedded", **ranks.call(Rank.facts)[0], **settings(config)}
@@ -172,6 +182,13 @@ def start_roles(
             roles.engine = roles.weight_sync = SharedEngine(engine, roles.background)
     stack.callback(roles.background.cancel_all)  # While what its tasks talk to is still there.
     return roles
+
+
+def _other_trainer(ranks: WorkerGroup[Rank], sleeps: bool) -> RemoteTrainer:
+    if not sleeps:
+        return RemoteTrainer(ranks.ready())
+    ranks.ready().call(Rank.sleep)
+    return SleepingTrainer(ranks)
 
 
 def _launcher(config: Config, on_ray: bool) -> Runtime:

@@ -14,6 +14,7 @@ import transformers
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     AutoConfig,
     AutoImageProcessor,
     AutoModelForCausalLM,
@@ -34,6 +35,7 @@ from treadle.errors import InputError, summary
 from treadle.model.dequantize import can_read
 from treadle.model.original import quantization_of, side_files, split_revision, tensor_files, tensor_reader
 from treadle.model.policy import Policy, probe
+from treadle.model.score_head import SCORE, add_score_layer
 from treadle.system.files import write_files
 
 
@@ -46,6 +48,7 @@ class ModelSource:
     stop_ids: frozenset[int]
     estimates_tokens: bool = False  # It came with no tokenizer, and this one is good only for lengths.
     whole: Any = None  # The config around `config`, if the model is loaded with its vision tower.
+    scalar: bool = False  # Whether it is loaded with a score head.
 
     @property
     def name(self) -> str:
@@ -80,6 +83,18 @@ class ModelSource:
                 f"{key}: {self.name} is quantised with {self.quantization}, and Treadle can dequantise only fp8 and "
                 "gpt-oss's mxfp4. Use its unquantised release, with train.quantize if memory is short."
             )
+
+    @property
+    def classifier(self) -> str | None:
+        """The name of its family's sequence classifier."""
+        kind = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(self.whole or self.config), None)
+        return kind and kind.__name__
+
+    @property
+    def pad_id(self) -> int:
+        """A sequence classifier scores the last token that is not this one."""
+        ids = (getattr(self.config, "pad_token_id", None), self.tokenizer.pad_token_id, *sorted(self.stop_ids), 0)
+        return next(it for it in ids if it is not None)
 
     @property
     def auto_class(self) -> Any:
@@ -221,12 +236,23 @@ def load_model(source: ModelSource, dtype: torch.dtype | str, mapped: bool = Fal
         raise
     except Exception as error:  # safetensors, the hub and torch each have their own kinds.
         raise InputError(f"model: the weights of {source.name} cannot be loaded. {summary(error)}") from None
-    if missing := sorted(report["missing_keys"]):
+    if source.scalar:
+        add_score_layer(model, _stored_score(source))
+    if missing := sorted(name for name in report["missing_keys"] if not source.scalar or name in model.state_dict()):
         raise InputError(f"model: {source.name} lacks {len(missing)} of its weights, such as {missing[0]}.")
     for parameter in model.parameters():
         if not mapped and not parameter.untyped_storage().resizable():
             parameter.data = parameter.data.clone()
     return model.eval()
+
+
+def _stored_score(source: ModelSource) -> torch.Tensor | None:
+    if SCORE not in tensor_files(source.reference):
+        return None
+    weight = tensor_reader(source.reference)(SCORE)
+    if len(weight) != 1:
+        raise InputError(f"model: {source.name} is a classifier of {len(weight)} labels, and a score is one number.")
+    return weight
 
 
 def _pretrained(source: ModelSource, **options: Any) -> tuple[Any, Any]:
@@ -244,7 +270,10 @@ def empty_model(source: ModelSource, dtype: torch.dtype) -> Any:
     """The same model on the meta device."""
     config = source.plain_config()
     with torch.device("meta"):
-        return source.auto_class.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code).eval()
+        model = source.auto_class.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code)
+    if source.scalar:
+        add_score_layer(model)
+    return model.eval()
 
 
 def named_skeleton(source: ModelSource, dtype: torch.dtype) -> Any:
@@ -275,6 +304,9 @@ def describe(source: ModelSource) -> dict[str, bytes]:
     config.architectures = [type(model).__name__]
     if decoder_path(source) != "model" and tensor_files(source.reference):
         config = source.plain_config(dtype=torch.float32)
+    if source.scalar:
+        config.update({"architectures": [source.classifier], "num_labels": 1})
+        config.get_text_config(decoder=True).pad_token_id = source.pad_id
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_files(folder, side_files(source.reference))

@@ -9,7 +9,7 @@ import importlib.util
 import json
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from treadle.config.roles import LoraConfig
 from treadle.errors import InputError, suggest
 from treadle.model.computed import compute_with, plain_name
 from treadle.model.original import split_revision
+from treadle.model.score_head import SCORE, has_score_layer
 
 _NAME = "default"
 _PREFIX = "base_model.model."
@@ -96,7 +97,8 @@ def adapt(model: Any, config: LoraConfig, seed: int, tower: bool = False) -> Non
         compute_with(experts, name.rpartition(".")[2], adapter)
     model.eval()
     for name, tensor in adapter_tensors(model).items():
-        tensor.detach().copy_(initial[name])
+        tensor.detach().copy_(initial.get(name, tensor))
+        tensor.requires_grad_()
 
 
 def _inject(model: Any, layers: list[str], config: LoraConfig) -> None:
@@ -176,8 +178,9 @@ def tensor_parallel_parts(layer: Any, style: str) -> list[nn.Module]:
 
 
 def adapter_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The adapters' tensors, under the names that they have in peft's files."""
-    return {stored_name(name): tensor for name, tensor in model.named_parameters() if is_adapter(name)}
+    """The adapters' tensors, under the names that they have in peft's files. A score head trains with them."""
+    tensors: dict[str, Tensor] = {stored_name(name): it for name, it in model.named_parameters() if is_adapter(name)}
+    return tensors | {SCORE: model.get_parameter(SCORE)} if tensors and has_score_layer(model) else tensors
 
 
 def is_adapter(name: str) -> bool:
@@ -232,7 +235,7 @@ def exported_names(tensors: Collection[str], decoder: str) -> dict[str, str]:
     """The name of each in peft's file. peft wraps the experts once for each weight, with `down_proj` outermost."""
     names, owners = {}, set(map(_adapted_name, tensors))
     for name in tensors:
-        exported = name
+        exported = _PREFIX + name if name == SCORE else name
         if fused := _FUSED.fullmatch(_adapted_name(name)):
             inner = fused[2] != "down_proj" and f"{fused[1]}.down_proj" in owners
             exported = name.replace(f".{fused[2]}.lora_", ".base_layer.lora_" if inner else ".lora_")
@@ -240,13 +243,15 @@ def exported_names(tensors: Collection[str], decoder: str) -> dict[str, str]:
     return names
 
 
-def adapter_config(base: str, config: LoraConfig, tensors: Iterable[str], decoder: str) -> dict[str, bytes]:
+def adapter_config(base: str, config: LoraConfig, tensors: Collection[str], decoder: str) -> dict[str, bytes]:
     """The file that makes these tensors, under their `exported_names`, an adapter that peft loads."""
-    owners = sorted({_adapted_name(_in_own_class(name, decoder)) for name in tensors})
+    owners = sorted({_adapted_name(_in_own_class(name, decoder)) for name in tensors if name != SCORE})
     name, revision = split_revision(base)
     fields = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": name, "revision": revision}
     layers = [it for it in owners if not is_fused(it)]
     settings = {"r": config.rank, "lora_alpha": config.alpha, "target_modules": layers}
     if experts := list(filter(is_fused, owners)):
         settings["target_parameters"] = experts
+    if SCORE in tensors:
+        fields["task_type"], settings["modules_to_save"] = "SEQ_CLS", [_owner(SCORE)]
     return {"adapter_config.json": json.dumps(fields | settings, indent=2).encode()}

@@ -24,6 +24,7 @@ from treadle.model.attention import Layer, Plan, TreePlan
 from treadle.model.head import Head
 from treadle.model.linear_attention import follow_trees
 from treadle.model.routing import Routing
+from treadle.model.score_head import ScoreHead, has_score_layer
 from treadle.model.vision import Vision
 from treadle.records import Branch
 
@@ -79,6 +80,8 @@ class Policy(nn.Module):
 
     @property
     def head(self) -> Head:
+        if has_score_layer(self.model):
+            return ScoreHead(None, vector=self.model.score.weight)
         if self.capabilities.head is None:
             return Head(None)
         linear = self.model.get_output_embeddings()
@@ -151,8 +154,14 @@ def probe(model: Any, dtype: torch.dtype, recover: Callable[[], None] = lambda: 
     rows = torch.randint(vocabulary // 8, vocabulary // 2, (ROWS, LENGTH), generator=torch.Generator().manual_seed(0))
     rows[:, :PREFIX] = rows[0, :PREFIX]
     rows = rows.to(model.device)
-    test = _Test(model, dtype, rows, model(input_ids=rows, use_cache=False).logits.float(), recover)
-    capabilities = Capabilities(head=_head_form(test))
+    if scalar := has_score_layer(model):
+        capabilities = Capabilities(head=(1.0, None))
+        test = _Test(
+            model, dtype, rows, Policy(model, capabilities, dtype).run(rows, use_cache=False)[0].float(), recover
+        )
+    else:
+        test = _Test(model, dtype, rows, model(input_ids=rows, use_cache=False).logits.float(), recover)
+        capabilities = Capabilities(head=_head_form(test))
     stock_attention = attention_implementation(model)
     plan = _WatchedPlan(model.device)
     linear = gated_delta_layers(model)
@@ -164,7 +173,7 @@ def probe(model: Any, dtype: torch.dtype, recover: Callable[[], None] = lambda: 
         kind = model.config.model_type
         log.warning(f"{kind} takes the plain path, which is correct but slower, because {obstacle}.")
         use_attention(model, stock_attention)
-    if capabilities.decodes_packed:
+    if capabilities.decodes_packed or scalar:
         return capabilities
     if fault := test.fault(capabilities, lambda policy: _decode(policy, rows), test.stock[:, PREFIX:]):
         log.warning(f"{model.config.model_type} reads every token again for each new one, because its cache {fault}.")

@@ -67,8 +67,10 @@ async def _all(work: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
 
 
 def responses(prompts: Iterable[tuple[int, Prompt]]) -> list[Group]:
-    """For each (draw, prompt), a group of the one response that the data has."""
-    return [Group(draw, it, (Episode((Turn(it.ids, it.response, (), (), "stop"),)),)) for draw, it in prompts]
+    """For each (draw, prompt), a group of what the data has: its response, its chat or its pair."""
+    return [
+        Group(draw, it, it.episodes or (Episode((Turn(it.ids, it.response, (), (), "stop"),)),)) for draw, it in prompts
+    ]
 
 
 @dataclass(frozen=True)

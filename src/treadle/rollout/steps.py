@@ -57,6 +57,11 @@ class Rollout:
     steps: int = sys.maxsize
     _ahead: dict[int, Callable[[], list[Group]]] = field(default_factory=dict)  # By step: those that have been started.
 
+    @property
+    def samples(self) -> bool:
+        """Whether any step does."""
+        return self.options.on_policy > 0
+
     def collect(self, step: int) -> Sampled:
         """The next `staleness` steps are started too, so none has a token more than that many versions old."""
         if min(self._ahead, default=step) < step:

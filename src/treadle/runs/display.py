@@ -1,7 +1,7 @@
 """Progress on standard error: a line a step, and on a terminal a live bar below them."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich.console import Console
@@ -25,6 +25,8 @@ _STEP_FIELDS = {
     "divergence": "divergence {:.4f}",
     "teacher_kl": "teacher {:.3f}",
     "loss": "loss {:.3g}",
+    "accuracy": "accuracy {:.2f}",
+    "critic/loss": "critic {:.3g}",
     "grad_norm": "grad {:.3g}",
     "entropy": "entropy {:.3g}",
     "logprob_gap": "gap {:.0e}",
@@ -76,14 +78,18 @@ class Display(logging.Handler):
     def say(self, text: str, style: str = "") -> None:
         self._console.print(Text(printable(text), style))
 
-    def prompt(self, prompt: Prompt, rendered: str) -> None:
+    def prompt(self, prompt: Prompt, rendered: str, replies: Sequence[str] = ()) -> None:
         self.has_shown_prompt = True
         if (extra := len(rendered) - _PROMPT_CHARACTERS) > 0:
             half = _PROMPT_CHARACTERS // 2
             rendered = f"{rendered[:half]}\n[{extra} characters are not shown]\n{rendered[-half:]}"
         self.say(f"The first prompt ({prompt.file}:{prompt.line}), as the model reads it:", "bold")
         self.say(rendered, "cyan")
-        self.say(f"Its gold answer: {'(none)' if prompt.answer is None else prompt.answer}", "bold")
+        for kind, reply in zip(("chosen ", "rejected ") if replies[1:] else ("",), replies, strict=False):
+            self.say(f"Its {kind}reply, as it trains:", "bold")
+            self.say(reply[:_PROMPT_CHARACTERS], "cyan")
+        if not replies:
+            self.say(f"Its gold answer: {'(none)' if prompt.answer is None else prompt.answer}", "bold")
 
     def phase(self, name: str) -> None:
         self._bar.update(self._task, description=name)
@@ -100,7 +106,9 @@ class Display(logging.Handler):
         self._bar.update(self._task, visible=not doing)
 
     def step(self, line: Mapping[str, Any], steps: int) -> None:
-        fields = [form.format(line[key]) for key, form in _STEP_FIELDS.items() if line.get(key) is not None]
+        known = {key for key, value in line.items() if value is not None}
+        known -= set() if "reward" in known else {"flat_groups"}
+        fields = [form.format(line[key]) for key, form in _STEP_FIELDS.items() if key in known]
         self.say("  ".join([f"step {line['step']}/{steps}", *fields, *_failures(line)]))
         self._bar.update(self._task, completed=line["step"], total=steps)
 
@@ -111,7 +119,7 @@ class Display(logging.Handler):
 def eval_summary(line: Mapping[str, Any]) -> str:
     parts = [key for key in line if key.startswith("rewards/")]
     shown = ["reward", *(parts if len(parts) > 1 else ())] if parts else []
-    shown += [key for key in line if key.startswith(("pass@", "divergence"))]
+    shown += [key for key in line if key.startswith(("pass@", "divergence", "loss", "accuracy"))]
     fields = [f"{key} {'none' if line[key] is None else format(line[key], '.3f')}" for key in shown]
     return "  ".join([f"{line['set']} ({line['count']} prompts)", *fields, *_failures(line)])
 

@@ -45,11 +45,9 @@ def describe(groups: Sequence[Group]) -> dict[str, Any]:
 
 
 def describe_eval(
-    step: int, name: str, groups: Sequence[Group], config: EvalConfig, divergence: float | None = None
+    step: int, name: str, groups: Sequence[Group], config: EvalConfig, measured: Mapping[str, Any] = {}
 ) -> dict[str, Any]:
-    line = {"step": step, "set": name, "count": len(groups), **describe(groups)}
-    if divergence is not None:
-        line["divergence"] = divergence
+    line = {"step": step, "set": name, "count": len(groups), **describe(groups), **measured}
     samples = config.samples
     if samples > 1 and groups[0].episodes[0].scores:
         first = "agent" if line.get("rewards/agent") is not None else next(iter(groups[0].episodes[0].scores))
@@ -117,7 +115,7 @@ class Health:
     max_tokens: int
     rewarded: bool
     needs_rewards: bool  # Whether an episode without one is left out of the loss.
-    has_teacher: bool
+    needs_contrast: bool  # Whether a flat group teaches nothing.
 
     def __post_init__(self) -> None:
         self._said: set[str] = set()
@@ -151,7 +149,7 @@ class Health:
         advice = {}
         if line.get("tool_errors") and line["tool_errors"] == line["tool_calls"]:
             advice["tools"] = "every tool call raised an exception, so the model had no results to work with."
-        elif line["flat_groups"] == 1 and line["reward"] is not None and not self.has_teacher:
+        elif line["flat_groups"] == 1 and line["reward"] is not None and self.needs_contrast:
             advice["flat"] = (
                 f"all groups are flat: each prompt's samples got the same reward (mean {line['reward']:.3g}), so there "
                 "was nothing to learn. If it lasts, the task is solved, too hard or misgraded: read samples.jsonl, "

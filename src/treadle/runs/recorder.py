@@ -172,9 +172,9 @@ class Recorder:
         if groups:
             self.health.check(line, groups)
 
-    def evaluation(self, step: int, name: str, groups: Sequence[Group], divergence: float | None) -> None:
+    def evaluation(self, step: int, name: str, groups: Sequence[Group], measured: Mapping[str, Any]) -> None:
         self._keep("eval_samples", {"step": step, "set": name}, transcripts(groups, self.codec))
-        line = describe_eval(step, name, groups, self.eval, divergence)
+        line = describe_eval(step, name, groups, self.eval, measured)
         self.folder.logs.append("eval", [line])
         self.trackers.add(line, f"eval/{name}/")
         self.display.evaluation(line)

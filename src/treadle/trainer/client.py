@@ -1,6 +1,8 @@
 """A group of workers as the algorithm sees it: a batch is split across the ranks, and their scores are joined."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -8,6 +10,7 @@ from typing import Any, Protocol
 from numpy.typing import NDArray
 
 from treadle.algorithms.packing import BatchShard, in_order, split_across_ranks
+from treadle.algorithms.reporting import added_up
 from treadle.protocols import Loss
 from treadle.records import LOGPROBS_ONLY, Batch, HeadOutputs, Scores, Turn, Update
 from treadle.runtime.waiting import RemoteCall, wait
@@ -47,7 +50,8 @@ class RemoteTrainer:
 
         shards, updates = _scatter(self.ranks, batch, send, "the update")
         scores = in_order(shards, [update.scores for update in updates])
-        return replace(updates[0], loss=sum(update.loss for update in updates), scores=scores)
+        reported = added_up(update.reported for update in updates)
+        return replace(updates[0], loss=sum(update.loss for update in updates), scores=scores, reported=reported)
 
     def export(self, folder: Path, adapter: bool = False) -> None:
         if error := self.ranks.call(Rank.export, folder, adapter)[0]:
@@ -66,6 +70,67 @@ class RemoteTrainer:
     def load(self, folder: Path) -> str | None:
         problems = wait(self.ranks.send(Rank.load, folder), "the loading of a checkpoint")
         return next(filter(None, problems), None)
+
+
+class SleepingTrainer(RemoteTrainer):
+    """One that shares its devices, and is awake only during a call."""
+
+    @contextlib.contextmanager
+    def _awake(self) -> Iterator[None]:
+        self.ranks.call(Rank.wake)
+        yield
+        self.ranks.call(Rank.sleep)
+
+    def score(self, turns: Sequence[Turn], ask: HeadOutputs = LOGPROBS_ONLY) -> Scores[NDArray[Any]]:
+        with self._awake():
+            return super().score(turns, ask)
+
+    def update(self, batch: Batch, loss: Loss, step: int) -> Update:
+        with self._awake():
+            return super().update(batch, loss, step)
+
+    def export(self, folder: Path, adapter: bool = False) -> None:
+        with self._awake():
+            super().export(folder, adapter)
+
+    def stage(self) -> None:
+        with self._awake():
+            super().stage()
+
+    def load(self, folder: Path) -> str | None:
+        with self._awake():
+            return super().load(folder)
+
+
+@dataclass(frozen=True)
+class JointState:
+    """That of every role that trains. The policy's is in a checkpoint's own folder, and each other's in its name."""
+
+    policy: RemoteTrainer
+    others: Mapping[str, RemoteTrainer]
+
+    @property
+    def _by_folder(self) -> dict[str, RemoteTrainer]:
+        return {"": self.policy, **self.others}
+
+    def stage(self) -> None:
+        for trainer in self._by_folder.values():
+            trainer.stage()
+
+    def write(self, folder: Path, seconds: float, silence: float) -> None:
+        deadline = time.monotonic() + seconds
+        for name, trainer in self._by_folder.items():
+            (folder / name).mkdir(exist_ok=True)
+            trainer.write(folder / name, deadline - time.monotonic(), silence)
+
+    def stop_writing(self) -> None:
+        for trainer in self._by_folder.values():
+            trainer.stop_writing()
+
+    def load(self, folder: Path) -> str | None:
+        """A role that the checkpoint's run lacked starts afresh."""
+        stored = {name: trainer for name, trainer in self._by_folder.items() if (folder / name).is_dir()}
+        return next(filter(None, (trainer.load(folder / name) for name, trainer in stored.items())), None)
 
 
 def _scatter(

@@ -17,11 +17,12 @@ from treadle.accelerator.choice import use_triton
 from treadle.accelerator.device import pick_dtype, release_device_memory
 from treadle.accelerator.repeatable import repeatable
 from treadle.accelerator.transfers import Download, Offload, upload
+from treadle.algorithms.reporting import ReportingLoss, Totals
 from treadle.checkpoint.export import in_dtype, write_adapter, write_weights
 from treadle.checkpoint.saver import CheckpointSaver
 from treadle.checkpoint.tensors import Shard
+from treadle.config.optimizer import OptimizerConfig
 from treadle.config.roles import ModelSpec, TrainConfig
-from treadle.config.schema import OptimizerConfig
 from treadle.errors import InputError
 from treadle.model.loading import ModelSource, decoder_path
 from treadle.model.lora import exported_names
@@ -61,7 +62,7 @@ def frozen_models(
     def scorer(name: str) -> LocalScorer:
         if name == spec.model.name and spec.train.lora:
             return LocalScorer(policy, spec.temperature, policy.without_adapters)
-        return offloaded(load(replace(spec.model, name=name)), spec.temperature)
+        return offloaded(load(replace(spec.model, name=name, scalar=False)), spec.temperature)
 
     return {role: scorer(name) for role, name in spec.frozen.items()}
 
@@ -124,13 +125,18 @@ class Rank(WeightSender, CheckpointSaver):
 
     def update(self, batch: Batch, loss: Loss, step: int) -> Update:
         """The host waits once, for the gradient's norm. By then the loss and the scores have arrived."""
+
+        def attempt() -> tuple[LazyResult, Callable[[], Totals]]:
+            reporting = ReportingLoss(loss)
+            return self.backward(batch, reporting), reporting.totals()
+
         with torch.enable_grad():
-            result = self.scorer.fitting(batch.turns, lambda: self.backward(batch, loss), self.optimizer.zero_grad)
+            result, reported = self.scorer.fitting(batch.turns, attempt, self.optimizer.zero_grad)
         lr = learning_rate(self._spec.optimizer, step, self._spec.steps)
         with self.resident():
             norm = self.optimizer.step(lr)
         value, scores = result()
-        return Update(value, norm, lr, scores)
+        return Update(value, norm, lr, scores, reported())
 
     def backward(self, batch: Batch, loss: Loss) -> LazyResult:
         """Add the batch's gradient to the master weights' own."""
@@ -216,12 +222,12 @@ class Rank(WeightSender, CheckpointSaver):
 
 def _weighted(loss: Loss, scores: Scores[Tensor], batch: Batch, packed: PackedBatch) -> Tensor:
     if not packed.members:  # Padding, which a user's loss need not expect.
-        return scores.logprob.sum()
+        return (scores.logprob if scores.value is None else scores.value).sum()
     device = scores.logprob.device
     columns = {name: upload(all[packed.places], device) for name, all in batch.columns.items()}
     values = loss(scores, columns)
     shape = getattr(values, "shape", None)
-    if shape != scores.logprob.shape:
+    if not isinstance(values, Tensor) or shape != scores.logprob.shape:
         raise InputError(f"A loss returns a value for each token, but this one gave {shape} for {len(packed.places)}.")
     return (values * columns["weight"]).sum()
 

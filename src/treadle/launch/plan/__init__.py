@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from treadle.config import Config
+from treadle.config.roles import TrainConfig
 from treadle.errors import InputError
 from treadle.launch.checks import check_degrees, check_megatron, check_servers
 from treadle.launch.inputs import Inputs, read_inputs
@@ -112,7 +113,12 @@ def _estimate(config: Config, inputs: Inputs, machine: Machine) -> Estimate:
     prompt = round(statistics.fmean(len(prompt.ids) for prompt in inputs.data.sets[0]))
     model = measure(inputs.source, config.train)
     scorers = {name: model if source is inputs.source else measure(source) for name, source in inputs.scorers.items()}
-    return Estimate(config, Work(model, scorers, prompt, inputs.data.longest, inputs.lengths.expected), machine)
+    for role in config.roles_that("trains")[1:]:
+        assert isinstance(role.section, TrainConfig)
+        scorers[role.name] = measure(inputs.scorers[role.name], role.section)
+    own = [len(it.ids) + sum(one.length for one in it.episodes) for it in inputs.data.sets[0] if it.episodes]
+    lengths = (inputs.data.longest, inputs.lengths.expected, round(statistics.fmean(own)) if own else None)
+    return Estimate(config, Work(model, scorers, prompt, *lengths), machine)
 
 
 def _cache(estimate: Estimate) -> dict[str, int] | None:
@@ -133,4 +139,6 @@ def _batch(config: Config, inputs: Inputs, estimate: Estimate) -> dict[str, Any]
         "epochs": inputs.data.steps * batch.prompts / rows,
         "prompt_tokens": estimate.work.prompt,
         "max_tokens": config.sampling.max_tokens,
+        "layout": config.data.layout,
+        "step_tokens": estimate.step_tokens,
     }

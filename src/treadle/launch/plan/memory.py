@@ -28,6 +28,7 @@ class Work:
     prompt: int  # Tokens, in a typical one.
     longest: int  # Tokens, in the longest prompt and its completion.
     context: int  # Tokens, in the longest request. With a gateway, that can be more.
+    own: int | None = None  # Tokens, in a typical row's own chat or pair, where nothing is sampled.
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,19 @@ class Estimate:
     @functools.cached_property
     def roles(self) -> dict[str, dict[str, Parts]]:
         """By role and phase, for those that have devices of this run's. A scorer inside the trainer counts there."""
-        return {role.name: self._trainer() if role.kind == "trains" else self._engine(role) for role in self._placed}
+        return {
+            role.name: self._trainer() if role == self.config.trainer else self._other(role) for role in self._placed
+        }
+
+    def _other(self, role: Role) -> dict[str, Parts]:
+        if role.kind != "trains":
+            return self._engine(role)
+        config = self.config.training_only(role)
+        phases = Estimate(config, replace(self.work, model=self.work.scorers[role.name]), self.machine)._trainer()
+        left_out = set() if self.config.on_ray else {"process"}
+        if role.name in self._trainer_pool:  # The two take turns, so the policy's passes stand for both.
+            left_out |= {"activations", "head", "gathered"}
+        return {phase: {k: v for k, v in parts.items() if k not in left_out} for phase, parts in phases.items()}
 
     @functools.cached_property
     def _placed(self) -> list[Role]:
@@ -116,7 +129,8 @@ class Estimate:
     @property
     def checkpoint(self) -> int:
         """fp32 weights and two moments, of what trains."""
-        return 12 * self.work.model.trained
+        others = (self.work.scorers[role.name] for role in self.config.roles_that("trains")[1:])
+        return 12 * sum(model.trained for model in (self.work.model, *others))
 
     def nodes(self, names: Sequence[str]) -> int:
         """Of a pool."""
@@ -131,7 +145,7 @@ class Estimate:
     @property
     def step_tokens(self) -> int:
         batch = self.config.batch
-        return batch.prompts * (self.work.prompt + batch.samples * self.config.sampling.max_tokens)
+        return batch.prompts * (self.work.own or self.work.prompt + batch.samples * self.config.sampling.max_tokens)
 
     @property
     def _offloads(self) -> bool:
@@ -145,7 +159,7 @@ class Estimate:
     @property
     def _staged(self) -> float:
         """One device's part of a checkpoint, on its way to the disk."""
-        return self.checkpoint / self.config.train.devices * bool(self.config.checkpoint.keep)
+        return 12 * self.work.model.trained / self.config.train.devices * bool(self.config.checkpoint.keep)
 
     def _peak_of(self, pool: Sequence[str], phases: Sequence[str]) -> int:
         return round(max(sum(sum(self.roles[role][phase].values()) for role in pool) for phase in phases))
@@ -186,8 +200,8 @@ class Estimate:
     def budget(self, share: float = 1) -> Budget:
         """Of a micro-batch, from that share of the memory that an update leaves to its activations."""
         config, machine = self.config, self.machine
-        beside = [role for role in self._placed if role.kind != "trains" and role.name in self._trainer_pool]
-        engines = sum(sum(self._engine(role)["training"].values()) for role in beside)
+        beside = [role for role in self._placed if role != config.trainer and role.name in self._trainer_pool]
+        engines = sum(sum(self._other(role)["training"].values()) for role in beside)
         occupied = PROCESS["cuda"] + sum((self._in_passes() | self._beside_activations()).values()) + engines
         memory = int(share * activation_memory(machine.device, int(occupied), machine.memory))
         return fitting(

@@ -153,7 +153,7 @@ def _candidates(estimate: Estimate, scale: int) -> Iterator[dict[str, Any]]:
         if not role.owns_devices:
             continue
         section = role.section
-        if scale > 1:
+        if scale > 1 and not role.beside:
             grown[f"{role.key}.devices"] = section.devices * scale
         if scale > 1 and section.nodes != "auto":
             grown[f"{role.key}.nodes"] = section.nodes * scale

@@ -12,7 +12,7 @@ from torch import Tensor
 from treadle.checkpoint.export import MOMENTS, WEIGHTS
 from treadle.checkpoint.tensors import Shard
 from treadle.compat.megatron import copy_masters_to_model, shard_start
-from treadle.config.schema import OptimizerConfig
+from treadle.config.optimizer import OptimizerConfig
 from treadle.runtime.process_groups import World
 from treadle.trainer.megatron.layout import LocalParameter
 

@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 from treadle.accelerator.transfers import local
 from treadle.checkpoint.export import MOMENTS, WEIGHTS, Specs
 from treadle.checkpoint.tensors import Shard
+from treadle.config.optimizer import OptimizerConfig
 from treadle.config.roles import LoraConfig
-from treadle.config.schema import OptimizerConfig
 from treadle.model import lora
 from treadle.model.names import Part, boxes, checkpoint_parts, stored_tensors
 from treadle.model.policy import Policy

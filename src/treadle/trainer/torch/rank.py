@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ class TrainerRank(Rank):
         train = spec.train
         device = prepare_device()
         dtype = pick_dtype(spec.model.precision, device)
-        source = find_model(spec.model.name, spec.model.trust_remote_code)
+        source = _source(spec.model)
         ranks = self._ranks = ShardedRanks(world, train, device) if world and world.size > 1 else SINGLE_RANK
         adapt = functools.partial(_choose_what_trains, train, spec.seed)
         policy = self.policy = ranks.load(source, dtype, device, trains=not train.lora, adapt=adapt)
@@ -60,6 +61,10 @@ class TrainerRank(Rank):
         return super().facts() | {"shards": self._ranks.shards}
 
 
+def _source(model: ModelSpec) -> ModelSource:
+    return replace(find_model(model.name, model.trust_remote_code), scalar=model.scalar)
+
+
 def _choose_what_trains(train: TrainConfig, seed: int, model: Any) -> None:
     if train.lora:
         lora.adapt(model, train.lora, seed, tower=train.trains_tower)
@@ -77,8 +82,7 @@ def start_rank(spec: TrainerSpec) -> TrainerRank:
 def load_frozen(model: ModelSpec, train: TrainConfig, ranks: Ranks = SINGLE_RANK) -> TorchBackend:
     """In the compute precision, and with the trainer's micro-batches."""
     device = prepare_device()
-    source = find_model(model.name, model.trust_remote_code)
-    policy = ranks.load(source, pick_dtype(model.precision, device), device, trains=False)
+    policy = ranks.load(_source(model), pick_dtype(model.precision, device), device, trains=False)
     return TorchBackend(policy, train, ranks)
 
 
