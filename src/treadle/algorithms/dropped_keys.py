@@ -3,14 +3,14 @@
 They cannot be applied on its behalf: a loss may already add its own KL term, and would then have it twice.
 """
 
-from treadle.algorithms.offline import Sft
-from treadle.algorithms.ppo import Ppo
-from treadle.algorithms.preferences import Dpo, RewardModel
 import logging
 
 from treadle.algorithms.base import BaseAlgorithm
 from treadle.algorithms.gkd import Gkd
 from treadle.algorithms.grpo import Algorithm
+from treadle.algorithms.offline import Sft
+from treadle.algorithms.ppo import Ppo
+from treadle.algorithms.preferences import Dpo, RewardModel
 from treadle.system.user_code import UserCode, words_in
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,10 @@ _APPLIES: dict[type, dict[str, set[str]]] = {
         "loss": {"kl", "kl_estimator", "entropy_bonus", "teacher_weight", *_OF_SURROGATE, *_OF_CORRECTION},
     },
     Gkd: {"step": _OF_STEP, "loss": {"beta", "renormalize", "sft_weight"}},
-    Ppo: {"step": _OF_STEP | {"kl", "gamma", "lam", "whiten"}, "loss": {"entropy_bonus", *_OF_SURROGATE, *_OF_CORRECTION}},
+    Ppo: {
+        "step": _OF_STEP | {"kl", "gamma", "lam", "whiten"},
+        "loss": {"entropy_bonus", *_OF_SURROGATE, *_OF_CORRECTION},
+    },
     Sft: {"step": {"average", "updates"}},
     Dpo: {"step": {"updates"}, "loss": {"loss", "beta", "margin"}},
     RewardModel: {"step": {"updates"}},

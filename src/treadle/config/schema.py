@@ -266,7 +266,7 @@ class Schema(Section):
 
     def training_only(self, role: Role) -> Self:
         """For the plan: as if a role that trains were the policy, and the only one."""
-        others = {"critic": None, "teacher": None, "scorers": {}, "rewards": (), "colocate": None}
+        others: dict[str, Any] = {"critic": None, "teacher": None, "scorers": {}, "rewards": (), "colocate": None}
         idle = {"algorithm.kl": 0, "algorithm.on_policy": 0, "eval.generate": False}
         return self.updated({"train": role.section, **others, **idle})
 

@@ -1,6 +1,5 @@
 """Reads and checks all that the user supplied, short of the model's weights."""
 
-from treadle.launch.requirements import check_requirements
 import logging
 import math
 import sys
@@ -21,6 +20,7 @@ from treadle.errors import InputError
 from treadle.images import has_images
 from treadle.launch.checks import check_degrees, check_megatron, check_model, check_readers, check_servers, find_scorers
 from treadle.launch.gateway import GatewaySetup, check_gateway
+from treadle.launch.requirements import check_requirements
 from treadle.launch.revisions import Revisions, pinned
 from treadle.model.loading import ModelSource, find_model
 from treadle.protocols import Scorer
