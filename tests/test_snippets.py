@@ -87,7 +87,7 @@ def test_commands(page, shrunk, base_config):
     config = yaml.safe_load(shrunk(*blocks("yaml", "README.md"))) | small
     Path("config.yaml").write_text(yaml.safe_dump(config))
     for words in commands(page):
-        words = ["1" if word == "50" else shrunk(word) for word in words]  # That step is the last of a run here.
+        words = [re.sub(r"(^|@)50$", r"\g<1>1", shrunk(word)) for word in words]  # That step is the last of a run here.
         if NEEDS_MORE.search(" ".join(words)):
             load_config(config, [word for word in words if "=" in word])
         elif words == ["train", "swift.yaml"]:  # It names no real model.
@@ -129,5 +129,11 @@ def test_your_own_loop_with_a_role_of_your_own(shrunk, base_config, capsys):
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["1", "2", "3"]
 
 
+@pytest.mark.slow
+def test_a_notebooks_cell(shrunk):
+    exec(shrunk(*blocks("python", "stages.md")), cell := {})
+    assert len(cell["result"].metrics) == 2 and cell["trained"].config.model_type == "llama"
+
+
 def test_no_python_block_is_left_out():
-    assert len(blocks("python")) == 6
+    assert len(blocks("python")) == 7

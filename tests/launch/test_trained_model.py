@@ -50,10 +50,8 @@ def test_every_folder_has_the_runs_template_with_its_arguments(trained, tmp_path
 
     checkpoint = run / "checkpoints/step-000001"
     for folder, hint in [
-        (checkpoint, f"`treadle export {checkpoint} --to DIR`"),
-        (checkpoint / "model", f"`treadle export {checkpoint} --to DIR`"),
-        (run, f"Did you mean {run / 'model'}"),
-        (run / "adapter", f"Did you mean {run / 'model'}"),
+        (checkpoint / "model", f"Did you mean {checkpoint}"),
+        (run / "checkpoints", f"Did you mean {run / 'model'}"),
     ]:
         with pytest.raises(treadle.InputError, match=hint):
             find_model(str(folder))

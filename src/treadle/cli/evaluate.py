@@ -6,7 +6,7 @@ from treadle.errors import printable
 
 
 def evaluate(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Score a model on data.eval. For a trained one, add model=RUN/model. To keep samples, add output_dir=DIR."""
+    """Score a model on data.eval. For a trained one, add model=RUN. To keep samples, add output_dir=DIR."""
     from treadle.config import load_config
     from treadle.runs.display import eval_summary
     from treadle.runs.folder import to_json

@@ -10,7 +10,7 @@ from treadle.errors import InputError
 
 
 def export(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or one of its checkpoints.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, RUN@STEP, or a checkpoint's.")],
     to: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write. It must be new or empty.")],
     step: Annotated[int | None, typer.Option(metavar="N", help="Which checkpoint. The default is the newest.")] = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="Of a LoRA run: the adapter alone, for peft.")] = False,
@@ -19,8 +19,13 @@ def export(
 ) -> None:
     """Write a Hugging Face folder from a checkpoint."""
     from treadle.launch import export
+    from treadle.launch.references import RunReference
     from treadle.runs.display import Display
 
+    if not run.expanduser().exists() and (named := RunReference.parse(str(run))).step is not None:
+        if best or step is not None:
+            raise InputError(f"{run} already chooses the checkpoint. Leave --best and --step out.")
+        run, step = named.path, named.step
     if best and step is not None:
         raise InputError("--best and --step each choose the checkpoint. Keep one.")
     with closing(Display()) as display:

@@ -8,7 +8,7 @@ from treadle.cli.arguments import Overrides
 
 
 def serve(
-    model: Annotated[str, typer.Argument(metavar="MODEL_OR_RUN", help="A hub id, a model's folder or a run's.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL_OR_RUN", help="A model, a run, RUN@STEP or an adapter.")],
     overrides: Overrides = None,
     port: Annotated[int, typer.Option(metavar="N", help="0 picks one.")] = 8000,
 ) -> None:

@@ -1,11 +1,12 @@
 """A whole `Config`: one whose sections agree with each other, and whose roles can be placed."""
 
 import re
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
-from pydantic import model_validator
+from pydantic import ModelWrapValidatorHandler, PrivateAttr, model_validator
 
 from treadle.config.algorithm import NAMES, unknown_name
+from treadle.config.objects import InMemory, take_objects
 from treadle.config.schema import Schema
 from treadle.config.section import KeyProblem
 from treadle.errors import suggest
@@ -19,6 +20,25 @@ class Config(Schema):
     """A whole run. Sections can be given as dicts."""
 
     _trains: ClassVar[bool] = True
+    _objects: dict[str, InMemory] = PrivateAttr(default_factory=dict)  # By the names that stand in for them.
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _with_objects(cls, given: Any, check: ModelWrapValidatorHandler[Self]) -> Self:
+        values, objects = take_objects(given)
+        config = check(values)
+        config._objects |= objects
+        return config
+
+    @property
+    def objects(self) -> dict[str, InMemory]:
+        """The data and the models that it was given in memory."""
+        return self._objects
+
+    def holding(self, objects: dict[str, InMemory]) -> Self:
+        config = self.model_copy()
+        config._objects = objects
+        return config
 
     @model_validator(mode="after")
     def _can_run(self) -> Self:
@@ -150,6 +170,10 @@ def _check_layout(config: Schema) -> None:
         need = "has a server for an engine" if config.servers else need
         need = "trains on Megatron" if config.train.backend == "megatron" else need
         raise KeyProblem("runtime", f"is embedded, which is one device in this process, but this run {need}.")
+    if config.train.backend == "megatron" and config.optimizer.name == "muon":
+        raise KeyProblem(
+            "optimizer.name", "is muon, but Megatron's optimizer cuts matrices up. Use train.backend: torch."
+        )
     if config.train.backend == "megatron" and config.train.vision == "train":
         raise KeyProblem("train.vision", "is train, but on Megatron the tower is frozen. Use train.backend: torch.")
     _check_servers(config)

@@ -61,7 +61,8 @@ def load_with_account(
             values, origins, account = swift.convert(*_overridden(values, origins, theirs), ours)
         except (OverflowError, OSError, RuntimeError) as error:  # A huge number, or a path that cannot be looked up.
             raise InputError(f"{_origin((), origins)}a value of ms-swift's cannot be used. {summary(error)}") from None
-    return _checked(kind, *_overridden(defaults | values, origins, overrides)), account
+    config = _checked(kind, *_overridden(defaults | values, origins, overrides))
+    return config.holding(source.objects) if isinstance(source, Config) and source.objects else config, account
 
 
 class _Parts(Section):

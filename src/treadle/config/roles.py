@@ -62,6 +62,8 @@ class LoraConfig(Section):
     """An adapter's product is scaled by `alpha / rank`."""
     targets: Annotated[tuple[Text, ...], OneOrMany] = ("all-linear",)
     """Ends of names, such as `q_proj` or `experts`. `all-linear` is each linear layer but the head and routers."""
+    init: Text | None = None
+    """An adapter to go on training, which sets the keys above: peft's, a LoRA run's, or that of `RUN@STEP`."""
 
 
 class TrainConfig(RoleConfig):

@@ -97,7 +97,7 @@ def _write(parent: Path, lines: list[dict[str, Any]], sets: Mapping[str, Sequenc
     files = {name: "".join(f"{to_json(line)}\n" for line in it).encode() for name, it in logs.items()}
     try:
         folder = _new_folder(parent)
-        write_files(folder, files | {"config.yaml": as_yaml(inputs.config).encode()})
+        write_files(folder, files | {"config.yaml": as_yaml(inputs.revisions.with_names(inputs.config)).encode()})
     except OSError as error:
         raise RunError(f"{parent} cannot be written to: {error.strerror}.") from None
     return folder

@@ -19,6 +19,7 @@ from treadle.model.names import checkpoint_parts, stored_tensors
 from treadle.model.original import Getter, Specs, completed, never_loaded
 from treadle.model.score_head import SCORE
 from treadle.runs.folder import Logs
+from treadle.runs.pinned import relocated
 from treadle.system.files import write_files
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ def _write_adapter(checkpoint: Checkpoint, folder: Path, dtype: str) -> None:
     decoder = checkpoint.run.get("decoder", "model")
     names = {exported: name for name, exported in lora.exported_names(specs, decoder).items()}
     write_files(folder, tokenizer_files(_description(checkpoint)))
-    write_files(folder, lora.adapter_config(checkpoint.run["base"], config, specs, decoder))
+    write_files(folder, lora.adapter_config(_base(checkpoint), config, specs, decoder))
     renamed = files.in_dtype({name: specs[stored] for name, stored in names.items()}, dtype)
     files.write_adapter(folder, renamed, lambda name: get(names[name]))
 
@@ -58,7 +59,7 @@ def _write_model(checkpoint: Checkpoint, folder: Path, dtype: str) -> None:
     if config := _lora(checkpoint):
         specs, get = _merged(checkpoint, config, specs, get)
     if count := checkpoint.run.get("never_loaded"):
-        base = checkpoint.run["base"]
+        base = _base(checkpoint)
         if len(never_loaded(base, specs)) == count:
             specs, get = completed(base, specs, get)
         else:
@@ -68,7 +69,7 @@ def _write_model(checkpoint: Checkpoint, folder: Path, dtype: str) -> None:
 
 def _merged(checkpoint: Checkpoint, config: LoraConfig, factors: Specs, get: Getter) -> tuple[Specs, Getter]:
     try:
-        source = find_model(checkpoint.run["base"], checkpoint.run["config"]["trust_remote_code"])
+        source = find_model(_base(checkpoint), checkpoint.run["config"]["trust_remote_code"])
     except InputError as error:
         raise InputError(f"Merging needs the base model, and --adapter does not. {error}") from None
     bits = checkpoint.run["config"]["train"].get("quantize")
@@ -113,6 +114,11 @@ def _description(checkpoint: Checkpoint) -> dict[str, bytes]:
     if file := settings.get("chat_template"):
         log.warning(f"This checkpoint does not hold the run's chat template, so that is read from {file} as it is now.")
     return described
+
+
+def _base(checkpoint: Checkpoint) -> str:
+    """One that the run has pinned goes where the run goes."""
+    return relocated(checkpoint.run["base"], checkpoint.path.resolve().parent.parent)
 
 
 def _lora(checkpoint: Checkpoint) -> LoraConfig | None:

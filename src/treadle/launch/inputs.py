@@ -18,10 +18,11 @@ from treadle.data.rows import Rows
 from treadle.data.sources import HELD_OUT, TRAINING
 from treadle.errors import InputError
 from treadle.images import has_images
+from treadle.launch.adapters import with_adapters
 from treadle.launch.checks import check_degrees, check_megatron, check_model, check_readers, check_servers, find_scorers
 from treadle.launch.gateway import GatewaySetup, check_gateway
 from treadle.launch.requirements import check_requirements
-from treadle.launch.revisions import Revisions, pinned
+from treadle.launch.revisions import Pinning, Revisions, pinned, stored
 from treadle.model.loading import ModelSource, find_model
 from treadle.protocols import Scorer
 from treadle.records import Prompt
@@ -93,17 +94,21 @@ class Inputs:
         return FrozenModel(self.config.role_table[name], scorer, *widths)
 
 
-def read_inputs(config: Config, stack: ExitStack, training: bool = True, here: bool = True) -> Inputs:
+def read_inputs(
+    config: Config, stack: ExitStack, training: bool = True, here: bool = True, pinning: Pinning | None = None
+) -> Inputs:
     """Unless the run is to start `here`, what is installed does not matter, and a model needs only its config.json."""
-    config = with_defaults(config)
+    pinning = pinning or Pinning.temporary(config, stack, resumes=training)
+    config = with_defaults(stored(config, pinning.files))
     algorithm = make_algorithm(config)
     check_requirements(type(algorithm), config)
     config = with_roles(config, algorithm)
-    config, revisions = pinned(config, resumes=training)
+    config, revisions = pinned(config, pinning, training, weights=here)
     source = find_model(config.trainer.model, config.trust_remote_code, needs_tokenizer=here)
     source = replace(source, scalar=config.trainer.scalar)
     scorers = find_scorers(config, source, needs_tokenizer=here)
-    adapter = check_model(config, source, scorers)
+    config = with_adapters(config, revisions, source, scorers) if training else config
+    adapter = check_model(config, source, scorers) if training or not config.train.lora else None
     if training and here:
         check_servers(config, config.roles)
         check_megatron(config)

@@ -7,10 +7,13 @@ from treadle.chat.tokenizer import ChatTokenizer
 from treadle.checkpoint.store import CheckpointStore
 from treadle.config import load_config
 from treadle.config.data import LegacyData
+from treadle.config.objects import with_texts
 from treadle.config.serialize import changes
 from treadle.errors import InputError
+from treadle.launch.branch import check_branch
 from treadle.launch.inputs import Inputs, read_data, usable_context
 from treadle.runs.folder import RunFolder
+from treadle.runs.pinned import without_run
 
 
 def check_resume(inputs: Inputs, folder: RunFolder) -> bool:
@@ -20,19 +23,25 @@ def check_resume(inputs: Inputs, folder: RunFolder) -> bool:
     where = config.output_dir
     finished = facts["steps"] if facts.get("finished") and (folder.path / "model").is_dir() else 0
     checkpoint = CheckpointStore(folder.path).newest(lambda checkpoint: checkpoint) if finished != steps else None
-    if checkpoint:
+    begun = (folder.path / "config.yaml").exists()
+    inherited = checkpoint and checkpoint.step == facts.get("parent", {}).get("step")  # It has its parent's settings.
+    if checkpoint and inherited:
+        check_branch(inputs, checkpoint)
+    if checkpoint and not (inherited and begun):
         before, facts = load_config(checkpoint.run["config"]), checkpoint.run
-    elif (folder.path / "config.yaml").exists():
+    elif begun:
         before = load_config(folder.path / "config.yaml")
     else:
         return False
-    differences = changes(before, config) + _data_changes(inputs, facts, folder)
-    if differences and not config.checkpoint.allow_changes:
+    differences = changes(*(with_texts(it, without_run) for it in (before, config)))
+    differences += _data_changes(inputs, facts, folder)
+    if differences and not (config.checkpoint.allow_changes or (inherited and not begun)):
         carry_on = "carry it on" if checkpoint or finished else "start it again"
         raise InputError(
             f"output_dir: {where} holds a run that differs from this one:\n"
             + "".join(f"  {difference}\n" for difference in differences)
-            + f"Choose another output_dir, or add --allow-changes to {carry_on} with these changes."
+            + f"Choose another output_dir, or add --allow-changes to {carry_on} with these changes. "
+            "--restart sets that run aside, and begins anew."
         )
     folder.changes |= dict.fromkeys(differences, "changed_setting")
     done = max(finished, checkpoint.step if checkpoint else 0)

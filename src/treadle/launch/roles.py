@@ -89,6 +89,7 @@ def trainer_spec(config: Config, steps: int, name: str | None = None) -> Trainer
     assert isinstance(role.section, TrainConfig)
     is_policy = role == config.trainer
     inside = [it for it in config.portable.roles_that("scores") if is_policy and not it.section.workers]
+    init = role.section.lora.init if role.section.lora else None
     return TrainerSpec(
         model=model_spec(config, role.name),
         train=role.section,
@@ -97,7 +98,8 @@ def trainer_spec(config: Config, steps: int, name: str | None = None) -> Trainer
         seed=config.seed,
         temperature=config.sampling.temperature,
         replays_routing=is_policy and config.algorithm.router_replay != "none",
-        frozen={it.name: it.model for it in inside},
+        # One with no model of its own is the model that the run starts from, so it has the first adapter too.
+        frozen={it.name: (init if it.model_key == role.model_key else None) or it.model for it in inside},
         export_dtype=config.export.dtype,
     )
 

@@ -1,5 +1,6 @@
 """The Python interface to training: `train`, `Run`, and the `Step` that its loop is written with."""
 
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -8,16 +9,23 @@ from typing import Any, Self
 from treadle.accelerator.device import release_memory
 from treadle.config import Config, ConfigSource, load_config
 from treadle.errors import InputError, RunError
-from treadle.launch.inputs import read_inputs
+from treadle.launch.opening import open_run
 from treadle.launch.training import Training
 from treadle.records import Group, Outcome, Prompt
 from treadle.runs.display import Display
 from treadle.runs.folder import Result, RunFolder
 
+StartFrom = str | os.PathLike[str] | None
 
-def train(config: ConfigSource, overrides: Sequence[str] = ()) -> Result:
-    """Train from a YAML file, a dict or a `Config`, with overrides such as `optimizer.lr=2e-5`."""
-    with Run(config, overrides) as run:
+
+def train(
+    config: ConfigSource, overrides: Sequence[str] = (), *, start_from: StartFrom = None, restart: bool = False
+) -> Result:
+    """Train from a YAML file, a dict or a `Config`, with overrides such as `optimizer.lr=2e-5`.
+
+    `start_from` branches from `RUN`, `RUN@STEP` or a checkpoint. `restart` first sets aside what `output_dir` holds.
+    """
+    with Run(config, overrides, start_from=start_from, restart=restart) as run:
         return run.train()
 
 
@@ -56,8 +64,20 @@ class Step:
 class Run:
     """One training run. As a context manager it starts on entry and closes on exit."""
 
-    def __init__(self, config: ConfigSource, overrides: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        config: ConfigSource,
+        overrides: Sequence[str] = (),
+        *,
+        start_from: StartFrom = None,
+        restart: bool = False,
+    ) -> None:
         self.config: Config = load_config(config, overrides)
+        if not isinstance(start_from, str | os.PathLike | None) or start_from == "":
+            raise InputError(f"start_from is a run's folder, RUN@STEP or a checkpoint's, not {start_from!r:.60}.")
+        self._file = os.fspath(config) if isinstance(config, str | os.PathLike) else None
+        self._start_from = None if start_from is None else os.fspath(start_from)
+        self._restart = restart
         self.base_url: str | None = None  # Of its gateway, once it has started one.
         self._stack = ExitStack()
         self._training: Training | None = None
@@ -70,8 +90,9 @@ class Run:
             with ExitStack() as stack:
                 stack.callback(release_memory)
                 display = stack.enter_context(closing(Display()))
-                folder = stack.enter_context(closing(RunFolder(self.config.output_dir)))
-                training = Training(read_inputs(self.config, stack), folder, display)
+                inputs, folder = open_run(self.config, self._file, self._start_from, self._restart, display, stack)
+                self._restart = False  # Even if this start fails, and is tried again.
+                training = Training(inputs, folder, display)
                 stack.callback(training.stop)
                 training.start()
                 self._training, self._folder, self.base_url = training, folder, training.gateway

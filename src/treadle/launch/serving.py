@@ -14,9 +14,10 @@ from treadle.checkpoint.description import HAS_TEMPLATE
 from treadle.config import Config, load_config
 from treadle.errors import InputError, Preempted
 from treadle.launch.checks import check_engine, check_servers
-from treadle.launch.export import export
 from treadle.launch.gateway import check_gateway
 from treadle.launch.inputs import Lengths, usable_context
+from treadle.launch.references import RunReference
+from treadle.launch.revisions import Pinning, pinned
 from treadle.launch.roles import start_roles
 from treadle.model.loading import find_model
 from treadle.runs.display import Display
@@ -49,6 +50,7 @@ def serve(name: str, overrides: Sequence[str]) -> None:
         stack.enter_context(closing(Display(live=False)))
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="treadle-"))
         config = _configure(name, overrides, Path(scratch))
+        config, _ = pinned(config, Pinning.temporary(config, stack, resumes=False), training=False)
         source = find_model(config.trainer.model, config.trust_remote_code)
         (role,) = config.roles_that("generates")
         check_servers(config, [role.name])
@@ -83,10 +85,11 @@ def _configure(name: str, overrides: Sequence[str], scratch: Path) -> Config:
         "colocate": [],
     }
     values["sampling"] = {"max_tokens": 1 << 20}
-    run = Path(name).expanduser()
-    if (run / "run.json").exists():
-        trained = load_config(run / "config.yaml")
-        facts, template = read_facts(run), dict(trained.data.template)
+    run = RunReference.parse(name)
+    if run.exists:
+        facts = read_facts(run.path) if run.finished else run.checkpoint().run
+        trained = load_config(facts.get("config") or run.path / "config.yaml")
+        template = dict(trained.data.template)
         if facts.get(HAS_TEMPLATE):  # The model has it, whatever has become of the file.
             template.pop("chat_template", None)
         values["data"] = {
@@ -95,10 +98,7 @@ def _configure(name: str, overrides: Sequence[str], scratch: Path) -> Config:
             "control_tokens": trained.data.control_tokens,
         }
         values["gateway"] = {"tool_format": trained.gateway.tool_format}
-        values["model"], values["trust_remote_code"] = run / "model", trained.trust_remote_code
-        if not facts.get("finished"):
-            export(run, None, scratch / "model")
-            values["model"] = scratch / "model"
+        values["trust_remote_code"] = trained.trust_remote_code
         if system := trained.data.system:
             log.warning(f"The run trained with data.system, which the gateway never adds. Send it yourself: {system}")
     return load_config(values, overrides, trains=False)

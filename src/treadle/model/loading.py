@@ -180,7 +180,7 @@ def _hint(folder: Path) -> str:
     if (run / "model").is_dir() and not _is_checkpoint(run):
         return f" Did you mean {run / 'model'}?"
     if _is_checkpoint(run) or any(run.glob("checkpoints/step-*")):
-        return f" To make a model of a checkpoint, run `treadle export {run} --to DIR`, and use model=DIR."
+        return f" Did you mean {run}?"
     return ""
 
 

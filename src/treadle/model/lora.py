@@ -10,9 +10,11 @@ import json
 import math
 import re
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -24,14 +26,15 @@ from treadle.model.computed import compute_with, plain_name
 from treadle.model.original import split_revision
 from treadle.model.score_head import SCORE, has_score_layer
 
+TENSORS = "adapter_model.safetensors"
 _NAME = "default"
 _PREFIX = "base_model.model."
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up_proj|up_proj|down_proj)")
 
 
-def check_installed() -> None:
+def check_installed(user: str = "train.lora") -> None:
     if importlib.util.find_spec("peft") is None:
-        raise InputError("train.lora needs peft, which is not installed. Install Treadle with its `lora` extra.")
+        raise InputError(f"{user} needs peft, which is not installed. Install Treadle with its `lora` extra.")
 
 
 def linear_weights(model: Any, tower: bool = False) -> list[str]:
@@ -85,7 +88,7 @@ def _owner(weight: str) -> str:
 
 
 def adapt(model: Any, config: LoraConfig, seed: int, tower: bool = False) -> None:
-    """Freeze a model that is on the CPU or the meta device, and add fp32 adapters that change nothing yet."""
+    """Freeze a model that is on the CPU or the meta device, and add fp32 adapters. New ones change nothing yet."""
     weights, initial = targets(model, config, tower), initial_factors(model, config, seed, tower)
     model.requires_grad_(False)
     if layers := [_owner(name) for name in weights if not is_fused(name)]:
@@ -154,7 +157,10 @@ def factor_shapes(model: Any, weight: str, rank: int) -> tuple[tuple[int, int], 
 
 
 def initial_factors(model: Any, config: LoraConfig, seed: int, tower: bool = False) -> dict[str, Tensor]:
-    """Drawn as peft draws them, but the same for every precision, layout and back end."""
+    """Those of `init`, or else drawn as peft draws them, but the same for every precision, layout and back end."""
+    if config.init:
+        names = [factor for name in targets(model, config, tower) for factor in factor_names(name)]
+        return read_factors(config.init, names + [SCORE] * has_score_layer(model))[0]
     generator = torch.Generator().manual_seed(seed % 2**63)
     factors = {}
     for name in targets(model, config, tower):
@@ -162,6 +168,19 @@ def initial_factors(model: Any, config: LoraConfig, seed: int, tower: bool = Fal
         factors[down] = nn.init.kaiming_uniform_(torch.empty(down_shape), a=5**0.5, generator=generator)
         factors[up] = torch.zeros(up_shape)
     return factors
+
+
+def read_factors(folder: str, names: Collection[str]) -> tuple[dict[str, Tensor], list[str]]:
+    """Those of the `names` that peft's file has, and the names of all else in it."""
+    wanted = {without_decoder(theirs): ours for ours, theirs in exported_names(names, "model").items()}
+    stored = load_file(Path(folder) / TENSORS)
+    found = {wanted[short]: it.float() for name, it in stored.items() if (short := without_decoder(name)) in wanted}
+    return found, [name for name in stored if without_decoder(name) not in wanted]
+
+
+def without_decoder(name: str) -> str:
+    """The same whichever class a vision-language model was loaded as."""
+    return re.sub(r"\b(language_|text_)?model\.", "", name)
 
 
 def adapted(model: nn.Module) -> dict[str, Any]:

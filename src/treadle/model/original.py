@@ -46,7 +46,9 @@ def split_revision(model: str) -> tuple[str, str | None]:
 def file_of(model: str, name: str) -> str:
     """Its path, after any download. It raises OSError if the model has no such file."""
     repository, revision = split_revision(model)
-    return cached_file(repository, name, revision=revision)
+    if (path := cached_file(repository, name, revision=revision)) is None:  # As it is for a missing config.json.
+        raise FileNotFoundError(f"{model} has no {name}")
+    return path
 
 
 def side_files(model: str) -> dict[str, bytes]:

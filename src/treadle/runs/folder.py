@@ -10,6 +10,7 @@ import math
 import os
 import re
 import secrets
+import shutil
 import socket
 import statistics
 import threading
@@ -22,6 +23,7 @@ from typing import Any
 import filelock
 
 from treadle.errors import InputError, RunError
+from treadle.runs.pinned import PINNED
 from treadle.system.files import flush, replace_text, replacing, write_files
 
 log = logging.getLogger(__name__)
@@ -52,6 +54,14 @@ class Logs:
             self._truncate(name, step - 1)
         self.append("events", [])
         return evaluated
+
+    def inherit(self, parent: Path, step: int) -> None:
+        """Start with another run's lines, up to the end of a step."""
+        for name in _BY_STEP:
+            self._path(name).unlink(missing_ok=True)
+            for theirs in parent.glob(f"{name}.jsonl"):
+                shutil.copyfile(theirs, self._path(name))
+            self._truncate(name, step)
 
     def append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
         text = "".join(f"{to_json(line)}\n" for line in lines).encode()
@@ -135,7 +145,15 @@ FORMAT = 1
 LOCK = ".lock"
 TOKEN = ".token"
 EVALUATIONS = "evaluations"  # Where `treadle eval` writes. A run may start beside it.
-_OURS = {LOCK, TOKEN, EVALUATIONS, ".run.json.draft", "logs", "services.json", ".services.json.draft"}
+WRITTEN = {
+    "run.json",
+    "config.yaml",
+    "checkpoints",
+    "model",
+    "adapter",
+    *(f"{it}.jsonl" for it in (*_BY_STEP, "events")),
+}
+_OURS = {LOCK, TOKEN, EVALUATIONS, PINNED, ".run.json.draft", "logs", "services.json", ".services.json.draft"}
 _HARMLESS = {".DS_Store", "lost+found", *_OURS}
 
 
@@ -199,10 +217,23 @@ class RunFolder:
         """What run.json says, which is nothing in a new folder."""
         return read_facts(self.path) if (self.path / "run.json").exists() else {}
 
-    def begin(self, facts: Mapping[str, Any], config_yaml: str) -> None:
-        """`facts` are the choices that were made for the run, beyond its config."""
+    def reserve(self, facts: Mapping[str, Any]) -> None:
+        """Mark the folder as that of a run that has yet to begin. Such a run.json has no `steps`."""
         try:
             self._set_facts({"format": FORMAT, **facts, "finished": False})
+        except OSError as error:
+            raise RunError(f"{self.path} cannot be written to: {error.strerror}.") from None
+
+    def inherit_logs(self, parent: Path, step: int) -> None:
+        self.logs.inherit(parent, step)
+        if (parent / THUMBNAILS).is_dir():
+            shutil.copytree(parent / THUMBNAILS, self.path / THUMBNAILS, dirs_exist_ok=True)
+
+    def begin(self, facts: Mapping[str, Any], config_yaml: str) -> None:
+        """`facts` are the choices that were made for the run, beyond its config."""
+        parent = self.facts().get("parent")
+        self.reserve({**facts, **({"parent": parent} if parent else {})})
+        try:
             replace_text(self.path / "config.yaml", config_yaml)
         except OSError as error:
             raise RunError(f"{self.path} cannot be written to: {error.strerror}.") from None

@@ -132,7 +132,7 @@ class Recorder:
     def begin(self, step: int, eval_sets: Collection[str]) -> bool:
         """Go on from the end of a step. Returns whether its evaluation has been recorded."""
         folder = self.folder
-        resumes = bool(folder.facts())
+        resumes = "steps" in folder.facts()
         folder.begin(self.facts, self.config_yaml)
         evaluated = folder.logs.begin(step, eval_sets)
         folder.events.step = step

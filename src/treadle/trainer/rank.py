@@ -16,7 +16,7 @@ from treadle.accelerator import matmul
 from treadle.accelerator.choice import use_triton
 from treadle.accelerator.device import pick_dtype, release_device_memory
 from treadle.accelerator.repeatable import repeatable
-from treadle.accelerator.transfers import Download, Offload, upload
+from treadle.accelerator.transfers import Download, Offload, local, upload
 from treadle.algorithms.reporting import ReportingLoss, Totals
 from treadle.checkpoint.export import in_dtype, write_adapter, write_weights
 from treadle.checkpoint.saver import CheckpointSaver
@@ -60,11 +60,34 @@ def frozen_models(
 
     @functools.cache
     def scorer(name: str) -> LocalScorer:
+        if spec.train.lora and name == spec.train.lora.init:
+            first = [tensor.clone() for tensor in _trained(policy)]
+            return LocalScorer(policy, spec.temperature, functools.partial(_set_back, policy, first))
         if name == spec.model.name and spec.train.lora:
             return LocalScorer(policy, spec.temperature, policy.without_adapters)
         return offloaded(load(replace(spec.model, name=name, scalar=False)), spec.temperature)
 
     return {role: scorer(name) for role, name in spec.frozen.items()}
+
+
+def _trained(policy: ModelBackend) -> list[Tensor]:
+    return [local(parameter.detach()) for parameter in policy.parameters() if parameter.requires_grad]
+
+
+@contextlib.contextmanager
+def _set_back(policy: ModelBackend, first: Sequence[Tensor]) -> Iterator[None]:
+    """Meanwhile, this rank's share of what trains has its `first` values."""
+
+    def assign(values: Sequence[Tensor]) -> None:
+        for tensor, value in zip(_trained(policy), values, strict=True):
+            tensor.copy_(value)
+
+    present = [tensor.clone() for tensor in _trained(policy)]
+    assign(first)
+    try:
+        yield
+    finally:
+        assign(present)
 
 
 class Rank(WeightSender, CheckpointSaver):

@@ -1,9 +1,9 @@
-"""AdamW on fp32 master weights, whatever precision the model computes in, and those tensors by their names on disk."""
+"""AdamW and Muon on fp32 master weights, whatever the compute precision, and those tensors by their names on disk."""
 
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from treadle.model.names import Part, boxes, checkpoint_parts, stored_tensors
 from treadle.model.policy import Policy
 from treadle.model.quantize import codecs
 from treadle.trainer.backend import Stream
+from treadle.trainer.torch.muon import ShardedMuon
 from treadle.trainer.torch.sharding import SINGLE_RANK, Ranks
 
 
@@ -30,6 +31,7 @@ class TorchOptimizer:
         masters: Mapping[str, Tensor],
         config: OptimizerConfig,
         ranks: Ranks = SINGLE_RANK,
+        for_muon: Container[str] = (),
     ) -> None:
         """An fp32 parameter is its own master. Any other needs one in `masters`, where its gradients add up."""
         self._ranks = ranks
@@ -38,13 +40,16 @@ class TorchOptimizer:
         self.masters = {**parameters, **masters}
         for parameter, master in self._copies:
             parameter.register_post_accumulate_grad_hook(functools.partial(_accumulate_into, master))
+        self._muon = ShardedMuon({name: it for name, it in self.masters.items() if name in for_muon}, config)
+        self._others = {name: it for name, it in self.masters.items() if name not in for_muon}
+        self.updates = torch.zeros((), device=next(iter(self.masters.values())).device)  # How many steps it has taken.
         alike = defaultdict(list)  # One fused step cannot span two meshes.
-        for master in self.masters.values():
+        for master in self._others.values():
             alike[master.ndim > 1, getattr(master, "device_mesh", None)].append(master)
         groups = [{"params": them, "weight_decay": config.weight_decay * decays} for (decays, _), them in alike.items()]
-        self._adamw = torch.optim.AdamW(groups, betas=config.betas, eps=config.eps, fused=True)
+        self._adamw = torch.optim.AdamW(groups or [{"params": []}], betas=config.betas, eps=config.eps, fused=True)
         # Made now and not at the first step, so that a checkpoint always has somewhere to load them.
-        for master in self.masters.values():
+        for master in self._others.values():
             moments = {kind: torch.zeros_like(master) for kind in MOMENTS}
             self._adamw.state[master] = {"step": torch.zeros((), device=master.device), **moments}
 
@@ -55,9 +60,9 @@ class TorchOptimizer:
                 master.grad = torch.zeros_like(master)
 
     def zero_grad(self) -> None:
-        self._adamw.zero_grad()
-        for parameter, _ in self._copies:  # A backward pass that raised may have left one here.
-            parameter.grad = None
+        # A backward pass that raised may have left one on a parameter that has a master.
+        for tensor in (*self.masters.values(), *(parameter for parameter, _ in self._copies)):
+            tensor.grad = None
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
@@ -77,17 +82,16 @@ class TorchOptimizer:
             for group in self._adamw.param_groups:
                 group["lr"] = lr
             self._adamw.step()
+            self._muon.step(lr)
+            self.updates += 1
             self._copy_out()
-        self._adamw.zero_grad()
+        self.zero_grad()
         return norm
 
-    @property
-    def updates(self) -> Tensor:
-        """How many steps AdamW has taken. It counts for each parameter, and all count alike."""
-        return next(iter(self._adamw.state.values()))["step"]
-
     def moments(self, kind: str) -> dict[str, Tensor]:
-        return {name: self._adamw.state[master][kind] for name, master in self.masters.items()}
+        """Muon has only the first."""
+        adamw = {name: self._adamw.state[master][kind] for name, master in self._others.items()}
+        return adamw | (self._muon.momenta if kind == MOMENTS[0] else {})
 
     def state(self) -> list[Tensor]:
         return [*(master for _, master in self._copies), *(m for kind in MOMENTS for m in self.moments(kind).values())]
@@ -100,7 +104,7 @@ class TorchOptimizer:
         """After the masters, the moments and `updates` have been overwritten."""
         for state in self._adamw.state.values():
             state["step"].copy_(self.updates)
-        self._adamw.zero_grad()
+        self.zero_grad()
         self._copy_out()
 
     def _copy_out(self) -> None:

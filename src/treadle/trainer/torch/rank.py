@@ -16,7 +16,7 @@ from treadle.config.roles import ModelSpec, TrainConfig
 from treadle.errors import InputError
 from treadle.model import lora
 from treadle.model.computed import computed_weights
-from treadle.model.loading import ModelSource, find_model, load_model, named_skeleton
+from treadle.model.loading import ModelSource, empty_model, find_model, load_model, named_skeleton
 from treadle.model.quantize import quantize
 from treadle.model.routing import Routing
 from treadle.model.vision import freeze_tower
@@ -25,6 +25,7 @@ from treadle.runtime.process_groups import World
 from treadle.trainer.rank import Rank, TrainerSpec, frozen_models
 from treadle.trainer.scorer import LocalScorer, offloaded
 from treadle.trainer.torch.backend import TorchBackend
+from treadle.trainer.torch.muon import hidden_matrices
 from treadle.trainer.torch.optimizer import TorchOptimizer, TorchState
 from treadle.trainer.torch.sharding import SINGLE_RANK, Ranks, ShardedRanks
 
@@ -52,7 +53,8 @@ class TrainerRank(Rank):
             backend.recompute()
         frozen = frozen_models(spec, backend, lambda model: load_frozen(model, train, ranks))
         trained = {lora.stored_name(name): it for name, it in policy.model.named_parameters() if it.requires_grad}
-        optimizer = TorchOptimizer(trained, _masters(source, trained), spec.optimizer, ranks)
+        hidden = hidden_matrices(empty_model(source, dtype)) if spec.optimizer.name == "muon" else set()
+        optimizer = TorchOptimizer(trained, _masters(source, trained), spec.optimizer, ranks, hidden)
         plain = named_skeleton(source, dtype) if computed_weights(policy.model) else policy.model
         tensors = TorchState(policy, plain, optimizer, ranks, train.lora)
         super().__init__(spec, source, backend, optimizer, tensors, frozen, world)
