@@ -6,7 +6,7 @@ INSTALL = $(BIN)/python -m pip install --quiet $(PIP_OPTIONS) --constraint const
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart distil interview pictures test test-trl test-engines test-slow test-nodes test-parallel test-oldest bundle rehearse chaos fuzz lint bench bench-gpu bench-host bench-growth bench-sync bench-checkpoint bench-agents bench-hostile bench-hybrid bench-data bench-memory docs
+.PHONY: quickstart distil interview pictures test test-trl test-engines test-slow test-nodes test-parallel test-oldest bundle rehearse chaos fuzz lint bench bench-offline bench-gpu bench-host bench-growth bench-sync bench-checkpoint bench-agents bench-hostile bench-hybrid bench-data bench-memory docs
 
 quickstart: .venv/installed
 	$(BIN)/python examples/quickstart/run.py $(ARGS)
@@ -59,9 +59,9 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench bench-growth: .venv/installed-bench
+bench bench-growth bench-offline: .venv/installed-bench
 	$(if $(PROMPTS),,$(error Name a JSONL file of prompts, such as GSM8K's: make $@ PROMPTS=train.jsonl))
-	$(BIN)/python benchmarks/$(if $(filter bench,$@),step,growth).py "$(PROMPTS)" $(ARGS)
+	$(BIN)/python benchmarks/$(if $(filter bench,$@),step,$(@:bench-%=%)).py "$(PROMPTS)" $(ARGS)
 
 bench-gpu: .venv/installed-bench
 	$(BIN)/python benchmarks/gpu.py $(ARGS)

@@ -26,24 +26,31 @@ from transformers import AutoTokenizer
 RAISED = {"MALLOC_TRIM_THRESHOLD_": str(1 << 36), "MALLOC_MMAP_THRESHOLD_": str(1 << 36), "MALLOC_MMAP_MAX_": "0"}
 
 
-def run_side(options):
-    (name,), children = options.workloads, [0]
+def watch_memory():
+    """Returns what gives the peak so far."""
+    children = [0]
 
     def watch():
         while not time.sleep(5):
             with contextlib.suppress(psutil.Error):
                 children.append(sum(it.memory_full_info().uss for it in psutil.Process().children(recursive=True)))
 
+    def peak():
+        own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return torch.cuda.max_memory_allocated() if torch.cuda.is_available() else own + max(children)
+
     threading.Thread(target=watch, daemon=True).start()
+    return peak
+
+
+def run_side(options):
+    (name,), peak = options.workloads, watch_memory()
     side = importlib.import_module(options.side)
     with tempfile.TemporaryDirectory() as folder:
         seconds, tokens = getattr(side, name, side.train)(
             workloads.WORKLOADS[name], options, rows(name, options), folder
         )
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) + max(
-        children
-    )
-    print(json.dumps([seconds, tokens, torch.cuda.max_memory_allocated() if torch.cuda.is_available() else peak]))
+    print(json.dumps([seconds, tokens, peak()]))
 
 
 def rows(name, options):
