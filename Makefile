@@ -6,10 +6,14 @@ INSTALL = $(BIN)/python -m pip install --quiet $(PIP_OPTIONS) --constraint const
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart distil interview pictures test test-trl test-engines test-slow test-nodes test-parallel test-oldest bundle rehearse chaos fuzz lint bench bench-offline bench-gpu bench-host bench-growth bench-sync bench-checkpoint bench-agents bench-hostile bench-hybrid bench-data bench-memory docs
+.PHONY: quickstart stages distil interview pictures test test-trl test-engines test-slow test-nodes test-parallel test-oldest bundle rehearse chaos fuzz lint bench bench-offline bench-gpu bench-host bench-growth bench-sync bench-checkpoint bench-agents bench-hostile bench-hybrid bench-data bench-memory docs
 
 quickstart: .venv/installed
 	$(BIN)/python examples/quickstart/run.py $(ARGS)
+
+stages: .venv/installed
+	$(BIN)/python examples/stages/make_data.py runs/stages-data
+	set -e; for stage in sft dpo reward_model grpo; do $(BIN)/treadle train examples/stages/$$stage.yaml $(ARGS); done
 
 distil: .venv/installed
 	$(BIN)/python examples/quickstart/make_data.py runs/quickstart-data

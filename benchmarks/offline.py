@@ -1,7 +1,7 @@
 """SFT and DPO beside TRL, on rows made of a file's questions and worked answers, such as GSM8K's.
 
-Each side runs in a fresh process, on the same rows in the same order. The first step warms up, and the figure is the mean
-of the others. TRL tries each of its options that can save time or memory.
+Each side runs in a fresh process, on the same rows in the same order. The first step warms up, and the figure is the
+mean of the others. TRL tries each of its options that can save time or memory.
 """
 
 import argparse
@@ -136,7 +136,8 @@ def main():
         seconds, peak = measure("Treadle", name, "--side", "ours")
         tried = [measure(f"TRL, {it}", name, "--side", "theirs", "--trl", it) for it in map(json.dumps, TRIED[name])]
         fastest, leanest = map(min, zip(*tried, strict=True))
-        print(f"  Treadle is {fastest / seconds:.2f} times as fast as the best, in {peak / leanest:.2f} of the least memory.")
+        print(f"  Treadle is {fastest / seconds:.2f} times as fast as the best.")
+        print(f"  It takes {peak / leanest:.2f} times the memory of the leanest.")
 
 
 if __name__ == "__main__":

@@ -6,8 +6,10 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+import treadle
 from tests import tiny
 from tests.algorithms import naive
+from tests.algorithms import test_offline as offline
 from tests.algorithms.test_recipes import step
 
 pytestmark = pytest.mark.trl
@@ -91,3 +93,42 @@ def test_the_generalised_jsd(model_of, beta):
         return GKDTrainer.generalized_jsd_loss(q, p, labels, beta=beta, temperature=naive.TEMPERATURE)
 
     assert_agree(config, student, their_loss)
+
+
+@pytest.mark.parametrize("name", ["sft", "sigmoid", "ipo", "simpo", "reward_model"])
+def test_learning_from_rows(model_of, tmp_path, name):
+    import trl
+    from datasets import Dataset
+    from trl.experimental.cpo import CPOConfig, CPOTrainer
+
+    start, other, tokenizer = model_of("llama"), model_of("qwen3"), tiny.make_tokenizer()
+    plain = {"bf16": False, "use_cpu": True, "gradient_checkpointing": False, "report_to": "none"}
+    plain |= {"output_dir": tmp_path / "theirs", "per_device_train_batch_size": offline.ROWS}
+    data, load = {"train_dataset": Dataset.from_list(offline.pairs()), "processing_class": tokenizer}, tiny.stock
+    if name == "sft":
+        marked = "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}</s>{% endgeneration %}{% else %}"
+        tokenizer.chat_template = tiny.TEMPLATE.replace(
+            "{{ m.content }}</s>", marked + "{{ m.content }}</s>{% endif %}"
+        )
+        data["train_dataset"] = Dataset.from_list(offline.chats())
+        ours, theirs = (
+            {"name": name},
+            trl.SFTTrainer(load(start), trl.SFTConfig(**plain, assistant_only_loss=True), **data),
+        )
+    elif name == "reward_model":
+        start, load = offline.save_classifier(start, tmp_path / "start"), offline.classifier
+        ours, theirs = {"name": name}, trl.RewardTrainer(load(start), trl.RewardConfig(**plain), **data)
+    elif name == "simpo":
+        tokenizer.bos_token = None  # Or it adds one that the template does not.
+        options = CPOConfig(**plain, loss_type=name, beta=2, cpo_alpha=0.5)
+        ours, theirs = (
+            {"name": "dpo", "loss": name, "beta": 2, "sft_weight": 0.5},
+            CPOTrainer(load(start), options, **data),
+        )
+    else:
+        ours = {"name": "dpo", "loss": name}
+        theirs = trl.DPOTrainer(load(start), load(other), trl.DPOConfig(**plain, loss_type=name), **data)
+    reference = {"reference": other} if name in ("sigmoid", "ipo") else {}
+    result = treadle.train(offline.configure(start, tmp_path, ours, scorers=reference))
+    loss = theirs.compute_loss(theirs.model, next(iter(theirs.get_train_dataloader())))
+    offline.assert_step(result, theirs.model, loss, load)

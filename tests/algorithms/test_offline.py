@@ -75,7 +75,8 @@ def dpo_loss(model, reference, loss, beta):
 
     leads = torch.stack([gain(it["prompt"] + it["chosen"]) - gain(it["prompt"] + it["rejected"]) for it in pairs()])
     if loss == "ipo":
-        return (leads - 1 / (2 * beta)).square().mean()
+        chosen = torch.cat([reply_logprobs(model, it["prompt"] + it["chosen"]) for it in pairs()])
+        return (leads - 1 / (2 * beta)).square().mean() - 0.3 * chosen.mean()
     return -F.logsigmoid(beta * leads - (0.5 if loss == "simpo" else 0)).mean()
 
 
@@ -123,6 +124,7 @@ def check_sft(model_of, folder, family="llama", **more):
 
 def check_dpo(model_of, folder, loss="sigmoid", family="llama", **more):
     options = {"name": "dpo"} | ({} if loss == "sigmoid" else {"loss": loss, "beta": 2})
+    options |= {"sft_weight": 0.3} if loss == "ipo" else {}
     reference = {} if loss == "simpo" else {"reference": model_of("qwen3")}
     result = treadle.train(configure(model_of(family), folder, options, scorers=reference, **more))
     model = tiny.stock(model_of(family))

@@ -10,7 +10,7 @@ from treadle.checkpoint.export import weights_of
 from treadle.checkpoint.tensors import Stored
 from treadle.launch.plan import make_plan
 
-OPTIONS = {"name": "ppo", "gamma": 0.9, "lam": 0.8, "kl": 0.1, "value_clip": 0.05}
+OPTIONS = {"name": "ppo", "gamma": 0.9, "lam": 0.8, "kl": 0.1, "value_clip": 0.05, "epochs": 2}
 
 
 def descent(rate):
@@ -18,7 +18,7 @@ def descent(rate):
 
 
 def oracle(samples, policy, critic, reference, rate):
-    """Two updates of each model. Returns their mean losses."""
+    """Two passes in two updates, of each model. Returns their mean losses."""
 
     def logprobs(model, sample):
         return tiny.stock_logprobs(model, sample["prompt_ids"], sample["completion_ids"])
@@ -37,7 +37,7 @@ def oracle(samples, policy, critic, reference, rate):
             sample |= {"old": old, "value": value, "gae": torch.stack(sums)}
     every = torch.cat([sample["gae"] for sample in samples])
     losses = []
-    for part in (samples[: len(samples) // 2], samples[len(samples) // 2 :]):
+    for part in (samples[: len(samples) // 2], samples[len(samples) // 2 :]) * 2:
         old, value, gae = (torch.cat([sample[key] for sample in part]) for key in ("old", "value", "gae"))
         ratio = (torch.cat([logprobs(policy, sample) for sample in part]) - old).exp()
         advantage, now = (gae - every.mean()) / every.std(), torch.cat(list(map(values, part)))

@@ -67,3 +67,33 @@ def test_mistakes(config, tmp_path):
     ]:
         with pytest.raises(treadle.InputError, match=message):
             again(config, "run", f"algorithm.name={file}:{name}", *options)
+
+
+class Reports(treadle.Algorithm):
+    def loss(self, scores, columns):
+        return -scores.logprob, {"surprise": -scores.logprob, "two": 2, "likely": scores.logprob > -5}
+
+
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_class_is_an_algorithm_and_its_loss_reports_metrics(config, request, devices):
+    if devices > 1:
+        request.getfixturevalue("cluster")
+    options = ["steps=1", "train.micro_batch_tokens=30", f"train.devices={devices}", "algorithm.average=token"]
+    result = again(config | {"algorithm": Reports}, "run", *options)
+    logprobs = np.array([value for sample in rows(result, "samples") for value in sample["logprobs"]])
+    reported = [result.metrics[0][name] for name in ("surprise", "two", "likely")]
+    assert reported == pytest.approx([-logprobs.mean(), 2, (logprobs > -5).mean()], abs=1e-4)
+
+
+def test_a_class_that_is_defined_again_is_registered_again(config):
+    def define(value):
+        class Constant(treadle.Algorithm):
+            def loss(self, scores, columns):
+                return -scores.logprob, {"value": value}
+
+        treadle.register_algorithm("constant", Constant)
+
+    define(1), define(2)
+    assert again(config, "run", "algorithm=constant", "steps=1").metrics[0]["value"] == pytest.approx(2)
+    with pytest.raises(treadle.InputError, match="already registered"):
+        treadle.register_algorithm("constant", Reports)

@@ -15,6 +15,7 @@ import yaml
 
 import treadle
 from tests import tiny
+from tests.algorithms.test_offline import pairs
 from tests.cli.test_commands import TREADLE
 from tests.launch.test_resume import assert_identical, unbroken
 from tests.processes import alive, descendants, eventually
@@ -97,6 +98,23 @@ def test_sigkill_at_seeded_moments_changes_no_bit(seed, kinds):
     treadle.train("c.yaml")
     assert_identical(result(), expected())
     assert [path.name for path in (RUN / "checkpoints").iterdir() if path.name != "step-000022"] == ["step-000024"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["sft", "dpo", "reward_model", "ppo"])
+def test_every_algorithm_outlives_sigkill(algorithm):
+    config = yaml.safe_load(Path("c.yaml").read_text()) | {"algorithm": algorithm, "steps": 100}
+    if algorithm == "ppo":
+        config |= {"algorithm": {"name": "ppo", "kl": 0.1}, "critic": {"warmup": 1}, "steps": 24}
+    else:
+        data = tiny.write_rows(Path("pairs.jsonl"), pairs())
+        config |= {"data": {"train": data, "eval": data}, "rewards": [], "batch": {"prompts": 2}}
+    Path("c.yaml").write_text(yaml.safe_dump(config))
+    for kind in ("save", "step"):
+        kill_at_some_moment(random.Random(0), kind)
+    assert 0 < max(CheckpointStore(RUN).steps()) < config["steps"]
+    treadle.train("c.yaml")
+    assert_identical(result(), expected())
 
 
 @pytest.mark.slow

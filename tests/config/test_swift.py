@@ -174,3 +174,37 @@ def test_any_values_convert_or_are_refused(changes):
     except InputError:
         return
     assert {key for key in changes if key not in ("train", "teacher")} <= {entry.key for entry in account}
+
+
+OFFLINE = {"model": "a/b", "dataset": "a/c", "num_train_epochs": 1, "max_length": 512}
+
+
+def test_sft_has_no_rlhf_type_and_may_use_the_keys_of_transformers_trainer():
+    keys = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8, "learning_rate": "3e-4"}
+    keys |= {"warmup_ratio": 0.05, "torch_dtype": "bfloat16", "train_type": "lora", "deepspeed": "zero2"}
+    config = load_config(OFFLINE | keys | {"split_dataset_ratio": 0.01, "eval_steps": 50}, ["train.devices=2"])
+    assert (config.algorithm.name, config.batch.prompts, config.data.max_length) == ("sft", 32, 512)
+    assert (config.optimizer.lr, config.optimizer.warmup, config.train.lora.rank) == (3e-4, 0.05, 8)
+    assert (config.precision, config.data.holdout, config.eval.every) == ("bf16", 0.01, 50)
+    with pytest.raises(InputError, match="loss_scale is unsupported"):
+        load_config(OFFLINE | {"loss_scale": "last_round"})
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"rlhf_type": "dpo", "rpo_alpha": 0.1}, {"name": "dpo", "loss": "sigmoid", "beta": 0.1, "sft_weight": 0.1}),
+        ({"rlhf_type": "dpo", "loss_type": "ipo", "beta": 0.3}, {"loss": "ipo", "beta": 0.3, "sft_weight": 0}),
+        ({"rlhf_type": "simpo"}, {"name": "dpo", "loss": "simpo", "beta": 2, "margin": 1, "sft_weight": 1}),
+        ({"rlhf_type": "rm"}, {"name": "reward_model"}),
+        ({"rlhf_type": "ppo", "reward_model": "a/r", "lam": 0.9}, {"name": "ppo", "kl": 0.05, "lam": 0.9, "epochs": 4}),
+    ],
+)
+def test_preferences_and_ppo(keys, expected):
+    assert load_config(OFFLINE | keys).algorithm.model_dump(include=set(expected)) == expected
+
+
+def test_a_reference_on_devices_of_its_own():
+    roles = {"train": {"gpus": 4}, "ref": {"gpus": 4}, "colocate_groups": [["train", "ref"]]}
+    config = load_config(OFFLINE | roles | {"rlhf_type": "dpo", "ref_model": "a/r"})
+    assert config.pools[0] == ("train", "reference") and config.scorers["reference"].model == "a/r"

@@ -9,6 +9,7 @@ from transformers import AutoImageProcessor
 
 import treadle
 from tests import tiny, tiny_vision
+from tests.algorithms.test_offline import classifier
 from tests.launch.test_hub_layouts import loaded, tensors
 from tests.launch.test_on_ray import TWO, assert_same_run
 from tests.launch.test_train import again
@@ -116,3 +117,23 @@ def test_a_run_of_the_text_model_alone_from_version_0_1_resumes(run, options, tm
     old, new = tensors("exported"), tensors("expected")
     torch.testing.assert_close(old, {name: new[name] for name in old}, atol=2e-3, rtol=0)
     assert changed(resumed.model_dir, "base")
+
+
+@pytest.mark.parametrize("algorithm", ["sft", "dpo"])
+def test_chats_and_pairs(config, tmp_path, algorithm):
+    rows = [{"prompt": "Why?", "images": [f"{n}.png"], "chosen": "ab"[n], "rejected": "ba"[n]} for n in range(2)]
+    data = tiny.write_rows(tmp_path / "pairs.jsonl", rows)
+    config |= {"data": {"train": data, "eval": data}, "batch": {"prompts": 2}, "rewards": [], "algorithm": algorithm}
+    before, after = again(config, "run", "steps=6", "optimizer.lr=5e-3").evals
+    assert after["loss"] < before["loss"] - 0.05  # For dpo, only the pictures can tell the two rows apart.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_a_reward_model_that_sees(config, model_of, tmp_path, family):
+    rows = [{"prompt": "Why?", "images": [f"{n}.png"], "chosen": "ab"[n], "rejected": "ba"[n]} for n in range(2)]
+    data = tiny.write_rows(tmp_path / "pairs.jsonl", rows)
+    config |= {"data": {"train": data, "eval": data}, "batch": {"prompts": 2}, "rewards": [], "model": model_of(family)}
+    result = again(config, "run", "algorithm=reward_model", "steps=8", "optimizer.lr=5e-3")
+    assert result.evals[1]["loss"] < result.evals[0]["loss"]
+    assert classifier(result.model_dir).score.weight.equal(tensors(result.model_dir)["score.weight"])

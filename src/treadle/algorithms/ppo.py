@@ -46,6 +46,7 @@ class Ppo(BaseAlgorithm):
         if config.algorithm.whiten:
             advantages = whitened([batch.columns["advantage"] for batch in batches])
             batches = [adding(batch, advantage=values) for batch, values in zip(batches, advantages, strict=True)]
+        batches *= config.algorithm.epochs
         updates = [critic.update(_unrouted(batch), self.value_loss, step) for batch in batches]
         metrics |= {f"critic/{name}": value for name, value in progress(updates).items()}
         if not config.critic or step > config.critic.warmup:
@@ -66,10 +67,13 @@ class Ppo(BaseAlgorithm):
         ends = np.cumsum([scored.episode.length for scored in episodes], dtype=np.int64)
         rewards = np.zeros(len(values))
         rewards[ends - 1] = [scored.advantage for scored in episodes]
+        if models.reference or options.epochs > 1:
+            batch = adding(batch, old=models.learner.score(batch.turns).logprob)
         if reference := models.reference:
-            old = models.learner.score(batch.turns).logprob
-            kl = old - reference.logprobs(reference.reading((it.prompt, it.episode) for it in episodes))
-            batch, rewards = adding(batch, old=old, kl=kl), rewards - options.kl * kl
+            kl = batch.columns["old"] - reference.logprobs(
+                reference.reading((it.prompt, it.episode) for it in episodes)
+            )
+            batch, rewards = adding(batch, kl=kl), rewards - options.kl * kl
         advantages = gae(rewards, values, ends, options.gamma, options.lam)
         return adding(batch, value=values, advantage=advantages, **{"return": advantages + values})
 

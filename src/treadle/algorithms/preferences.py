@@ -57,6 +57,8 @@ class Dpo(Offline):
 
     def batch(self, groups: Sequence[Group], frozen: Mapping[str, FrozenModel]) -> Batch:
         batch = batch_of_pairs(groups)
+        chosen, weight = batch.columns["chosen"], batch.columns["weight"]
+        batch = adding(batch, sft=(chosen / (chosen.sum() * weight)).astype(np.float32))  # Makes a mean over them.
         if not (reference := frozen.get("reference")):
             return batch
         turns = reference.reading((group.prompt, episode) for group in groups for episode in group.episodes)
@@ -72,6 +74,7 @@ class Dpo(Offline):
             loss = (chosen - rejected - 1 / (2 * options.beta)).square()
         else:
             loss = -F.logsigmoid(options.beta * (chosen - rejected) - options.margin * (options.loss == "simpo"))
+        loss = loss - options.sft_weight * columns["sft"] * scores.logprob
         return loss, _metrics(options.beta * chosen, options.beta * rejected)
 
 

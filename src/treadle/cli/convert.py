@@ -17,7 +17,7 @@ Whatever the keys say:
 
 
 def convert(
-    file: Annotated[Path, typer.Argument(metavar="SWIFT_YAML", help="A config of ms-swift's for Ray.")],
+    file: Annotated[Path, typer.Argument(metavar="SWIFT_YAML", help="A config of ms-swift's.")],
     overrides: Overrides = None,
 ) -> None:
     """Print an ms-swift config as Treadle's, and on stderr what became of each key."""
@@ -26,7 +26,7 @@ def convert(
 
     config, account = load_with_account(file, overrides or ())
     if not account:
-        raise InputError(f"{file} has no rlhf_type, so it is not a config of ms-swift's.")
+        raise InputError(f"{file} has no rlhf_type or dataset, so it is not a config of ms-swift's.")
     width = max(len(entry.key) for entry in account)
     lines = [f"{entry.key:<{width}}  {entry.verdict:<11}  {entry.detail}" for entry in account]
     print(printable("\n".join([*lines, _DIFFERENCES])), file=sys.stderr)

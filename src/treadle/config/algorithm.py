@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from treadle.config.rollout import Code, reference_to
 from treadle.config.section import KeyProblem, Section, Share
@@ -11,7 +11,7 @@ from treadle.errors import suggest
 Fraction = Annotated[float, Field(ge=0, le=1)]
 NAMES = {"grpo", "gkd", "ppo", "sft", "dpo", "reward_model"}  # `register_algorithm` adds to them.
 PAIRWISE_LOSSES = ("sigmoid", "ipo", "simpo")
-OF_PPO = {"gamma", "lam", "value_clip", "whiten"}
+OF_PPO = {"gamma", "lam", "value_clip", "whiten", "epochs"}
 _OF_GKD = {"beta", "on_policy", "sft_weight", "renormalize"}
 _OF_BOTH = {"name", "average", "overlong_filter", "router_replay"}
 # Each of these keys is read only if another has one of some values, or is set at all.
@@ -83,6 +83,8 @@ class AlgorithmConfig(Section):
     """For `ppo`: how far a step's updates may move a value from the old one. `null` turns that off."""
     whiten: bool = True
     """For `ppo`: give the advantages of a step's tokens a mean of 0 and a standard deviation of 1."""
+    epochs: PositiveInt = 1
+    """For `ppo`: passes over a step's samples, each in `batch.updates` optimizer steps."""
     margin: NonNegativeFloat = 0.5
     """For `simpo`: by how much the chosen reply's reward should lead."""
     beta: NonNegativeFloat = 0.5
@@ -90,7 +92,7 @@ class AlgorithmConfig(Section):
     on_policy: Fraction = 1.0
     """For `gkd`: the share of steps whose completions the student samples. The others use the data's responses."""
     sft_weight: NonNegativeFloat = 0.0
-    """For `gkd`: the weight of the cross-entropy on those responses."""
+    """For `gkd`: the weight of the cross-entropy on those responses. For `dpo`, on the chosen replies."""
     renormalize: bool = False
     """For `gkd`: scale both sides to sum to 1 over `teacher.top_k`, in place of a bucket for all other tokens."""
     router_replay: Literal["none", "r2", "r3"] = "none"
@@ -122,7 +124,7 @@ class AlgorithmConfig(Section):
             raise KeyProblem("loss", f"is {self.loss}, which is for algorithm.name: dpo.")
         if self.name == "gkd" and self.beta > 1:
             raise KeyProblem("beta", f"is {self.beta:g}, but for gkd should be less than or equal to 1.")
-        if self.sft_weight and self.on_policy == 1:
+        if self.sft_weight and self.on_policy == 1 and self.name != "dpo":
             raise KeyProblem("sft_weight", "is for the data's responses, but with algorithm.on_policy 1 none is used.")
         if self.on_policy == 0 and self.router_replay == "r3":
             raise KeyProblem("router_replay", "is r3, but with algorithm.on_policy 0 no engine chooses experts.")

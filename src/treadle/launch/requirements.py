@@ -16,7 +16,7 @@ _NOT_OF_PPO = {"args", "advantage", "kl_estimator", "teacher_weight", "beta", "o
 # The keys under `algorithm` that each reads.
 _READS: dict[type, set[str]] = {
     Sft: {"on_policy", "average"},
-    Dpo: {"on_policy", "loss", "beta", "margin"},
+    Dpo: {"on_policy", "loss", "beta", "margin", "sft_weight"},
     RewardModel: {"on_policy"},
     Ppo: OF_PPO | set(AlgorithmConfig.model_fields) - _NOT_OF_PPO,
 }

@@ -84,13 +84,14 @@ class Logs:
         return [json.loads(line) for line in text.split(b"\n")[:-1] if line.strip()]  # The last may be half written.
 
     def held_out(self) -> dict[int, float]:
-        """The mean over the sets, at each step that was evaluated, of the reward or else minus the divergence."""
+        """At each step that was evaluated, the sets' mean reward, or else minus their divergence or loss."""
         rewards = defaultdict(list)
         for line in self.read("eval"):
+            cost = line.get("divergence", line.get("loss"))
             if line["reward"] is not None:
                 rewards[line["step"]].append(line["reward"])
-            elif line.get("divergence") is not None and not any(key.startswith("rewards/") for key in line):
-                rewards[line["step"]].append(-line["divergence"])
+            elif cost is not None and not any(key.startswith("rewards/") for key in line):
+                rewards[line["step"]].append(-cost)
         return {step: statistics.fmean(values) for step, values in rewards.items()}
 
     def _path(self, name: str) -> Path:

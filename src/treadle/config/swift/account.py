@@ -14,11 +14,12 @@ from treadle.errors import InputError, suggest
 
 # Those that are mapped, with their defaults there. A value is read as the type of its default, or as the type given.
 DEFAULTS: dict[str, Any] = {
-    "rlhf_type": str,
+    "rlhf_type": "sft",
     "model": str,
     "output_dir": str,
     "seed": 42,
     "bf16": bool,
+    "torch_dtype": str,
     # Data
     "dataset": list,
     "data_seed": 42,
@@ -26,6 +27,10 @@ DEFAULTS: dict[str, Any] = {
     "system": str,
     "enable_thinking": bool,
     "max_length": int,
+    "val_dataset": list,
+    "split_dataset_ratio": 0.0,
+    "eval_steps": int,
+    "loss_scale": str,
     # Images
     "max_pixels": int,
     "freeze_vit": True,
@@ -35,6 +40,8 @@ DEFAULTS: dict[str, Any] = {
     "train_iters": int,
     "micro_batch_size": 1,
     "global_batch_size": 16,
+    "per_device_train_batch_size": int,
+    "gradient_accumulation_steps": int,
     "generation_batch_size": int,
     "steps_per_generation": int,
     "num_generations": 8,
@@ -50,6 +57,7 @@ DEFAULTS: dict[str, Any] = {
     "external_plugins": list,
     "reward_funcs": list,
     "reward_weights": list,
+    "reward_model": list,
     "cosine_max_len_value_correct": 0.5,
     "cosine_min_len_value_correct": 1.0,
     "cosine_max_len_value_wrong": 0.0,
@@ -59,7 +67,7 @@ DEFAULTS: dict[str, Any] = {
     "soft_cache_length": int,
     # Algorithms
     "beta": float,
-    "loss_type": "grpo",
+    "loss_type": str,
     "epsilon": 0.2,
     "epsilon_high": float,
     "tau_pos": 1.0,
@@ -78,6 +86,17 @@ DEFAULTS: dict[str, Any] = {
     "gkd_logits_topk": 0,
     "lmbda": 0.5,
     "sft_alpha": 0.0,
+    "ref_model": str,
+    "rpo_alpha": 0.0,
+    "cpo_alpha": 1.0,
+    "simpo_gamma": 1.0,
+    "kl_coef": 0.05,
+    "cliprange": 0.2,
+    "cliprange_value": 0.2,
+    "gamma": 1.0,
+    "lam": 0.95,
+    "num_ppo_epochs": 4,
+    "num_mini_batches": 1,
     # The optimizer
     "lr": float,
     "min_lr": 0.0,
@@ -113,13 +132,27 @@ DEFAULTS: dict[str, Any] = {
     "report_to": list,
 }
 
+# What its trainers on transformers call some of the keys that those on Megatron have.
+SYNONYMS = {
+    "learning_rate": "lr",
+    "warmup_ratio": "lr_warmup_fraction",
+    "lr_scheduler_type": "lr_decay_style",
+    "adam_epsilon": "adam_eps",
+    "max_grad_norm": "clip_grad",
+    "max_steps": "train_iters",
+    "train_type": "tuner_type",
+}
+
 _IDLE = {
+    "the critic has its own optimizer": "vf_coef",
+    "a run always writes its model, merged, as safetensors": "merge_lora save_safetensors save_only_model",
     "data is read once, at the start": "dataset_num_proc dataloader_num_workers load_from_cache_file",
     "ms-swift never evaluates on Ray. Set data.eval or data.holdout": "split_dataset_ratio val_dataset eval_steps",
     "hub ids are always Hugging Face's": "use_hf",
     "it changes only speed or memory": "padding_free sequence_parallel attention_backend cross_entropy_loss_fusion "
     "gradient_accumulation_fusion recompute_method recompute_num_layers vllm_enable_prefix_caching vllm_enable_lora "
-    "vllm_enforce_eager vllm_mode",
+    "vllm_enforce_eager vllm_mode deepspeed attn_impl gradient_checkpointing per_device_eval_batch_size "
+    "use_liger_kernel moe_permute_fusion moe_grouped_gemm moe_shared_expert_overlap local_rollout_forward_batch_size",
     "the context is sized from the data": "vllm_max_model_len",
     "what is idle is offloaded where the plan needs its room": "offload_model offload_optimizer offload_teacher_model",
     "checkpoints are always whole, and written in the background": "no_save_optim no_save_rng async_save",
@@ -136,17 +169,24 @@ ONLY: dict[str, tuple[Any, str]] = {
     "repetition_penalty": (1, "samples always come from the policy that is trained"),
     "kl_in_reward": (False, "the KL term is always in the loss"),
     "num_iterations": (1, "no sample is trained on twice"),
-    "loss_scale": ("last_round", "every sampled token is trained on"),
     "async_generate": (False, "use rollout.staleness"),
     "use_gym_env": (False, "give the environment as `environment=file.py:Class`"),
     "sync_ref_model": (False, "the reference is always the starting model"),
     "seq_kd": (False, "the teacher never generates"),
     "freeze_llm": (False, "the text model always trains"),
+    "packing": (False, "rows are always packed, but a batch counts rows and never packs. Raise the batch size instead"),
+    "label_smoothing": (0, "dpo's labels are never smoothed"),
+    "whiten_rewards": (False, "only advantages are whitened"),
     "fp16": (False, "use bf16 or fp32"),
 }
 
 
-ROLES: dict[str, type[Section]] = {"train": TrainConfig, "rollout": RolloutConfig, "teacher": TeacherConfig}
+ROLES: dict[str, type[Section]] = {
+    "train": TrainConfig,
+    "rollout": RolloutConfig,
+    "teacher": TeacherConfig,
+    "ref": Section,
+}
 Verdict = Literal["mapped", "no effect", "unsupported"]
 _LENIENT = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 
@@ -164,6 +204,13 @@ def is_theirs(key: Key) -> bool:
     if key[0] in ROLES and len(key) > 1:
         return key[1] not in ROLES[key[0]].model_fields
     return key[0] not in Config.model_fields
+
+
+def is_their_config(values: Mapping[str, Any]) -> bool:
+    """One for SFT has no `rlhf_type`."""
+    theirs = values.keys() & {*DEFAULTS, *SYNONYMS} - Config.model_fields.keys()
+    ours = values.keys() & {"data", "rewards", "algorithm"}
+    return "rlhf_type" in values or ("dataset" in theirs and len(theirs) > 1 and not ours)
 
 
 def require_support(account: list[Entry]) -> None:
@@ -243,7 +290,7 @@ class Account:
             return self._verdicts[key]
         if key in self._targets:
             return "mapped", ", ".join(dict.fromkeys(self._targets[key]))
-        if name in IDLE or name in DEFAULTS:
+        if name in IDLE or SYNONYMS.get(name, name) in DEFAULTS:
             return "no effect", IDLE.get(name, "nothing in this run reads it there")
         if name in ONLY:
             value, reason = ONLY[name]
@@ -254,7 +301,8 @@ class Account:
         return "unsupported", f"{hint}Treadle does not know it, and it may change the result"
 
     def _find(self, name: str, role: str) -> Key | None:
-        return next((key for key in ((role, name), (name,)) if key in self._given), None)
+        names = [name, *(other for other, same in SYNONYMS.items() if same == name)]
+        return next((key for it in names for key in ((role, it), (it,)) if key in self._given), None)
 
     def _error(self, key: Key, problem: str) -> InputError:
         place = self._places.get(key, self._places.get(()))

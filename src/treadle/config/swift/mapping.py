@@ -18,48 +18,57 @@ _DEGREES = {
     "expert": "expert_model_parallel_size",
 }
 _COLUMNS = {"query": "prompt", "messages": "prompt", "solution": "answer", "response": "response"}
+_OF_PAIRS = {"response": "chosen", "rejected_response": "rejected"}
+_ON_POLICY = ("grpo", "gkd", "ppo")
+_ALGORITHMS = {name: name for name in (*_ON_POLICY, "sft", "dpo")} | {"simpo": "dpo", "rm": "reward_model"}
 
 
 def convert(
     values: Mapping[str, Any], origins: Origins, ours: Mapping[str, Any]
 ) -> tuple[dict[str, Any], Origins, list[Entry]]:
     get = Account(values, origins, ours)
-    if (kind := get("rlhf_type")) not in ("grpo", "gkd"):
-        raise get.wrong("rlhf_type", f"is {kind}, but must be grpo or gkd")
-    get.put("algorithm.name", kind)
+    if (kind := get("rlhf_type")) not in _ALGORITHMS:
+        raise get.wrong("rlhf_type", f"is {kind}, but must be one of {', '.join(_ALGORITHMS)}")
+    get.put("algorithm.name", _ALGORITHMS[kind])
     for key in ("model", "output_dir", "seed"):
         get.put(key, get(key))
     get.put("precision", {True: "bf16", False: "fp32"}.get(get("bf16")))
-    _data(get)
+    get.put("precision", {"bfloat16": "bf16", "float32": "fp32"}.get(dtype := get("torch_dtype"), dtype))
+    _data(get, kind)
     _images(get)
     _batches(get, kind)
-    _episodes(get)
-    _teacher(get)
-    if kind == "grpo":
-        recipe.rewards(get)
-        recipe.grpo(get)
-    else:
-        recipe.gkd(get)
-    get.put("algorithm.overlong_filter", get("overlong_filter"))
-    get.put("algorithm.router_replay", get("router_replay_mode").replace("disabled", "none"))
+    if kind in _ON_POLICY:
+        _sampling(get)
+        _episodes(get)
+        _teacher(get)
+        get.put("algorithm.overlong_filter", get("overlong_filter"))
+        get.put("algorithm.router_replay", get("router_replay_mode").replace("disabled", "none"))
     recipe.optimizer(get)
-    _placement(get)
+    recipe.algorithm(get, kind)
+    _reference(get)
+    _placement(get, kind in _ON_POLICY)
     _records(get)
+    if kind not in ("grpo", "gkd"):
+        _evaluation(get)
     return get.native, get.origins, list(get.entries())
 
 
-def _data(get: Account) -> None:
+def _data(get: Account, kind: str) -> None:
     sources = get("dataset")
     get.put("data.train", sources[0] if len(sources) == 1 else sources or None)
     get.put("data.seed", get("data_seed"))
-    get.put("data.max_prompt_tokens", get("max_length"))
+    get.put("data.max_prompt_tokens" if kind in _ON_POLICY else "data.max_length", get("max_length"))
+    usual = "default" if kind == "sft" else "last_round"
+    if (scale := get("loss_scale")) is not None:
+        get.rule("loss_scale", "no effect" if scale == usual else "unsupported", "every token of a reply trains alike")
+    columns = _COLUMNS | (_OF_PAIRS if kind not in (*_ON_POLICY, "sft") else {})
     get.put("data.template.enable_thinking", get("enable_thinking"))
     for source, target in (get("columns") or {}).items():
-        if str(target) in _COLUMNS:
+        if str(target) in columns:
             get("columns")
-            get.put(f"data.columns.{_COLUMNS[target]}", source)
+            get.put(f"data.columns.{columns[target]}", source)
         else:
-            get.rule("columns", "unsupported", f"a column can be renamed only to {', '.join(_COLUMNS)}")
+            get.rule("columns", "unsupported", f"a column can be renamed only to {', '.join(columns)}")
     system = get("system") or ""
     if not system.endswith(".txt"):
         get.put("data.system", system.replace("\\n", "\n") or None)
@@ -69,6 +78,14 @@ def _data(get: Account) -> None:
         get.put("data.system", None)
     else:
         get.rule("system", "unsupported", f"there is no file {system}. Give the text as data.system=...")
+
+
+def _evaluation(get: Account) -> None:
+    get.put("data.eval", get("val_dataset") or None)
+    if "eval" not in get.native["data"]:
+        get.put("data.holdout", get("split_dataset_ratio") or None)
+    if get.native["data"].keys() & {"eval", "holdout"}:
+        get.put("eval.every", get("eval_steps") or get.native["checkpoint"]["every"])
 
 
 def _images(get: Account) -> None:
@@ -84,11 +101,15 @@ def _images(get: Account) -> None:
 
 def _batches(get: Account, kind: str) -> None:
     """In ms-swift, every size counts completions, and a step is an optimizer step. In Treadle, a step is a rollout."""
-    for name in ("global_batch_size", "generation_batch_size", "steps_per_generation", "num_generations"):
+    local = ("per_device_train_batch_size", "gradient_accumulation_steps")
+    for name in ("global_batch_size", *local, "generation_batch_size", "steps_per_generation", "num_generations"):
         size = get(name)
         if size is not None and size < 1:
             raise get.wrong(name, f"is {size}, but must be at least 1")
     each = get("global_batch_size")
+    if accumulation := get(local[1]):
+        devices = get.ours.get("train.devices", get("gpus"))
+        each = (get(local[0]) or 1) * accumulation * (devices if isinstance(devices, int) and devices else 1)
     samples = get("num_generations") if kind == "grpo" else 1
     total = get("generation_batch_size") or each * (get("steps_per_generation") or 1)
     updates = get("steps_per_generation") or total // each
@@ -96,17 +117,21 @@ def _batches(get: Account, kind: str) -> None:
         raise get.wrong("generation_batch_size", f"is {total}, but must be global_batch_size x steps_per_generation")
     if total % samples:
         raise get.wrong("num_generations", f"is {samples}, which does not divide a rollout's {total} completions")
-    get.put("batch", {"prompts": total // samples, "samples": samples, "updates": updates})
-    if kind == "grpo":
+    parts = get("num_mini_batches") if kind == "ppo" else updates
+    get.put("batch", {"prompts": total // samples, "samples": samples, "updates": parts})
+    if kind != "gkd":
         get.rule_if_given("micro_batch_size", "no effect", "micro-batches are sized in tokens, and change no result")
-    else:
-        get.rule_if_given("num_generations", "no effect", "gkd samples each prompt once")
+    if kind != "grpo":
+        get.rule_if_given("num_generations", "no effect", f"{kind} takes each prompt once")
     if epochs := get("num_train_epochs"):
         get.put("epochs", epochs)
     elif get("train_iters") or get.ours.keys() & {"steps", "epochs"}:
         get.put("steps", math.ceil((get("train_iters") or 1) / updates))
     else:
         raise get.wrong("num_train_epochs", "or train_iters must be set")
+
+
+def _sampling(get: Account) -> None:
     get.put("sampling.max_tokens", get("max_completion_length"))
     get.put("sampling.temperature", get("temperature"))
     get.put("sampling.top_p", get("top_p"))
@@ -134,22 +159,36 @@ def _teacher(get: Account) -> None:
         get.put("teacher.model", get("teacher_model"))
 
 
-def _placement(get: Account) -> None:
+def _reference(get: Account) -> None:
+    algorithm = get.native["algorithm"]
+    if algorithm.get("kl") or algorithm.get("loss") in ("sigmoid", "ipo"):
+        get.put("scorers.reference.model", get("ref_model"))
+        get.put("scorers.reference.devices", get("gpus", "ref") or None)
+
+
+def _placement(get: Account, samples: bool) -> None:
     devices = _devices(get, "train")
     degrees = {ours: _degree(get, "train", ours, theirs, devices) for ours, theirs in _DEGREES.items()}
     # Either back end computes the same. Only Megatron has pipelines, and only the other trains a vision tower.
     lora, vision = (get.ours.get(f"train.{key}", get.native["train"].get(key)) for key in ("lora", "vision"))
     split_adapters = lora is not None and degrees["tensor"] > 1 and vision != "train"
+    split_adapters &= get.native["algorithm"]["name"] != "reward_model"
     get.put("train.backend", "megatron" if degrees["pipeline"] > 1 or split_adapters else "torch")
     get.put("train.activation_checkpointing", get("recompute_granularity") == "full" or None)
-    _engine(get, "rollout")
-    get.put("rollout.sleep_level", get("sleep_level"))
-    get.put("colocate", get("colocate_groups"))
+    if samples:
+        _engine(get, "rollout")
+        get.put("rollout.sleep_level", get("sleep_level"))
+    pools = get("colocate_groups")
+    get.put(
+        "colocate",
+        [[{"ref": "reference"}.get(str(role), role) for role in it] if isinstance(it, list) else it for it in pools],
+    )
 
 
 def _engine(get: Account, role: str) -> None:
     devices = _devices(get, role)
-    engine = get.ours.get("rollout.engine", "vllm" if get("use_vllm", role) else "builtin")
+    serves = get.native["algorithm"]["name"] != "ppo" and get("use_vllm", role)  # Its PPO has no engine.
+    engine = get.ours.get("rollout.engine", "vllm" if serves else "builtin")
     engine = get.ours.get(f"{role}.engine", engine)
     get.put(f"{role}.engine", engine)
     if engine == "builtin" and role == "rollout":

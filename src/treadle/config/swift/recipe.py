@@ -28,20 +28,34 @@ _CORRECTIONS = {
 }
 
 
-def rewards(get: Account) -> None:
-    names = [str(name) for name in get("reward_funcs")]
-    weights = get("reward_weights") or [1.0] * len(names)
+def algorithm(get: Account, kind: str) -> None:
+    if kind in ("grpo", "ppo"):
+        _rewards(get)
+    if kind in ("dpo", "simpo"):
+        _dpo(get, kind)
+    elif own := {"grpo": _grpo, "gkd": _gkd, "ppo": _ppo}.get(kind):
+        own(get)
+
+
+def _rewards(get: Account) -> None:
+    names, models = [str(name) for name in get("reward_funcs")], get("reward_model")
+    weights = get("reward_weights") or [1.0] * (len(names) + len(models))
     files = [str(file) for file in get("external_plugins")]
-    if len(weights) != len(names):
-        raise get.wrong("reward_weights", f"has {len(weights)} weights, but there are {len(names)} reward_funcs")
+    if len(weights) != len(names) + len(models):
+        raise get.wrong(
+            "reward_weights",
+            f"has {len(weights)} weights, but there are {len(names) + len(models)} reward_funcs and models",
+        )
     found = []
-    for name, weight in zip(names, weights, strict=True):
+    for name, weight in zip(names, weights, strict=False):
         if name == "soft_overlong" and weight == 1 and get("soft_cache_length"):
             get.put("algorithm.overlong_buffer", get("soft_cache_length"))
         elif reward := _reward(get, name, files):
             found.append({**reward, "label": name, "weight": _number(get, weight) * reward.get("weight", 1)})
         elif "rewards" not in get.ours:
             get.rule("reward_funcs", "unsupported", f"`{name}` is no built-in here, and is in no external_plugins")
+    for model, weight in zip(models, weights[len(names) :], strict=True):
+        found.append({"name": "reward_model", "args": {"model": model}, "weight": _number(get, weight)})
     get("reward_funcs")
     get.put("rewards", found)
 
@@ -73,9 +87,9 @@ def _reward(get: Account, name: str, files: list[str]) -> dict[str, Any] | None:
     return {"name": f"{owner or files[-1]}:{name}", "args": {"max_completion_length": get("max_completion_length")}}
 
 
-def grpo(get: Account) -> None:
+def _grpo(get: Account) -> None:
     loss, average = _LOSSES.get(get("loss_type"), _LOSSES["grpo"])
-    if get("loss_type") not in _LOSSES:
+    if get("loss_type") not in (None, *_LOSSES):
         get.rule("loss_type", "unsupported", f"the losses here are {', '.join(_LOSSES)}")
     get.put("algorithm.average", average)
     level = get("importance_sampling_level")
@@ -114,7 +128,29 @@ def grpo(get: Account) -> None:
         get.put("algorithm.teacher_weight", get("teacher_kl_coef"))
 
 
-def gkd(get: Account) -> None:
+def _dpo(get: Account, kind: str) -> None:
+    loss = "simpo" if kind == "simpo" else get("loss_type") or "sigmoid"
+    if kind == "dpo" and loss not in ("sigmoid", "ipo"):
+        get.rule("loss_type", "unsupported", "the losses here are sigmoid and ipo")
+        loss = "sigmoid"
+    get.put("algorithm.loss", loss)
+    get.put("algorithm.beta", get("beta") or (2.0 if kind == "simpo" else 0.1))
+    get.put("algorithm.sft_weight", get("cpo_alpha" if kind == "simpo" else "rpo_alpha"))
+    if kind == "simpo":
+        get.put("algorithm.margin", get("simpo_gamma"))
+
+
+def _ppo(get: Account) -> None:
+    """Its critic starts as the reward model, and trains as the policy does."""
+    keys = {"kl": "kl_coef", "clip_low": "cliprange", "clip_high": "cliprange", "value_clip": "cliprange_value"}
+    for ours, theirs in (keys | {"gamma": "gamma", "lam": "lam", "epochs": "num_ppo_epochs"}).items():
+        get.put(f"algorithm.{ours}", get(theirs))
+    get.put("critic.model", next(iter(get("reward_model")), None))
+    get.put("critic.optimizer", dict(get.native["optimizer"]))
+    get.put("critic.lora", get.native.get("train", {}).get("lora"))
+
+
+def _gkd(get: Account) -> None:
     get.put("algorithm.beta", get("beta"))
     share = get("lmbda")
     get.put("algorithm.on_policy", share)
