@@ -56,6 +56,7 @@ def test_a_branch_equals_its_parent_leaves_it_alone_and_outlives_it(config, bran
     assert treadle.train(branch, options, start_from=start) == result and not changes(branch)
 
 
+@pytest.mark.slow
 def test_changes_are_recorded_and_those_that_cannot_work_are_refused(config, branch, model_of, monkeypatch):
     run = treadle.train(config, ["steps=1"]).output_dir
     for override, problem in {
@@ -80,6 +81,16 @@ def test_changes_are_recorded_and_those_that_cannot_work_are_refused(config, bra
     result = treadle.train(branch, ["optimizer.lr=0", "checkpoint.keep=0"], start_from=run / "checkpoints/step-000001")
     assert changes(branch) == [(1, "changed_setting", "From step 2 on: optimizer.lr was 0.01 and is 0.0.")]
     torch.testing.assert_close(weights(result.model_dir), weights(run / "model"), atol=0, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_corrupt_checkpoint_is_passed_over_or_named(config, branch):
+    parent = treadle.train(config)
+    file = parent.output_dir / "checkpoints/step-000002/rank-00000.safetensors"
+    file.write_bytes(file.read_bytes()[:-4] + b"oops")
+    with pytest.raises(treadle.InputError, match=f"{file.parent} is corrupt"):
+        treadle.train(branch, start_from=file.parent)
+    assert_identical(treadle.train(branch, start_from=parent.output_dir), parent)
 
 
 @pytest.mark.slow

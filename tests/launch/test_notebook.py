@@ -18,6 +18,7 @@ import treadle
 from tests import tiny
 from tests.launch.test_references import STILL, assert_same_logits, with_adapter
 from tests.launch.test_resume import assert_identical, contents
+from tests.launch.test_revisions import refs  # noqa: F401
 from tests.launch.test_train import again, weights
 from tests.test_release import command
 from treadle.config import load_config
@@ -33,6 +34,7 @@ def read_back(table, folder):
     return [rows.read(index) for index in rows.chosen]
 
 
+@pytest.mark.slow
 def test_a_cell_runs_twice_and_its_run_resumes_from_the_command_line(config, tmp_path, capsys):
     rows = tiny.read_rows(Path(config["data"]["train"]))
     (file := tmp_path / "length.py").write_text("def reward(completion): return len(completion)")
@@ -71,10 +73,17 @@ def test_a_branch_takes_its_own_copy_of_its_parents_objects(config, tmp_path):
     assert len(treadle.train(branch.output_dir / "config.yaml", ["steps=1"], restart=True).metrics) == 1
 
 
+@pytest.mark.slow
+def test_a_cell_that_loads_its_model_again_finds_its_run_finished(config, refs):  # noqa: F811
+    first = treadle.train(config | {"model": tiny.stock("org/tiny")}, STILL)
+    assert treadle.train(config | {"model": tiny.stock("org/tiny")}, STILL) == first
+
+
 def test_a_peft_model_is_merged_and_left_as_it_was(config):
     adapted = with_adapter(tiny.stock(config["model"]))
     checked = treadle.Config(**config | {"model": adapted})
     assert_same_logits(treadle.train(checked, STILL).model_dir, adapted)
+    assert len(treadle.train(checked, STILL).metrics) == 1
     assert any("lora_A" in name for name in adapted.state_dict())
 
 

@@ -1,6 +1,7 @@
 """A run, a checkpoint or an adapter as a model, and an adapter that goes on training."""
 
 import json
+import math
 import shutil
 
 import peft
@@ -38,6 +39,7 @@ def assert_same_logits(folder, model):
     torch.testing.assert_close(tiny.stock(folder)(IDS).logits, model(IDS).logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_stage_starts_from_a_run_and_resumes_whatever_becomes_of_that(config, tmp_path):
     parent = again(config, "parent", "steps=1", "checkpoint.keep=1").output_dir
     export(parent, 1, tmp_path / "exported")
@@ -156,11 +158,31 @@ def test_a_lora_runs_adapter_goes_on_in_any_layout_and_resumes_without_it(config
     parent = again(config, "parent", "train.lora.rank=2", "optimizer.lr=0.03", "steps=1", "checkpoint.keep=1")
     start, options = tiny.stock(parent.model_dir), [f"train.lora.init={parent.output_dir}@1", *GOES_ON, *layout]
     again(config, "child", *options, "steps=1", "checkpoint.keep=1")
+    with pytest.raises(treadle.InputError, match="applied twice"):
+        again(config, "twice", *options, f"model={parent.model_dir}")
     unbroken = None if layout else again(config, "unbroken", *options)
     shutil.rmtree(parent.output_dir)
     assert_reference_is(start, child := again(config, "child", *options))
     if unbroken:
         assert_identical(child, unbroken)
+
+
+@pytest.mark.slow
+def test_dpo_starts_level_with_the_adapter_that_it_goes_on_from(config, tmp_path):
+    with_adapter(tiny.stock(config["model"])).save_pretrained(tmp_path / "adapter")
+    pairs = [{"prompt": "Why?", "chosen": "yes", "rejected": "no"}]
+    dpo = {"model": config["model"], "algorithm": "dpo", "data": {"train": pairs}, "output_dir": tmp_path / "run"}
+    first, second = treadle.train(dpo, [f"train.lora.init={tmp_path / 'adapter'}", *GOES_ON[1:]]).metrics
+    assert second["loss"] < first["loss"] == pytest.approx(math.log(2))
+
+
+@pytest.mark.slow
+def test_a_branch_keeps_the_model_that_its_parent_had_pinned(config):
+    first = again(config, "first", "steps=1").output_dir
+    options = [f"model={first}", "algorithm.kl=0.5", "steps=2", "checkpoint={every: 1}"]
+    parent = again(config, "parent", *options)
+    shutil.rmtree(first)
+    assert_identical(treadle.train(config, options, start_from=f"{parent.output_dir}@1"), parent)
 
 
 @pytest.mark.slow

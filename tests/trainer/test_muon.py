@@ -73,7 +73,8 @@ def test_it_is_the_same_on_two_ranks(cluster, config, model_of, layout):
     ranks.close()
 
 
-@pytest.mark.parametrize("lora", ["null", pytest.param("{}", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", ["null", "{}"])
 def test_it_resumes_bit_for_bit(resumable, lora):
     config = resumable | {"checkpoint": {"keep": 0}, "eval": {"every": 1}}
     options = [*MUON, f"train.lora={lora}", "steps=2"]

@@ -9,7 +9,7 @@ import torch
 from treadle.config import Config
 from treadle.config.roles import Role, TrainConfig
 from treadle.errors import InputError
-from treadle.launch.references import RunReference
+from treadle.launch.references import RunReference, is_run
 from treadle.launch.revisions import Revisions
 from treadle.model.adapter_files import completed, read_settings
 from treadle.model.loading import ModelSource, empty_model
@@ -39,8 +39,8 @@ def with_adapters(
 
 
 def _check_roles(config: Config, role: Role, revisions: Revisions) -> None:
-    model, init = (revisions.asked.get(key) for key in (role.model_key, f"{role.key}.lora.init"))
-    if model and init and RunReference.parse(model).path == RunReference.parse(init).path:
+    model, init = revisions.asked.get(role.model_key) or role.model, revisions.asked[f"{role.key}.lora.init"]
+    if init and _origin(model) == _origin(init):
         raise InputError(f"`{role.model_key}` is that too, so the adapter would be applied twice. Name its base there.")
     for scorer in config.roles_that("scores") if role == config.trainer else ():
         if scorer.model_key == role.model_key and scorer.section.workers:
@@ -48,3 +48,9 @@ def _check_roles(config: Config, role: Role, revisions: Revisions) -> None:
                 f"the replicas of {scorer.key} would lack the adapter. Leave its `devices` out, "
                 f"or set {scorer.key}.model={init}."
             )
+
+
+def _origin(name: str) -> Path:
+    """The same for a run, its checkpoints, its `model/` and its `adapter/`."""
+    path = RunReference.parse(name).path
+    return path.parent if path.name in ("model", "adapter") and is_run(path.parent) else path

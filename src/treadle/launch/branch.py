@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from treadle.checkpoint.store import NAME, Checkpoint, CheckpointStore, Corrupt, open_checkpoint
+from treadle.checkpoint.tensors import INDEX, Stored
 from treadle.config import Config, load_config
 from treadle.config.roles import TrainConfig
 from treadle.errors import InputError
@@ -45,9 +46,18 @@ def find_parent(start_from: str, folder: RunFolder, restart: bool) -> Parent | N
             "add --restart to set that run aside, or leave --from out to resume it."
         )
     try:
-        return Parent(asked.path, asked.checkpoint())
-    except InputError as error:
+        return Parent(asked.path, asked.checkpoint(_read_through))
+    except (InputError, OSError) as error:
         raise InputError(f"--from: {error}") from None
+
+
+def _read_through(checkpoint: Checkpoint) -> Checkpoint:
+    """Tensors are checked only as they are read, and a branch would have no earlier checkpoint to fall back on."""
+    for index in (checkpoint.path / name for name in checkpoint.files if Path(name).name == INDEX):
+        stored = Stored(index.parent)
+        for name in stored.specs:
+            stored.whole(name)
+    return checkpoint
 
 
 def check_branch(inputs: Inputs, checkpoint: Checkpoint) -> None:

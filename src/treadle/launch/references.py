@@ -4,6 +4,7 @@ import contextlib
 import functools
 import re
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -59,21 +60,21 @@ class RunReference:
         pruned = self.step not in CheckpointStore(self.path).steps()
         return pruned and bool(facts.get("finished")) and facts["steps"] == self.step
 
-    def checkpoint(self) -> Checkpoint:
-        """Without a step, the newest sound one."""
+    def checkpoint(self, check: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint) -> Checkpoint:
+        """Without a step, the newest sound one. `check` may look further than the manifest, and raise `Corrupt`."""
         if not self.exists:
             raise InputError(f"{self.path} is not a run's folder or a checkpoint's.")
         store, single = CheckpointStore(self.path), (self.path / NAME).is_file()
         if not single and not store.steps():
             raise InputError(f"{self.path} holds no checkpoints.")
-        if not single and self.step is None and (newest := store.newest(lambda checkpoint: checkpoint)):
+        if not single and self.step is None and (newest := store.newest(check)):
             return newest
         if not single and self.step not in store.steps():
             steps = ", ".join(map(str, store.steps()))
             raise InputError(f"{self.path} has no checkpoint of step {self.step}. It has: {steps}.")
         path = self.path if single else store.path(self.step or 0)
         try:
-            checkpoint = open_checkpoint(path)
+            checkpoint = check(open_checkpoint(path))
         except Corrupt as problem:
             raise InputError(f"The checkpoint {path} is corrupt: {problem}.") from None
         if self.step not in (None, checkpoint.step):
@@ -92,8 +93,8 @@ def model_folder(name: str, pins: PinnedInputs, trust_remote_code: bool, weights
     if run and run.finished:
         return pins.copy("model", run.path / "model")
     if run:
-        checkpoint = run.checkpoint().path
-        return pins.add("model", functools.partial(export, checkpoint, None)) if weights else checkpoint / "model"
+        newest = run.checkpoint().path  # An export passes over one whose tensors turn out to be corrupt.
+        return pins.add("model", functools.partial(export, run.path, run.step)) if weights else newest / "model"
     if not (adapter := _adapter_named(name)):
         return None
     settings = read_settings(adapter)
