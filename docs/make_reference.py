@@ -26,7 +26,8 @@ def rows(section, prefix=""):
             prefix.startswith(("teacher.", "scorers.", "critic.")) and name not in section.__annotations__
         ):  # The rest are as in `rollout` or `train`.
             continue
-        if inner := section_in(field.annotation):
+        inner = None if prefix.startswith("data.train.") else section_in(field.annotation)  # Those are as the run's.
+        if inner and prefix + name != "data.train":
             yield from rows(inner, prefix + name + ITEMS.get(typing.get_origin(field.annotation), "."))
             continue
         default = "required" if field.is_required() else f"`{json.dumps(field.default, default=str)}`".replace('"', "")
@@ -37,6 +38,8 @@ def rows(section, prefix=""):
         limit = "" if not choices else f" One of {listed}." if len(choices) > 1 else f" Only {listed} is supported."
         meaning = " ".join(field.description.split())
         yield f"| `{prefix}{name}` | {default} | {meaning}{limit} |\n"
+        if inner:
+            yield from rows(inner, f"{prefix}{name}.N.")
 
 
 def page():

@@ -67,6 +67,8 @@ class Loop:
         self.progress = self.checkpoints.restore()
         self._staged = self.progress.step
         self.rollout.draws.seek(self.progress.position)
+        if self.rollout.curriculum:
+            self.rollout.curriculum.load_state_dict(self.progress.state.get("curriculum", {}))
         self.algorithm.load_state_dict(copy.deepcopy(self.progress.state.get("algorithm", first_state)))
 
     def begin(self) -> None:
@@ -95,6 +97,8 @@ class Loop:
         step = self.step
         self.rollout.draws.trained(group.draw for group in self.groups)
         state = {"algorithm": checked_state(self.algorithm.state_dict(), "state_dict()"), "loop": user_state}
+        if self.rollout.curriculum and (known := self.rollout.curriculum.state_dict()):
+            state["curriculum"] = known
         progress = Progress(step, self.rollout.draws.position, state)
         if last or self.checkpoints.due(step, self.evaluation.due(step)):
             with self.record.phase("save" if last else "checkpoint"):

@@ -59,8 +59,11 @@ class Grader(Protocol):
     async def __call__(self, prompt: Prompt, episode: Episode) -> Episode:
         """Add the scores of the rewards that take one episode at a time."""
 
-    async def together(self, group: Group) -> Group:
-        """Add those of the rewards that take a batch."""
+    async def together(self, group: Group, evaluating: bool = False) -> Group:
+        """Add those of the rewards that take a group."""
+
+    def finish(self, groups: Sequence[Group], evaluating: bool = False) -> list[Group]:
+        """Add those of the rewards that are roles, which take all the groups at once. It waits for their workers."""
 
 
 class Environment(Protocol):

@@ -38,6 +38,7 @@ class Prompt:
     response: Ids = ()  # The row's own, with the token that ends it. It is read only if the run trains on them.
     teacher_ids: Ids | None = None  # What a teacher reads in place of `ids`.
     episodes: tuple[Episode, ...] = ()  # The row's own: a chat's assistant turns, or a pair's chosen and rejected.
+    source: str = ""  # Its name, in a mixture.
 
     @property
     def prefill(self) -> str:
@@ -69,7 +70,7 @@ class Progress:
 
     step: int = 0
     position: Position = Position()
-    state: Mapping[str, Any] = field(default_factory=dict)  # As JSON: the `algorithm`'s, and that of the user's `loop`.
+    state: Mapping[str, Any] = field(default_factory=dict)  # As JSON: of the `algorithm`, `loop` and `curriculum`.
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,7 @@ class Episode:
     failures: Mapping[str, str] = field(default_factory=dict)  # By reward: a traceback, or what else went wrong.
     counts: Mapping[str, float] = field(default_factory=dict)  # Of what happened in it, such as `tool_calls`.
     answered: bool = True  # False if it ends with a tool call, which is no reply for a reward to grade.
+    history: Sequence[Message] = ()  # What its last turn answered, where an agent chose the messages.
 
     @property
     def length(self) -> int:

@@ -10,6 +10,7 @@ from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config.data import Columns, DataConfig
 from treadle.data import prompts as sets
 from treadle.data.layouts import understand
+from treadle.data.mixture import Curriculum, Mixture
 from treadle.data.prompts import PromptReader, TrainingSet, split
 from treadle.data.rows import Rows
 from treadle.rollout.steps import Draws
@@ -69,6 +70,10 @@ def training_set(path, rows, **options):
 )
 def test_layouts(row, answer):
     assert understand(row, DataConfig(train="t")) == ([USER], answer)
+
+
+def shuffled(train, seed):
+    return Curriculum(Mixture([train], [1]), seed)
 
 
 def test_history_and_input_join_the_prompt():
@@ -183,7 +188,7 @@ def test_each_epoch_is_a_new_order_of_every_prompt(tmp_path):
     train, _ = training_set(tmp_path / "d.jsonl", [{"question": n} for n in range(20)])
 
     def epochs(seed):
-        return [[train.shuffled(seed)(20 * epoch + n).line for n in range(20)] for epoch in range(2)]
+        return [[shuffled(train, seed)(20 * epoch + n).line for n in range(20)] for epoch in range(2)]
 
     first, second = epochs(0)
     assert sorted(first) == sorted(second) == list(range(1, 21))
@@ -196,7 +201,7 @@ def test_no_copy_of_a_held_out_prompt_is_trained_on(tmp_path, monkeypatch, large
     train, held = training_set(
         tmp_path / "d.jsonl", [{"question": n % 20, "answer": 1} for n in range(60)], holdout=0.1
     )
-    drawn = {prompt.row["question"] for _, prompt in Draws(train.shuffled(0)).take(120)}
+    drawn = {prompt.row["question"] for _, prompt in Draws(shuffled(train, 0)).take(120)}
     assert len(held) == 6 and drawn == set(range(20)) - {prompt.row["question"] for prompt in held}
     with pytest.raises(InputError, match="leaves none of the 2 rows"):
         training_set(tmp_path / "d.jsonl", [{"question": "q"}] * 2, holdout=2)
@@ -209,7 +214,7 @@ def test_a_large_set_is_tokenised_as_it_is_drawn_and_passes_over_bad_rows(tmp_pa
     rows[3], rows[4], rows[5] = {"question": "x" * 99}, {"body": "q"}, {"question": "y" * 30}
     train, _ = training_set(tmp_path / "d.jsonl", rows, max_prompt_tokens=50)
     (tmp_path / "d.jsonl").unlink()
-    drawn = [prompt for _, prompt in Draws(train.shuffled(0)).take(18)]
+    drawn = [prompt for _, prompt in Draws(shuffled(train, 0)).take(18)]
     assert len(train.checked) == 2 and sorted(prompt.line for prompt in drawn) == [1, 2, 3, *range(6, 21)]
     assert max(len(prompt.ids) for prompt in drawn) <= train.longest <= 50
     assert (

@@ -38,11 +38,12 @@ class BaseAlgorithm(ABC):
     @property
     def measures_held_out(self) -> bool:
         """Whether an evaluation wakes the trainer for `held_out_metrics`."""
-        return self.config.teacher is not None
+        return bool(self.config.teachers)
 
     def held_out_metrics(self, groups: Sequence[Group], policy: Scorer, frozen: Mapping[str, FrozenModel]) -> Metrics:
         """What the models say of one held-out set, for its line of eval.jsonl."""
-        return {"divergence": held_out_divergence(self.divergence, groups, policy, frozen["teacher"])}
+        teacher = frozen["teacher"].for_prompt(groups[0].prompt)
+        return {"divergence": held_out_divergence(self.divergence, groups, policy, teacher)} if teacher else {}
 
     @property
     def divergence(self) -> Divergence:

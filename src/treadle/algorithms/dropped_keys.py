@@ -56,7 +56,7 @@ def _asked(algorithm: BaseAlgorithm, words: set[str]) -> set[str]:
         keys.discard("correction")
     elif "sampled" not in words:  # Staleness turns it on.
         keys.add("correction")
-    if config.teacher and isinstance(algorithm, Algorithm) and "teacher" not in words:
+    if config.teachers and isinstance(algorithm, Algorithm) and "teacher" not in words:
         keys.add("teacher_weight")
     return keys & {key for methods in _APPLIES.values() for applied in methods.values() for key in applied}
 

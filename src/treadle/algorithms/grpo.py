@@ -18,7 +18,7 @@ class Algorithm(BaseAlgorithm):
 
     def roles(self) -> Collection[str]:
         """A loss gets a column of log-probabilities from each scoring role, under the role's name."""
-        optional = {"reference": self.config.algorithm.kl, "teacher": self.config.teacher}
+        optional = {"reference": self.config.algorithm.kl, "teacher": self.config.teachers}
         return [*super().roles(), *(name for name, wanted in optional.items() if wanted)]
 
     def advantages(self, groups: Sequence[Group]) -> Sequence[Sequence[float | None]]:
@@ -26,7 +26,12 @@ class Algorithm(BaseAlgorithm):
         if not self.config.rewarded:
             return [[0.0] * len(group.episodes) for group in groups]
         rewards = [[episode.reward for episode in group.episodes] for group in groups]
-        return advantages.estimate(self.config.algorithm.advantage, rewards)
+        estimated = advantages.estimate(self.config.algorithm.advantage, rewards)
+        only_taught = {name for name, task in self.config.tasks.items() if name and not task.rewarded}
+        return [
+            [0.0] * len(values) if only_taught and group.prompt.source in only_taught else values
+            for group, values in zip(groups, estimated, strict=True)
+        ]
 
     def loss(self, scores: Scores[Tensor], columns: Mapping[str, Tensor]) -> Tensor:
         """The loss of each token of a micro-batch. It runs on the trainer, on a copy of this object."""

@@ -31,6 +31,10 @@ class FrozenModel:
     def top_k(self) -> int | None:
         return self.role.top_k
 
+    def for_prompt(self, prompt: Prompt) -> "FrozenModel | None":
+        """Itself, unless it stands for the teachers of a mixture's sources."""
+        return self
+
     def score(self, turns: Sequence[Turn], ask: HeadOutputs = LOGPROBS_ONLY) -> Scores[NDArray[Any]]:
         return self.scorer.score(turns, ask)
 

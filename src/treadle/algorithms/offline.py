@@ -26,7 +26,9 @@ class Offline(BaseAlgorithm):
     measures_held_out = True
 
     def roles(self) -> Collection[str]:
-        return ["train", "rollout"] if self.config.rewards and self.config.data.eval_sets else ["train"]
+        config = self.config
+        graded = any(task.rewards and config.data.of_source(name).eval_sets for name, task in config.tasks.items())
+        return ["train", "rollout"] if graded else ["train"]
 
     @abstractmethod
     def batch(self, groups: Sequence[Group], frozen: Mapping[str, FrozenModel]) -> Batch: ...

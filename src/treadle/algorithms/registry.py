@@ -83,10 +83,12 @@ def with_roles(config: Config, algorithm: BaseAlgorithm) -> Config:
     if "rollout" not in wanted and config.algorithm.on_policy:
         config = load_config(config, ["algorithm.on_policy=0"])
     wanted |= {"rollout"} if config.eval.generate else set()
-    for role in sorted(wanted - set(config.role_table)):
+    # To an algorithm, all the teachers are one, and it never sees the roles that grade.
+    present = {"teacher" if it.privileged else it.name for it in config.role_table.values() if it.kind != "grades"}
+    for role in sorted(wanted - present):
         key = {"teacher": "teacher.model", "rollout": "algorithm.on_policy above 0"}.get(role, f"scorers.{role}.model")
         raise InputError(f"algorithm.name is {name}, which needs the role `{role}`. Set {key}.")
-    for role in sorted(set(config.role_table) - wanted):
+    for role in sorted(present - wanted):
         raise InputError(f"The config has the role `{role}`, but {name} does not list it in its `roles`.")
     return config
 

@@ -69,7 +69,15 @@ def sampled_logprobs(turns: Sequence[Turn]) -> NDArray[np.float32]:
 def as_in_a_loss(batch: Batch, scores: Scores[NDArray[Any]]) -> tuple[Scores[Tensor], dict[str, Tensor]]:
     """So that a metric can use the same functions that the loss did."""
     tensors: dict[str, Any] = {name: torch.tensor(values) for name, values in scores.columns().items()}
-    return Scores(**tensors), {"old": tensors["logprob"]} | {k: torch.tensor(v) for k, v in batch.columns.items()}
+    return Scores(**tensors), _completed({k: torch.tensor(v) for k, v in batch.columns.items()}, tensors["logprob"])
+
+
+def _completed(columns: Mapping[str, Tensor], logprob: Tensor) -> dict[str, Tensor]:
+    """With `old`. A token whose source has no teacher gets that as the teacher's too, which teaches nothing."""
+    columns = {"old": logprob, **columns}
+    if "teacher" in columns:
+        columns["teacher"] = torch.where(columns["teacher"].isnan(), columns["old"], columns["teacher"])
+    return columns
 
 
 Metrics = dict[str, float | None]
@@ -170,4 +178,4 @@ def _with_old(batch: Batch, learner: Learner, records_routing: bool) -> Batch:
 
 
 def _given_old(loss: Loss, scores: Scores[Tensor], columns: Mapping[str, Tensor]) -> Any:
-    return loss(scores, {"old": scores.logprob.detach(), **columns})
+    return loss(scores, _completed(columns, scores.logprob.detach()))

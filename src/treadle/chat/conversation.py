@@ -98,6 +98,7 @@ class Session:
     limits: EpisodeConfig
     turns: dict[int, Turn] = field(default_factory=dict)  # By the order in which they were asked for.
     replies: dict[int, Reply] = field(default_factory=dict)  # What each was read as.
+    histories: dict[int, Sequence[Message]] = field(default_factory=dict)  # The messages that each answered.
     limited: bool = False  # Whether a later turn was refused for lack of turns, tokens or context.
     broken: Exception | None = None  # What the engine raised, which is no fault of the agent.
     _numbers: Iterator[int] = field(default_factory=itertools.count)

@@ -16,7 +16,7 @@ Rewards = Annotated[
 
 
 def score(file: DataFile, rewards: Rewards, overrides: DataOverrides = None, as_json: AsJson = False) -> None:
-    """Try rewards, without a model, on rows that hold a `completion`."""
+    """Try rewards, without a policy, on rows that hold a `completion`."""
     from treadle.config.reading import load_data_config, load_rewards
     from treadle.data.rows import Rows
     from treadle.data.survey import with_completions
@@ -27,7 +27,13 @@ def score(file: DataFile, rewards: Rewards, overrides: DataOverrides = None, as_
     scored, failed = [], 0
     with notes_on_stderr():
         written = list(with_completions(Rows([file], config), config))
-        for (prompt, completion), episode in zip(written, grade(chosen, written), strict=True):
+        if any(reward.learned and reward.learned.local for reward in chosen):
+            from treadle.launch.scoring import grade_with_models  # It imports torch.
+
+            episodes = grade_with_models(chosen, written)
+        else:
+            episodes = grade(chosen, written)
+        for (prompt, completion), episode in zip(written, episodes, strict=True):
             scored += [] if episode.reward is None else [episode.reward]
             failed += bool(episode.failures)
             if as_json:

@@ -1,14 +1,17 @@
 """A whole `Config`: one whose sections agree with each other, and whose roles can be placed."""
 
 import re
+from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
 from pydantic import ModelWrapValidatorHandler, PrivateAttr, model_validator
 
 from treadle.config.algorithm import NAMES, unknown_name
 from treadle.config.objects import InMemory, take_objects
+from treadle.config.roles import TeacherConfig
 from treadle.config.schema import Schema
 from treadle.config.section import KeyProblem
+from treadle.config.tasks import ENTRY_POINTS
 from treadle.errors import suggest
 
 # A scorer's name is also that of its column in a loss.
@@ -81,18 +84,19 @@ def _check_scorers(config: Schema) -> None:
 
 
 def _check_agents(config: Schema) -> None:
-    entry_points = [key for key in ("agent", "tools", "environment") if getattr(config, key)]
-    if len(entry_points) > 1:
-        raise KeyProblem(
-            entry_points[1], f"and {entry_points[0]} are both set, but an episode is played in one way. Keep one."
-        )
-    if entry_points and config.data.prefill:
-        raise KeyProblem("data.prefill", f"has no effect with `{entry_points[0]}`, whose turns each start afresh.")
-    if not entry_points and (idle := config.episode.changed()):
+    for task, section in zip(config.tasks.values(), (config, *config.data.mixture.values()), strict=True):
+        if len(keys := [key for key in ENTRY_POINTS if getattr(section, key)]) > 1:
+            raise KeyProblem(
+                task.key + keys[1], f"and {keys[0]} are both set, but an episode is played in one way. Keep one."
+            )
+    entry_point = config.entry_point
+    if entry_point and config.data.prefill:
+        raise KeyProblem("data.prefill", f"has no effect with `{entry_point}`, whose turns each start afresh.")
+    if not entry_point and (idle := config.episode.changed()):
         raise KeyProblem(f"episode.{idle[0]}", "has no effect without an `agent`, `tools` or an `environment`.")
-    if not entry_points and config.gateway.port is None and (idle := config.gateway.changed()):
+    if not entry_point and config.gateway.port is None and (idle := config.gateway.changed()):
         raise KeyProblem(f"gateway.{idle[0]}", "has no effect, since no gateway starts. Set gateway.port.")
-    if not config.algorithm.on_policy and (entry_points or config.gateway.port is not None or config.rollout.staleness):
+    if not config.algorithm.on_policy and (entry_point or config.gateway.port is not None or config.rollout.staleness):
         raise KeyProblem("algorithm.on_policy", "is 0, so there is no engine for an agent, a gateway or staleness.")
 
 
@@ -102,16 +106,23 @@ def _check_recipe(config: Schema, trains: bool) -> None:
     may_learn_from_rows = algorithm.name not in ("grpo", "gkd") and (
         algorithm.name in NAMES or ":" in algorithm.reference
     )
-    if not (config.rewarded or config.teacher or config.scorers or may_learn_from_rows):
-        raise KeyProblem("rewards", NO_REWARDS)
+    for problem in () if may_learn_from_rows else ungraded(config):
+        raise problem
     if trains and config.sampling.temperature == 0:
         raise KeyProblem("sampling.temperature", "is 0, so a prompt's samples would all be the same.")
-    if config.teacher and config.sampling.temperature == 0:
+    if config.teachers and config.sampling.temperature == 0:
         raise KeyProblem("sampling.temperature", "is 0, but the teacher's divergence is measured at that temperature.")
-    _check_teacher(config)
+    _check_teachers(config)
     changed = set(algorithm.changed())
     if not config.rewarded and (idle := changed & {"advantage", "dynamic_sampling", "overlong_buffer"}):
         raise KeyProblem(f"algorithm.{min(idle)}", "works on rewards, and this run has none.")
+    for name in config.data.mixture if algorithm.dynamic_sampling else ():
+        if not config.tasks[name].rewarded:
+            raise KeyProblem("algorithm.dynamic_sampling", f"works on rewards, and the source `{name}` has none.")
+    if config.data.flat_weight < 1 and trains and not (config.rewarded and config.batch.samples > 1):
+        raise KeyProblem(
+            "data.flat_weight", "works on the rewards of a prompt's samples, so it needs 2 or more of those."
+        )
     compares = algorithm.dynamic_sampling or (algorithm.name == "grpo" and config.rewarded)
     if trains and compares and config.batch.samples < 2:
         raise KeyProblem("batch.samples", "is 1, but rewards teach by comparing a prompt's samples. Use 2 or more.")
@@ -121,27 +132,53 @@ def _check_recipe(config: Schema, trains: bool) -> None:
         raise KeyProblem(f"algorithm.{min(idle)}", "has no effect unless algorithm.correction is truncate or mask.")
 
 
-def _check_teacher(config: Schema) -> None:
-    algorithm, teacher = config.algorithm, config.teacher
-    if teacher is None:
+def ungraded(config: Schema) -> Iterator[KeyProblem]:
+    """For each set of prompts that has nothing to say how good a sample is."""
+    own, *sources = config.tasks.values()
+    for task in () if config.scorers else sources or [own]:
+        if not (task.rewarded or task.teacher):
+            yield KeyProblem(f"{task.key}rewards", NO_REWARDS)
+    for name in config.data.of_source("").eval_sets if sources else ():
+        if not (own.rewarded or own.teacher or config.scorers):
+            advice = "Set `rewards` for the whole run, or give the set a source's name."
+            yield KeyProblem("data.eval", f"has the set `{name}`, which nothing grades. {advice}")
+
+
+def _check_teachers(config: Schema) -> None:
+    algorithm, teachers = config.algorithm, config.teachers.values()
+    if not teachers:
         if algorithm.name == "gkd":
             raise KeyProblem("algorithm.name", "is gkd, which needs a `teacher`, such as `teacher: {model: ...}`.")
         if idle := set(algorithm.changed()) & {"teacher_weight", "renormalize"}:
             raise KeyProblem(f"algorithm.{min(idle)}", "has no effect without a `teacher`.")
-    elif algorithm.name == "gkd" and teacher.workers and not teacher.top_k:
+    for key, teacher in teachers:
+        _check_teacher(config, key, teacher)
+    if algorithm.name != "gkd":
+        return
+    for task in config.tasks.values():
+        if task.name and not task.teacher:
+            raise KeyProblem(f"{task.key}teacher", "is missing, and with gkd every source needs one.")
+    sizes = {teacher.top_k for _, teacher in teachers}
+    for key, _ in [*teachers][1:] if len(sizes) > 1 or None in sizes else ():
+        raise KeyProblem(f"{key}.top_k", "is needed: with gkd, several teachers all need the same top_k, such as 64.")
+
+
+def _check_teacher(config: Schema, key: str, teacher: TeacherConfig) -> None:
+    algorithm = config.algorithm
+    if algorithm.name == "gkd" and teacher.workers and not teacher.top_k:
         raise KeyProblem(
-            "teacher.devices",
+            f"{key}.devices",
             "makes replicas, which give only their top k tokens, but gkd would need the whole vocabulary. "
-            "Set teacher.top_k, such as 64, or keep the teacher inside the trainer.",
+            f"Set {key}.top_k, such as 64, or keep the teacher inside the trainer.",
         )
-    elif teacher.engine != "builtin" and config.sampling.temperature != 1 and not algorithm.renormalize:
+    if teacher.engine != "builtin" and config.sampling.temperature != 1 and not algorithm.renormalize:
         raise KeyProblem(
             "sampling.temperature",
             f"is not 1, but {teacher.engine} scores only at 1. Use algorithm.renormalize, or a built-in teacher.",
         )
-    elif algorithm.renormalize and (teacher.top_k or 0) < 2:
-        raise KeyProblem("algorithm.renormalize", "needs a teacher.top_k of 2 or more.")
-    elif algorithm.name == "grpo" and not config.rewarded and not algorithm.teacher_weight:
+    if algorithm.renormalize and (teacher.top_k or 0) < 2:
+        raise KeyProblem("algorithm.renormalize", f"needs a {key}.top_k of 2 or more.")
+    if algorithm.name == "grpo" and not config.rewarded and not algorithm.teacher_weight:
         raise KeyProblem("algorithm.teacher_weight", "is 0 and there are no rewards, so nothing would be learnt.")
 
 

@@ -3,15 +3,16 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from treadle.config.data import SourceConfig
+from treadle.config.learned import LEARNED
 from treadle.config.section import KeyProblem
 
-_OF_A_MIXTURE = {"source", "weight", "name", "rewards", "environment", "teacher", "eval"}
 _MODEL_KEYS = ("model", "teacher", "critic")
-_REWARDS_WITH_MODELS = ("reward_model", "judge")  # Any other's arguments are the user's own.
 _Key = tuple[Any, ...]
 
 
@@ -31,8 +32,8 @@ def take_objects(values: Any) -> tuple[Any, dict[str, InMemory]]:
             taken[name := f"<{found.key}, in memory>"] = found
             return name
         if isinstance(value, dict):
-            kind = value.get("name")
-            own = () if isinstance(kind, str) and kind in _REWARDS_WITH_MODELS else ("args", "template", "image")
+            kind = value.get("name")  # Any other reward's arguments are the user's own.
+            own = () if isinstance(kind, str) and kind in LEARNED else ("args", "template", "image")
             return {inner: it if inner in own else visit(it, (*key, inner)) for inner, it in value.items()}
         if type(value) in (list, tuple):
             return type(value)(visit(item, (*key, number)) for number, item in enumerate(value))
@@ -73,7 +74,11 @@ def _is_rows(value: Any) -> bool:
 
 
 def _is_of_a_mixture(item: Any) -> bool:
-    return isinstance(item, Mapping) and "source" in item and item.keys() <= _OF_A_MIXTURE
+    """A key that is misspelt does not make it a row."""
+    if not isinstance(item, Mapping):
+        return isinstance(item, SourceConfig)
+    meant = [get_close_matches(str(key), SourceConfig.model_fields, n=1, cutoff=0.75) for key in item]
+    return all(meant) and ["source"] in meant
 
 
 def with_texts(value: Any, change: Callable[[str], Any]) -> Any:

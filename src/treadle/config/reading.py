@@ -46,7 +46,9 @@ def load_with_account(
     defaults: dict[str, Any] = {"data": {}}
     kind = Config if trains and not isinstance(source, InferenceConfig) else InferenceConfig
     if isinstance(source, Config):
-        values = source.model_dump(exclude_unset=True) | {"rewards": [dict(reward) for reward in source.rewards]}
+        values = source.model_dump(exclude_unset=True)
+        for task in source.tasks.values():  # A dump has only the names of functions.
+            values = _with(values, tuple(task.rewards_key.split(".")), [dict(reward) for reward in task.rewards])
     elif isinstance(source, Mapping):
         values = dict(source)
     else:
@@ -136,6 +138,8 @@ def _with(values: Any, key: Key, value: Any) -> Any:
     inner = values.get(head)
     if rest and head in _BARE and isinstance(inner, str | type):
         inner = {_BARE[head]: inner}
+    if head == "train" and len(rest) > 1 and isinstance(inner, list | tuple):  # A key of one of a mixture's sources.
+        inner = [{"source": item} if isinstance(item, str) else item for item in inner]
     return {**values, head: _with(inner, rest, value)}
 
 

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, NonNegativeFloat, NonNegativeInt, PositiveF
 from treadle.config.optimizer import CriticOptimizerConfig
 from treadle.config.section import File, KeyProblem, OneOrMany, Section, Share, Text
 
-RoleKind = Literal["trains", "generates", "scores"]
+RoleKind = Literal["trains", "generates", "scores", "grades"]
 WHOLE_ENGINE_SHARE = 0.85  # Of a device that an engine has to itself: for its weights and its cache.
 
 
@@ -292,6 +292,7 @@ class Role:
     full_logits: bool = False  # Whether a loss reads its whole distribution, and so holds a copy of its head.
     privileged: bool = False  # Whether it reads a row's `teacher_prompt`.
     beside: str | None = None  # The role whose devices it shares, unless `colocate` places it.
+    also: tuple[str, ...] = ()  # The keys of other sections that ask for the same model, and share it.
 
     @property
     def scalar(self) -> bool:

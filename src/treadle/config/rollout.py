@@ -1,7 +1,8 @@
 """The keys of a rollout: batches, sampling, evaluation, rewards, episodes of several turns and their gateway."""
 
 import ipaddress
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Container, Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -11,10 +12,13 @@ from pydantic import (
     PlainSerializer,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_serializer,
+    field_validator,
     model_validator,
 )
 
+from treadle.config.learned import LEARNED, LearnedRewardConfig
 from treadle.config.roles import Url
 from treadle.config.section import KeyProblem, OneOrMany, Section, Share, Text
 
@@ -127,7 +131,7 @@ class RewardConfig(Section):
     label: Text | None = None
     """Its name in the metrics, when that should not be the function's."""
     args: dict[str, Any] = {}
-    """Fixed arguments for the function."""
+    """Fixed arguments for the function, or the settings of a `reward_model` or a `judge`."""
     key: Text | None = None
     """Which entry is the score, when it returns a dict. The default is `score`, or else `reward`."""
     completions: Literal["auto", "text", "messages"] = "auto"
@@ -135,7 +139,7 @@ class RewardConfig(Section):
     weight: float = 1.0
     """An episode's reward is the weighted sum of its scores."""
     timeout: PositiveFloat = 30.0
-    """Seconds for one call, not counting its wait for a worker."""
+    """Seconds for one call, not counting its wait for a worker. For a judge at a `url`, 300 with its retries."""
     workers: PositiveInt = 2
     """Processes that run this reward, each one call at a time."""
     on_failure: float | Literal["skip", "stop"] = "skip"
@@ -144,7 +148,35 @@ class RewardConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _bare_name(cls, given: Any) -> Any:
-        return {"name": given} if isinstance(given, str) or callable(given) else given
+        given = {"name": given} if isinstance(given, str) or callable(given) else given
+        if not (isinstance(given, dict) and _learned_kind(given.get("name"))):
+            return given
+        if not isinstance(given.get("args"), dict):
+            needs = "a `rubric`, and a `model` or a `url`" if given["name"] == "judge" else "a `model`"
+            raise KeyProblem("args", f"should have {needs}.")
+        return {"timeout": 300, **given} if given["args"].get("url") else given
+
+    @field_validator("args")
+    @classmethod
+    def _known_args(cls, args: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        if kind := _learned_kind(info.data.get("name")):
+            kind.model_validate(args)
+        return args
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        learned = self.learned
+        if learned and (idle := set(self.changed()) & {"key", "completions", "workers", *["timeout"] * learned.local}):
+            raise KeyProblem(
+                min(idle), f"has no effect on this `{self.name}`, which is no function in a worker process."
+            )
+        return self
+
+    @property
+    def learned(self) -> LearnedRewardConfig | None:
+        """The `args` of a `reward_model` or a `judge`. A user's function of such a name has a colon in its `name`."""
+        kind = _learned_kind(self.name)
+        return kind.model_validate(self.args) if kind else None
 
     @field_serializer("name")
     def _name_as_text(self, name: object) -> str:
@@ -154,3 +186,21 @@ class RewardConfig(Section):
     def reference(self) -> str:
         """`name` as text, even when it is a function."""
         return reference_to(self.name)
+
+
+def _learned_kind(name: object) -> type[LearnedRewardConfig] | None:
+    return LEARNED.get(name) if isinstance(name, str) else None
+
+
+def labels_of(rewards: Iterable[RewardConfig]) -> list[str]:
+    """Each reward's name in the metrics."""
+    labels: list[str] = []
+    for reward in rewards:
+        own = "http" if "://" in reward.reference else reward.reference.rpartition(":")[2].strip("<>")
+        labels.append(numbered(reward.label or own, labels))
+    return labels
+
+
+def numbered(name: str, taken: Container[str]) -> str:
+    """The name or, if that is taken, the first free one with a number."""
+    return next(it for n in itertools.count(1) if (it := name if n == 1 else f"{name}_{n}") not in taken)

@@ -33,9 +33,9 @@ from treadle.config.rollout import (
     GatewayConfig,
     RewardConfig,
     SamplingConfig,
-    reference_to,
 )
 from treadle.config.section import OneOrMany, Section, Text
+from treadle.config.tasks import Task, at_revision, entry_point_of, grading_roles
 
 
 class CheckpointConfig(Section):
@@ -130,24 +130,51 @@ class Schema(Section):
     @property
     def role_table(self) -> dict[str, Role]:
         """Every role of the run. The checks, the plan, placement, sleep and recovery all read this."""
-        policy = _at(self.model, self.revision)
+        policy = at_revision(self.model, self.revision)
         roles = [Role("train", "trains", policy, self.train, "train")]
         if self.algorithm.on_policy or self.eval.generate:
             roles.append(Role("rollout", "generates", policy, self.rollout, "rollout"))
         if critic := self.critic:
-            model = _at(critic.model, critic.revision) if critic.model else policy
+            model = at_revision(critic.model, critic.revision) if critic.model else policy
             beside = None if critic.devices else "train"
             roles.append(Role("critic", "trains", model, critic.completed(self.train), "critic", beside=beside))
         scorers = ({"reference": _STARTING_MODEL} if self.algorithm.kl else {}) | self.scorers
         for name, scorer in scorers.items():
-            model = _at(scorer.model, scorer.revision) if scorer.model else policy
+            model = at_revision(scorer.model, scorer.revision) if scorer.model else policy
             roles.append(Role(name, "scores", model, scorer, f"scorers.{name}"))
-        if teacher := self.teacher:
+        for name, (key, teacher) in self.teachers.items():
             full_logits = self.algorithm.name == "gkd" and not teacher.top_k
-            model = _at(teacher.model, teacher.revision)
-            role = Role("teacher", "scores", model, teacher, "teacher", teacher.top_k, full_logits)
+            model = at_revision(teacher.model, teacher.revision)
+            role = Role(name, "scores", model, teacher, key, teacher.top_k, full_logits)
             roles.append(replace(role, privileged=True))
+        if any(role.kind == "generates" for role in roles):
+            taken = {"critic", "reference", "teacher", *(role.name for role in roles)}  # An algorithm may add these.
+            roles += grading_roles(self.tasks.values(), self.rollout, taken)
         return {role.name: role for role in roles}
+
+    @property
+    def tasks(self) -> dict[str, Task]:
+        """By source. First comes the run's own, whose name is empty, and which plain data has."""
+        key = entry_point_of(self)
+        own = Task("", self.rewards, "rewards", key and getattr(self, key), key, "teacher" if self.teacher else None)
+        sources = enumerate(self.data.mixture.items())
+        return {"": own} | {name: own.for_source(name, number, source) for number, (name, source) in sources}
+
+    @property
+    def teachers(self) -> dict[str, tuple[str, TeacherConfig]]:
+        """By role, the key and the section of each."""
+        sections = [self.teacher, *(source.teacher for source in self.data.mixture.values())]
+        pairs = zip(self.tasks.values(), sections, strict=True)
+        return {task.teacher: (f"{task.key}teacher", it) for task, it in pairs if task.teacher and it}
+
+    def trusts(self, role: Role) -> bool:
+        """Whether code that comes with its model may run."""
+        return self.trust_remote_code or getattr(role.section, "trust_remote_code", False)
+
+    @property
+    def namings(self) -> list[Role]:
+        """Each role once for each key that names it."""
+        return [replace(role, key=key) for role in self.role_table.values() for key in (role.key, *role.also)]
 
     def roles_that(self, kind: RoleKind) -> list[Role]:
         return [role for role in self.role_table.values() if role.kind == kind]
@@ -221,8 +248,8 @@ class Schema(Section):
 
     @property
     def entry_point(self) -> str | None:
-        """Which key says how episodes are played, if they are more than one completion."""
-        return next((key for key in ("agent", "tools", "environment") if getattr(self, key)), None)
+        """Which key says how episodes are played, if they are more than one completion. In a mixture, the first."""
+        return next((task.entry_point for task in self.tasks.values() if task.entry_point), None)
 
     @property
     def door(self) -> str | None:
@@ -231,7 +258,7 @@ class Schema(Section):
 
     @property
     def rewarded(self) -> bool:
-        return bool(self.rewards or self.agent or self.environment)
+        return any(task.rewarded for task in self.tasks.values())
 
     @property
     def correction(self) -> str:
@@ -253,21 +280,30 @@ class Schema(Section):
             "model": _absolute(self.model),
             "algorithm.name": self.algorithm.reference,
             "output_dir": str(Path(self.output_dir).expanduser().absolute()),
-            "rewards": tuple(RewardConfig(name=reward.reference) for reward in self.rewards),
-            **{key: reference_to(code) for key in ("agent", "environment") if (code := getattr(self, key))},
-            "tools": tuple(map(reference_to, self.tools)),
         }
-        for role in self.role_table.values():
+        for task in self.tasks.values():
+            changes |= task.as_references()
+        for role in self.namings:
             if python := getattr(role.section, "python", None):
                 changes[f"{role.key}.python"] = str(Path(python).expanduser().absolute())
             if own := getattr(role.section, "model", None):
                 changes[role.model_key] = _absolute(own)
         return self.updated(changes)
 
+    @property
+    def on_one_device(self) -> Self:
+        """For an evaluation in this process, on the built-in engine."""
+        changes: dict[str, Any] = {"runtime": "embedded", "ray.address": None, "rollout.engine": "builtin"}
+        changes |= {"rollout.urls": (), "rollout.devices": 1, "rollout.tensor": 1}
+        for role in self.namings:
+            if role.kind == "grades":
+                changes |= {f"{role.key}.devices": None, f"{role.key}.nodes": "auto"}
+        return self.updated(changes)
+
     def training_only(self, role: Role) -> Self:
         """For the plan: as if a role that trains were the policy, and the only one."""
         others: dict[str, Any] = {"critic": None, "teacher": None, "scorers": {}, "rewards": (), "colocate": None}
-        idle = {"algorithm.kl": 0, "algorithm.on_policy": 0, "eval.generate": False}
+        idle = {"algorithm.kl": 0, "algorithm.on_policy": 0, "eval.generate": False, "data.train": None}
         return self.updated({"train": role.section, **others, **idle})
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
@@ -280,13 +316,11 @@ class Schema(Section):
 
 def _with(section: Any, path: list[str], value: Any) -> Any:
     key, *rest = path
+    if isinstance(section, tuple):
+        return tuple(_with(item, rest, value) if at == int(key) else item for at, item in enumerate(section))
     if isinstance(section, dict):
         return section | {key: _with(section[key], rest, value) if rest else value}
     return section.model_copy(update={key: _with(getattr(section, key), rest, value) if rest else value})
-
-
-def _at(model: str, revision: str | None) -> str:
-    return f"{model}@{revision}" if revision else model
 
 
 def _absolute(model: str) -> str:

@@ -9,13 +9,16 @@ import yaml
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from treadle.config.checks import Config
+from treadle.config.learned import FREE_ARGS, LEARNED
 from treadle.config.rollout import FROM_SAMPLING
 
 # Where a run is placed, how long it goes on, and how it is watched. The training data is compared by its content.
 _FREE = re.compile(
     r"(output_dir|trust_remote_code|steps|epochs|colocate|runtime|ray|sync|checkpoint|export|recovery|eval|log|gateway"
-    r"|data\.(train|eval|encoding|decimal)|rewards\.\d+\.(label|timeout|workers)|train\.(?!lora|vision|quantize)\w+|rollout\.(?!staleness)\w+"
-    r"|(teacher|scorers\.\w+)\.(?!model|revision|top_k)\w+|episode\.(seconds|concurrency|workers))(\..*)?"
+    r"|data\.(eval|encoding|decimal)|data\.train(?!\.)|data\.train\.\d+\.(source|name|eval)"
+    r"|(data\.train\.\d+\.)?rewards\.\d+\.(label|timeout|workers)"
+    r"|train\.(?!lora|vision|quantize)\w+|rollout\.(?!staleness)\w+"
+    r"|((data\.train\.\d+\.)?teacher|scorers\.\w+)\.(?!model|revision|top_k)\w+|episode\.(seconds|concurrency|workers))(\..*)?"
 )
 
 
@@ -42,14 +45,17 @@ def _text(value: Any) -> str:
 
 
 def _leaves(value: Any, key: str) -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict) or key == "rewards":
+    of_sections = re.fullmatch(r"(data\.train\.\d+\.)?rewards|data\.train", key) and isinstance(value, list)
+    if re.search(r"rewards\.\d+$", key) and isinstance(value, dict) and value.get("name") in tuple(LEARNED):
+        value = value | {"args": {name: it for name, it in value["args"].items() if name not in FREE_ARGS}}
+    if isinstance(value, dict) or (of_sections and all(isinstance(item, dict) for item in value)):
         for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _leaves(inner, f"{key}.{name}".lstrip("."))
     else:
         yield key, json.dumps(value)
 
 
-_BY_NAME = ("RewardConfig", "AlgorithmConfig", "TeacherConfig", "ScorerConfig")  # A string can stand for each.
+_BY_NAME = ("RewardConfig", "AlgorithmConfig", "TeacherConfig", "ScorerConfig", "SourceConfig")  # Or a string.
 
 
 class _AsWritten(GenerateJsonSchema):
@@ -58,6 +64,9 @@ class _AsWritten(GenerateJsonSchema):
     def tuple_schema(self, schema: Any) -> JsonSchemaValue:
         many = super().tuple_schema(schema)
         return {"anyOf": [many, many["items"]]} if "items" in many else many
+
+    def tagged_union_schema(self, schema: Any) -> JsonSchemaValue:
+        return {"anyOf": super().tagged_union_schema(schema)["oneOf"]}  # A list of files would match both.
 
     def float_schema(self, schema: Any) -> JsonSchemaValue:
         # To a reader of YAML 1.1, `1e-6` is a string.

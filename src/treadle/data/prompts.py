@@ -44,6 +44,7 @@ class PromptReader:
     may_lack_prompt: bool = False  # An agent or an environment can make its own from the row.
     response_ends: frozenset[int] | None = None  # To read responses: the ids that can end one.
     pad_id: int | None = None  # To read pairs whole, for a score head.
+    source: str = ""  # In a mixture.
 
     def all(self, indices: NDArray[np.int64], kept: Callable[[Prompt], Prompt] = lambda prompt: prompt) -> list[Prompt]:
         prompts = [kept(self.one(index)) for index in counted(indices.tolist(), "tokenising", len(indices))]
@@ -64,7 +65,7 @@ class PromptReader:
     def one(self, index: int) -> Prompt:
         file, line = self.rows.place(index)
         with at_line(file, line):
-            return self._prompt(self.rows.read(index), file, line)
+            return replace(self._prompt(self.rows.read(index), file, line), source=self.source)
 
     def given(self, row: object, number: int) -> Prompt:
         """From a row that a user's loop supplies. Text stands for a row with just that prompt."""
@@ -132,12 +133,12 @@ def _length(prompt: Prompt) -> int:
     return max((len(turn.context) + len(turn.ids) for it in prompt.episodes for turn in it.turns), default=0)
 
 
-def split(rows: Rows, data: DataConfig) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def split(rows: Rows, data: DataConfig, key: str = "data.holdout") -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The rows to train on, and those of `data.holdout`."""
     size = len(rows.chosen)
     count = round(data.holdout) if data.holdout >= 1 else max(round(data.holdout * size), data.holdout > 0)
     if count >= size:
-        raise InputError(f"data.holdout is {data.holdout:g}, which leaves none of the {size} rows to train on.")
+        raise InputError(f"{key} is {data.holdout:g}, which leaves none of the {size} rows to train on.")
     held = np.sort(permutation(size, data.seed, 0, 2)[:count]) if count else np.zeros(0, np.int64)
     return np.delete(rows.chosen, held), rows.chosen[held]
 
@@ -209,11 +210,6 @@ class TrainingSet:
         for value in values:
             digest.update(json.dumps(value, sort_keys=True).encode())
         return digest.hexdigest()
-
-    def shuffled(self, seed: int) -> Callable[[int], Prompt | None]:
-        """An endless series of draws: each epoch is the prompts in a new order. It has no position to save or lose."""
-        order = functools.lru_cache(maxsize=2)(lambda epoch: permutation(len(self), seed, epoch))
-        return lambda draw: self.get(order(draw // len(self))[draw % len(self)])
 
 
 def _light(prompt: Prompt) -> Prompt:

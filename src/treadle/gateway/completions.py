@@ -5,7 +5,7 @@ import contextlib
 import logging
 import secrets
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from treadle.chat.conversation import ContextTooLong, Conversation, Session, TokenizedText
@@ -15,7 +15,7 @@ from treadle.config.rollout import SamplingConfig
 from treadle.errors import InputError
 from treadle.gateway.bodies import ChatBody, RequestBody, TextBody
 from treadle.protocols import Engine
-from treadle.records import Request, Turn
+from treadle.records import Message, Request, Turn
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,7 @@ class Choice:
     reader: ReplyReader
     request: Request
     opening: str = ""  # The start of a tool call that the request forced, which is the end of the context.
+    messages: Sequence[Message] = ()
 
 
 @dataclass
@@ -56,10 +57,11 @@ class Completions:
         conversation = session.conversation if session else Conversation(self.codec, self.longest)
         opening, stop = "", (*self.defaults.stop, *body.stop)
         contexts: Iterable[TokenizedText]
+        messages = body.normal_messages() if isinstance(body, ChatBody) else []
         if isinstance(body, ChatBody):
             tools = () if body.tool_choice == "none" else body.tools
             opening = self._opening(body) if tools else ""
-            text = conversation.render(body.normal_messages(), body.tools)
+            text = conversation.render(messages, body.tools)
             reader = replace(self.codec.reader("" if opening else text), stop=stop, tools=tools)
             contexts = [conversation.context(text + opening)]
         else:
@@ -71,7 +73,13 @@ class Completions:
         name = secrets.token_hex(12)
         seed = secrets.randbits(63) if body.seed is None else body.seed
         return [
-            Choice(context, reader, self._request(body, name, seed, at * body.n + n, context, bool(session)), opening)
+            Choice(
+                context,
+                reader,
+                self._request(body, name, seed, at * body.n + n, context, bool(session)),
+                opening,
+                messages,
+            )
             for at, context in enumerate(contexts)
             for n in range(body.n)
         ]
@@ -97,6 +105,7 @@ class Completions:
             self.counts.update(prompt=len(last.turn.context), completion=len(last.turn.ids))
             if session:
                 session.turns[number], session.replies[number] = last.turn, last.reply
+                session.histories[number] = choice.messages
                 conversation = session.conversation
                 if choice.reader.format:
                     conversation.remember(choice.context, last.turn, last.reply, choice.opening, request.stop_ids)

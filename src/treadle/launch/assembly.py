@@ -11,6 +11,7 @@ from treadle.checkpoint.description import HAS_TEMPLATE, tokenizer_files, with_d
 from treadle.checkpoint.manager import CheckpointManager, Contents
 from treadle.checkpoint.store import CheckpointStore
 from treadle.config.serialize import as_yaml, resolved
+from treadle.data.mixture import Curriculum
 from treadle.launch.inputs import Inputs
 from treadle.launch.roles import Roles
 from treadle.loop import Loop
@@ -46,27 +47,24 @@ def start_collector(
         if not display.has_shown_prompt:
             display.prompt(prompt, inputs.codec.verbatim(ids))
 
-    environment: Environment = SingleTurn(engine, inputs.grader)
+    inputs.grader.connect(roles.groups)
+    played: dict[str | None, Environment] = {None: SingleTurn(engine, inputs.grader)}  # By the key of their code.
     if inputs.gateway:
         gateway = inputs.gateway.start(engine, lambda: registry.services, background, stack)
         registry.gateway = gateway.url
-        if config.entry_point:
-            environment = inputs.gateway.agents(gateway, inputs.grader, show, stack)
-    collector = Collector(engine, environment, inputs.grader, background, config.seed, inputs.source.stop_ids, check)
+        for task in config.tasks.values():
+            if task.code_key not in played:
+                played[task.code_key] = inputs.gateway.agents(task, gateway, inputs.grader, show, stack)
+    environments = {name: played[task.code_key] for name, task in config.tasks.items()}
+    collector = Collector(engine, environments, inputs.grader, background, config.seed, inputs.source.stop_ids, check)
     return collector, registry.gateway
 
 
 def users_code(inputs: Inputs) -> dict[str, Any]:
     """The functions, classes and files that the config names, by their keys."""
     config, name = inputs.config, inputs.config.algorithm.name
-    named = {
-        **{f"rewards.{number}": reward.name for number, reward in enumerate(config.rewards)},
-        **{f"tools.{number}": tool for number, tool in enumerate(config.tools)},
-        "agent": config.agent,
-        "environment": config.environment,
-        "algorithm": name if isinstance(name, str) and ":" in name else type(inputs.algorithm),
-    }
-    return {key: code for key, code in named.items() if code is not None}
+    named = {key: code for task in config.tasks.values() for key, code in task.users_code().items()}
+    return named | {"algorithm": name if isinstance(name, str) and ":" in name else type(inputs.algorithm)}
 
 
 def make_loop(
@@ -101,18 +99,18 @@ def make_loop(
         max_tokens=config.sampling.max_tokens,
         rewarded=config.rewarded,
         needs_rewards=config.algorithm.name != "gkd",
-        needs_contrast=not (config.teacher or config.critic),
+        needs_contrast=not (config.teachers or config.critic),
     )
     trackers = stack.enter_context(closing(Trackers(config.log.to, folder.path, settings)))
     adapter = {"adapter": tokenizer_files(description) | inputs.adapter} if inputs.adapter else {}
-    draws = Draws(train.shuffled(config.seed))
-    frozen = {name: inputs.frozen_model(name, scorer) for name, scorer in roles.scorers.items()}
+    curriculum = Curriculum(train, config.seed, config.data.flat_weight)
+    sections = config.batch, config.sampling, config.algorithm
     return Loop(
         steps,
-        Rollout(collector, draws, config.batch, config.sampling, config.algorithm, config.rollout.staleness, steps),
+        Rollout(collector, Draws(curriculum), *sections, config.rollout.staleness, steps, curriculum),
         Evaluation(collector, inputs.data.held_out, config.evaluation),
         inputs.algorithm,
-        Models(roles.trainer, frozen, roles.other_trainers.get("critic")),
+        Models(roles.trainer, inputs.frozen_models(roles.scorers), roles.other_trainers.get("critic")),
         roles.weight_sync,
         checkpoints,
         Recorder(

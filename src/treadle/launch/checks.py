@@ -150,7 +150,7 @@ def check_degrees(config: Config, source: ModelSource, scorers: Mapping[str, Mod
         if role.kind == "trains" or not role.section.workers:
             host = role if role.kind == "trains" else config.trainer
             _check_trainer(host, role.model_key, model)
-        else:
+        elif role.kind != "grades":
             check_engine(config, role, model)
         if role.kind == "generates" and role.name in config.servers and role.owns_devices and model.quantization:
             raise InputError(

@@ -23,22 +23,13 @@ from treadle.records import Group
 from treadle.rollout.collector import Evaluation
 from treadle.runs.display import Display
 from treadle.runs.folder import EVALUATIONS, to_json
-from treadle.runs.metrics import always_fails, describe_eval, transcripts
+from treadle.runs.metrics import always_fails, by_source, describe_eval, transcripts
 from treadle.runtime.workers import Restarts
 from treadle.system.files import write_files
 from treadle.trainer.scorer import LocalScorer
 from treadle.trainer.torch.rank import ScorerReplica
 
 log = logging.getLogger(__name__)
-
-_IN_ONE_PROCESS = {
-    "runtime": "embedded",
-    "ray.address": None,
-    "rollout.engine": "builtin",
-    "rollout.urls": (),
-    "rollout.devices": 1,
-    "rollout.tensor": 1,
-}
 
 
 def evaluate(config: ConfigSource, overrides: Sequence[str] = ()) -> list[dict[str, Any]]:
@@ -58,10 +49,10 @@ def evaluate(config: ConfigSource, overrides: Sequence[str] = ()) -> list[dict[s
         lines = [describe_eval(0, name, groups, config.eval, measured.get(name, {})) for name, groups in sets.items()]
         if folder:
             display.say(f"The scores and samples are in {_write(folder, lines, sets, inputs)}", "bold")
-    groups = [group for held_out in sets.values() for group in held_out]
-    for label in groups[0].episodes[0].failures:
-        if all(label in episode.failures for group in groups for episode in group.episodes):
-            raise RunError(always_fails(label, groups))
+    for groups in by_source(group for held_out in sets.values() for group in held_out).values():
+        for label in groups[0].episodes[0].failures:
+            if all(label in episode.failures for group in groups for episode in group.episodes):
+                raise RunError(always_fails(label, groups))
     return lines
 
 
@@ -120,7 +111,7 @@ def _sample(inputs: Inputs, display: Display) -> dict[str, list[Group]]:
             roles = _start_engine(config, inputs, stack)
         except Unavailable as reason:
             log.warning(f"This evaluation runs on the built-in engine, in one process. {reason}")
-            roles = _start_engine(config.updated(_IN_ONE_PROCESS), inputs, stack)
+            roles = _start_engine(config.on_one_device, inputs, stack)
         if roles.weight_sync:
             roles.weight_sync.publish(0)
         collector, _ = start_collector(inputs, roles, display, stack)
@@ -128,15 +119,16 @@ def _sample(inputs: Inputs, display: Display) -> dict[str, list[Group]]:
 
 
 def _start_engine(config: Config, inputs: Inputs, stack: ExitStack) -> Roles:
-    wanted = config.roles_that("generates")
+    wanted = [*config.roles_that("generates"), *config.roles_that("grades")]
     for role in wanted:
         if config.rollout.urls:
             raise Unavailable(f"The servers at rollout.urls may hold other weights than those of {config.model}.")
         cores = os.cpu_count() or 1
         if role.section.devices > cores and not (config.joins_a_cluster or gpu_count()):
-            raise Unavailable(f"rollout.devices is {role.section.devices}, and there are {cores} cores and no GPU.")
-        check_servers(config, [role.name])
-        check_engine(config, role, inputs.source)
+            raise Unavailable(f"{role.key}.devices is {role.section.devices}, and there are {cores} cores and no GPU.")
+        if role.kind == "generates":
+            check_servers(config, [role.name])
+            check_engine(config, role, inputs.source)
     with ExitStack() as attempt:
         roles = start_roles(config, wanted, inputs.lengths, Restarts(config.recovery.restarts), attempt)
         stack.push(attempt.pop_all())
@@ -153,5 +145,5 @@ def _measured(inputs: Inputs, sets: Mapping[str, Sequence[Group]]) -> dict[str, 
 
     scorers = {role.name: load(role.name, sleeps=True) for role in config.roles_that("scores")}
     policy = replace(load(config.trainer.name, sleeps=False), frozen=scorers)
-    frozen = {name: inputs.frozen_model(name, scorer) for name, scorer in scorers.items()}
+    frozen = inputs.frozen_models(scorers)
     return {name: inputs.algorithm.held_out_metrics(groups, policy, frozen) for name, groups in sets.items()}

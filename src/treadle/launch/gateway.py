@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from treadle.chat.conversation import Conversation
 from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config import Config
-from treadle.config.rollout import GatewayConfig
+from treadle.config.rollout import EpisodeConfig, GatewayConfig
+from treadle.config.tasks import Task
 from treadle.errors import InputError
 from treadle.model.loading import ModelSource
 from treadle.protocols import Engine, Environment, Grader, Sessions
@@ -48,9 +49,9 @@ class GatewaySetup:
         )
 
     def agents(
-        self, gateway: Sessions, grader: Grader, show: Callable[[Prompt, Ids], None], stack: ExitStack
+        self, task: Task, gateway: Sessions, grader: Grader, show: Callable[[Prompt, Ids], None], stack: ExitStack
     ) -> Environment:
-        pool = stack.enter_context(closing(_pool(self.config)))
+        pool = stack.enter_context(closing(_pool(task, self.config.episode)))
         conversation = functools.partial(Conversation, self.codec, self.longest)
         return AgentEnvironment(pool, gateway, conversation, grader, self.config.episode, show)
 
@@ -68,20 +69,21 @@ def check_gateway(
             raise InputError(
                 f"The gateway needs {name}, which is not installed. Install Treadle with its `agents` extra."
             )
-    if config.tools and "tool_calls" not in codec.format.fields:
+    played = {task.code_key: task for task in config.tasks.values() if task.code_key}.values()
+    if any(task.entry_point == "tools" for task in played) and "tool_calls" not in codec.format.fields:
         raise InputError("tools: it is not known how this model writes tool calls. Set gateway.tool_format.")
     listener = stack.enter_context(_listen(config.gateway))
-    if config.entry_point:
-        with closing(Background()) as background, closing(_pool(config)) as pool:
+    for task in played:
+        with closing(Background()) as background, closing(_pool(task, config.episode)) as pool:
             background.run(pool.check())
     return GatewaySetup(
         config, source, codec, min(config.gateway.max_context, context or config.gateway.max_context), listener
     )
 
 
-def _pool(config: Config) -> AgentPool:
-    assert config.entry_point is not None
-    return AgentPool(config.entry_point, getattr(config, config.entry_point), config.episode)
+def _pool(task: Task, episode: EpisodeConfig) -> AgentPool:
+    assert task.entry_point is not None
+    return AgentPool(task.entry_point, task.code, episode)
 
 
 def _listen(settings: GatewayConfig) -> socket.socket:

@@ -9,7 +9,7 @@ from treadle.algorithms.ppo import Ppo
 from treadle.algorithms.preferences import Dpo, RewardModel
 from treadle.config import Config
 from treadle.config.algorithm import OF_PPO, PAIRWISE_LOSSES, AlgorithmConfig
-from treadle.config.checks import NO_REWARDS
+from treadle.config.checks import ungraded
 from treadle.errors import InputError
 
 _NOT_OF_PPO = {"args", "advantage", "kl_estimator", "teacher_weight", "beta", "on_policy", "sft_weight", "renormalize"}
@@ -39,8 +39,8 @@ def check_requirements(kind: type[BaseAlgorithm], config: Config) -> None:
         for key, value, usual in (("data.layout", data.layout, "prompts"), ("train.head", config.train.head, "tokens")):
             if value != (needed := kind.config_defaults.get(key, usual)):
                 raise InputError(f"{key} is {value}, but {name} needs {needed}. Leave it out.")
-    if data.layout == "prompts" and not (config.rewarded or config.teacher or config.scorers):
-        raise InputError(f"rewards {NO_REWARDS}")
+    for problem in ungraded(config) if data.layout == "prompts" else ():
+        raise InputError(str(problem))
     if kind in (Dpo, Ppo) and (options.loss in PAIRWISE_LOSSES) != (kind is Dpo):
         raise InputError(
             f"algorithm.loss is {options.loss}, but dpo, and dpo alone, takes {', '.join(PAIRWISE_LOSSES)}."

@@ -11,7 +11,8 @@ from treadle.config.objects import with_texts
 from treadle.config.serialize import changes
 from treadle.errors import InputError
 from treadle.launch.branch import check_branch
-from treadle.launch.inputs import Inputs, read_data, usable_context
+from treadle.launch.data import read_data
+from treadle.launch.inputs import Inputs, usable_context
 from treadle.runs.folder import RunFolder
 from treadle.runs.pinned import without_run
 

@@ -80,7 +80,7 @@ def pinned(config: Config, pinning: Pinning, training: bool = True, weights: boo
             changes[key], asked[key] = str(folder.absolute()), _value(config, key)
             commits.update({label: folder.name} if re.fullmatch(NAME, folder.name) else {})
 
-    for role in config.role_table.values():
+    for role in config.namings:
         name, revision = split_revision(role.model)
         key = role.model_key.removesuffix("model") + "revision"
         if commit := commits.get(role.model) or pinning.known.get(role.model) or _commit(role.model):

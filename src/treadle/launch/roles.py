@@ -16,8 +16,10 @@ from typing import Any
 import torch
 
 from treadle.config import Config
+from treadle.config.learned import JudgeConfig
 from treadle.config.roles import EngineConfig, ModelSpec, Role, TrainConfig
 from treadle.engines.builtin.engine import SharedEngine
+from treadle.engines.graders import ClassifierReplica, JudgeReplica
 from treadle.engines.replica import BuiltinReplica, EngineSpec, builtin_engine
 from treadle.engines.router import ReplicaRouter
 from treadle.launch.inputs import Inputs, Lengths
@@ -68,6 +70,10 @@ def _worker(config: Config, name: str, lengths: Lengths, steps: int) -> tuple[Ca
         on_torch = start_rank if config.on_ray else TrainerRank
         trainer = trainer_spec(config, steps, name)
         return megatron.start_rank if trainer.train.backend == "megatron" else on_torch, trainer
+    if isinstance(role.section, JudgeConfig):
+        return JudgeReplica, model_spec(config, name), config.sleeps(role), role.section.cache_tokens
+    if role.kind == "grades":
+        return ClassifierReplica, model_spec(config, name), config.sleeps(role)
     spec = engine_spec(config, name, lengths, synced=steps > 0 and role.kind == "generates")
     if name in config.servers:
         from treadle.engines.servers.replica import ServerReplica, ServerScorer  # These need an extra.
@@ -80,7 +86,7 @@ def _worker(config: Config, name: str, lengths: Lengths, steps: int) -> tuple[Ca
 
 def model_spec(config: Config, name: str) -> ModelSpec:
     role = config.portable.role_table[name]
-    return ModelSpec(role.model, config.trust_remote_code, config.precision, role.scalar)
+    return ModelSpec(role.model, config.trusts(role), config.precision, role.scalar)
 
 
 def trainer_spec(config: Config, steps: int, name: str | None = None) -> TrainerSpec:
@@ -162,7 +168,9 @@ def start_roles(
         if on_ray or role.kind != "generates":  # In one process, the engine reads the trainer's own tensors.
             roles.groups[role.name] = start_workers(config, role.name, pools[role.name], lengths, steps, check)
     for role in wanted:  # Scorers load first and engines last, since each that sleeps leaves its devices to the next.
-        if role.kind == "scores":
+        if role.kind == "grades":
+            roles.groups[role.name].ready()
+        elif role.kind == "scores":
             own = roles.groups.get(role.name)
             roles.scorers[role.name] = RemoteScorer(
                 own.ready() if own else roles.groups[config.trainer.name], role.name

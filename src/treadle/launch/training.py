@@ -154,10 +154,16 @@ class Training:
 
     def _prompts(self, rows: Sequence[object]) -> list[Prompt]:
         inputs = self._inputs
-        assert inputs.data.train
-        reader = inputs.data.train.reader
+        reader, tasks = inputs.data.reader, inputs.config.tasks
+        assert reader
         prompts = [reader.given(row, number) for number, row in enumerate(rows, 1)]
         for prompt in prompts:
+            task = tasks.get(prompt.source)
+            if not task or (inputs.config.rewarded and not (task.rewarded or task.teacher or inputs.config.scorers)):
+                raise InputError(
+                    f"{prompt.file}:{prompt.line}: this row is of none of the mixture's sources, so it needs `rewards` "
+                    "for the whole run. A group's `prompt` keeps its source."
+                )
             if inputs.config.servers and reader.needed(prompt) + reader.max_tokens > inputs.lengths.expected:
                 raise InputError(
                     f"{prompt.file}:{prompt.line}: this prompt of {len(prompt.ids)} tokens is longer than any that "

@@ -123,8 +123,8 @@ class ModelSource:
         return length if length and length > 0 else None
 
 
-def find_model(reference: str, trust_remote_code: bool = False, needs_tokenizer: bool = True) -> ModelSource:
-    """Unless it `needs_tokenizer`, a config.json alone will do, and tokens are then only estimated."""
+def find_config(reference: str, trust_remote_code: bool, needs_tokenizer: bool) -> tuple[str, Any]:
+    """The reference with any `~` expanded, and the model's whole config."""
     transformers.logging.disable_progress_bar()
     name, revision = split_revision(reference)
     path = Path(name).expanduser()
@@ -135,17 +135,23 @@ def find_model(reference: str, trust_remote_code: bool = False, needs_tokenizer:
     if needs_tokenizer and path.name == "model" and _is_checkpoint(path.parent) and not any(path.glob("*.safetensors")):
         raise InputError(f"model: the folder {path} has no weights.{_hint(path.parent)}")
     if path.is_dir() or (path.is_file() and not needs_tokenizer):
-        name = reference = str(path)
+        reference = str(path)
     elif name.startswith((".", "/", "~")) or name.count("/") > 1 or path.exists():
         raise InputError(f"model: there is no folder {name}.")
-    config = _load(AutoConfig, reference, trust_remote_code)
-    whole = config if config.model_type in FAMILIES and not _lacks_tower(path) else None
+    return reference, load_part(AutoConfig, reference, trust_remote_code)
+
+
+def find_model(reference: str, trust_remote_code: bool = False, needs_tokenizer: bool = True) -> ModelSource:
+    """Unless it `needs_tokenizer`, a config.json alone will do, and tokens are then only estimated."""
+    reference, config = find_config(reference, trust_remote_code, needs_tokenizer)
+    name, revision = split_revision(reference)
+    whole = config if config.model_type in FAMILIES and not _lacks_tower(Path(name)) else None
     built_in = whole or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
     if not built_in and "AutoModelForCausalLM" not in getattr(config, "auto_map", ()):
         raise InputError(f"model: {name} is a {config.model_type} model, not a causal language model.")
     text = config.get_text_config(decoder=True)
     try:
-        tokenizer = _load(AutoTokenizer, reference, trust_remote_code)
+        tokenizer = load_part(AutoTokenizer, reference, trust_remote_code)
         if not tokenizer("a", add_special_tokens=False)["input_ids"]:
             raise InputError(f"model: {name} has no tokenizer files.")
     except InputError:
@@ -184,7 +190,7 @@ def _hint(folder: Path) -> str:
     return ""
 
 
-def _load(kind: Any, reference: str, trust_remote_code: bool) -> Any:
+def load_part(kind: Any, reference: str, trust_remote_code: bool) -> Any:
     name, revision = split_revision(reference)
     try:
         return kind.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)

@@ -5,19 +5,25 @@ import contextlib
 import itertools
 import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 from treadle.chat.formats import format_of
 from treadle.chat.messages import text_of
 from treadle.chat.replies import Completion, ReplyReader
-from treadle.config.rollout import RewardConfig
+from treadle.config.learned import JudgeConfig
+from treadle.config.rollout import RewardConfig, labels_of
 from treadle.errors import InputError, RunError, suggest
 from treadle.records import Episode, Group, Prompt, Turn
 from treadle.rewards import styles
+from treadle.rewards.api_judge import ApiJudge
+from treadle.rewards.judge import Submission, Verdict
+from treadle.rewards.learned import LocalReward, check_rows, conversation
 from treadle.rewards.styles import Detokenizer, RewardCall, RewardOptions, Score, Signature
+from treadle.runtime.workers import WorkerGroup
 from treadle.system.pool import ProcessError, ProcessLost, ProcessPool
 
 log = logging.getLogger(__name__)
@@ -65,24 +71,47 @@ class RewardPool(ProcessPool):
 
 
 class RewardGrader:
-    def __init__(self, rewards: Sequence[RewardConfig], decoder: Detokenizer, max_tokens: int, steps: int = 0) -> None:
+    def __init__(
+        self,
+        rewards: Sequence[RewardConfig],
+        decoder: Detokenizer,
+        max_tokens: int,
+        steps: int = 0,
+        seed: int = 0,
+        local: Mapping[int, LocalReward] = {},
+    ) -> None:
+        """`local` has, by their places in `rewards`, those whose model the run loads."""
         self._max_tokens = max_tokens
         self._steps = steps
+        self._seed = seed
         self._decoder = decoder
-        self._rewards = dict(zip(_labels(rewards), rewards, strict=True))
+        self._rewards = dict(zip(labels_of(rewards), rewards, strict=True))
+        self._local = {label: local[at] for at, label in enumerate(self._rewards) if at in local}
+        self._replicas: Mapping[str, WorkerGroup[Any]] = {}
+        self._judges: dict[str, ApiJudge] = {}
         self._pools: dict[str, RewardPool] = {}
         self._signatures: dict[str, Signature] = {}
         self._warned: set[str] = set()
 
     def start(self) -> None:
         for label, reward in self._rewards.items():
-            self._pools[label] = RewardPool(reward)
-            self._signatures[label] = self._pools[label].start()
+            learned = reward.learned
+            if learned is None:
+                self._pools[label] = RewardPool(reward)
+                self._signatures[label] = self._pools[label].start()
+            elif isinstance(learned, JudgeConfig) and learned.url:
+                self._judges[label] = ApiJudge(learned, reward.timeout)
+
+    def connect(self, replicas: Mapping[str, WorkerGroup[Any]]) -> None:
+        """To the workers of each role, whenever they have been started."""
+        self._replicas = replicas
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
             for pool in self._pools.values():
                 stack.callback(pool.close)
+            for judge in self._judges.values():
+                stack.callback(judge.close)
 
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Refuse a file that cannot give some reward what it needs. A column that only some rows lack is None."""
@@ -91,6 +120,9 @@ class RewardGrader:
         values = styles.values_of(prompts[0], Episode((Turn((), (), (), (), "stop"),)), self._decoder, 0)
         offered = {*styles.columns_of(columns), *values}
         unanswered = [prompt.line for prompt in prompts if prompt.answer is None]
+        for label, reward in self._rewards.items():
+            if learned := reward.learned:
+                check_rows(label, learned, prompts)
         for label, signature in self._signatures.items():
             if missing := signature.required - offered:
                 raise InputError(
@@ -111,12 +143,40 @@ class RewardGrader:
     async def __call__(self, prompt: Prompt, episode: Episode) -> Episode:
         return (await self._graded(Group(0, prompt, (episode,)), batch=False)).episodes[0]
 
-    async def together(self, group: Group) -> Group:
-        return await self._graded(group, batch=True)
+    async def together(self, group: Group, evaluating: bool = False) -> Group:
+        group = await self._graded(group, batch=True)
+        for label, judge in self._judges.items():
+            group = self._with_verdicts(group, label, await judge.grade(self._submission(group, label, evaluating)))
+        return group
+
+    def finish(self, groups: Sequence[Group], evaluating: bool = False) -> list[Group]:
+        for label, reward in self._local.items():
+            submissions = [self._submission(group, label, evaluating) for group in groups]
+            verdicts = reward.grade(submissions, self._replicas[reward.role])
+            groups = [self._with_verdicts(group, label, it) for group, it in zip(groups, verdicts, strict=True)]
+        return list(groups)
+
+    def _submission(self, group: Group, label: str, evaluating: bool) -> Submission:
+        """An evaluation never ranks, since the mean of a ranking is the same for any weights."""
+        prompt, learned, conversations = group.prompt, self._rewards[label].learned, []
+        assert learned
+        for episode in _played(group).values():
+            values = styles.values_of(prompt, episode, self._decoder, self._max_tokens)
+            conversations.append(conversation(episode.history or prompt.messages, values[learned.reads]))
+        return Submission(prompt, conversations, None if evaluating else f"{self._seed}/{label}/{group.draw}")
+
+    def _with_verdicts(self, group: Group, label: str, verdicts: Sequence[Verdict]) -> Group:
+        episodes = list(group.episodes)
+        for at, verdict in zip(_played(group), verdicts, strict=True):
+            if isinstance(verdict, str):
+                episodes[at] = self._with(episodes[at], label, self._failed(label, group.prompt, verdict), verdict)
+            else:
+                episodes[at] = self._with(episodes[at], label, Score(verdict), None)
+        return replace(group, episodes=tuple(episodes))
 
     async def _graded(self, group: Group, batch: bool) -> Group:
         labels = [label for label, signature in self._signatures.items() if signature.batch == batch]
-        played = {at: it for at, it in enumerate(group.episodes) if it.turns and "agent" not in it.failures}
+        played = _played(group)
         if not (labels and played):
             return group
         samples = [styles.values_of(group.prompt, it, self._decoder, self._max_tokens) for it in played.values()]
@@ -154,18 +214,9 @@ class RewardGrader:
         return Score(None if isinstance(policy, str) else policy)
 
 
-def _labels(rewards: Iterable[RewardConfig]) -> list[str]:
-    """Each reward's name in the metrics. Namesakes are numbered."""
-    labels: list[str] = []
-    for reward in rewards:
-        own = "http" if "://" in reward.reference else reward.reference.rpartition(":")[2].strip("<>")
-        label = name = reward.label or own
-        number = 1
-        while label in labels:
-            number += 1
-            label = f"{name}_{number}"
-        labels.append(label)
-    return labels
+def _played(group: Group) -> dict[int, Episode]:
+    """By their places, the episodes that have something to grade."""
+    return {at: it for at, it in enumerate(group.episodes) if it.turns and "agent" not in it.failures}
 
 
 _AT_ONCE = 1024
@@ -185,21 +236,27 @@ class Bytes:
         return ReplyReader(form, prompt, prefill, delimiters=delimiters).completion(text)
 
 
-def grade(rewards: Sequence[RewardConfig], written: Sequence[tuple[Prompt, str]]) -> Iterator[Episode]:
+def grade(
+    rewards: Sequence[RewardConfig],
+    written: Sequence[tuple[Prompt, str]],
+    local: Mapping[int, LocalReward] = {},
+    replicas: Mapping[str, WorkerGroup[Any]] = {},
+) -> Iterator[Episode]:
     longest = max(len(completion.encode()) for _, completion in written)
-    with closing(RewardGrader(rewards, Bytes(), max(longest, 1))) as grader:
+    with closing(RewardGrader(rewards, Bytes(), max(longest, 1), local=local)) as grader:
         grader.start()
+        grader.connect(replicas)
         grader.check([prompt for prompt, _ in written])
         remaining = iter(written)
         while some := list(itertools.islice(remaining, _AT_ONCE)):
-            yield from asyncio.run(_all(grader, some))
+            yield from (group.episodes[0] for group in grader.finish(asyncio.run(_all(grader, some))))
 
 
-async def _all(grader: RewardGrader, written: Iterable[tuple[Prompt, str]]) -> list[Episode]:
-    async def one(prompt: Prompt, completion: str) -> Episode:
+async def _all(grader: RewardGrader, written: Iterable[tuple[Prompt, str]]) -> list[Group]:
+    async def one(prompt: Prompt, completion: str) -> Group:
         asked = "\n".join(text_of(message["content"]) for message in prompt.messages)
         turn = Turn(tuple(asked.encode()), tuple(completion.encode()), (), (), "stop")
         episode = await grader(prompt, Episode((turn,)))
-        return (await grader.together(Group(prompt.line, prompt, (episode,)))).episodes[0]
+        return await grader.together(Group(prompt.line, prompt, (episode,)))
 
     return await asyncio.gather(*itertools.starmap(one, written))

@@ -80,7 +80,8 @@ def _find(name: str) -> Callable[..., Any]:
     reference = BUILT_IN.get(name, name)
     place, _, attribute = reference.rpartition(":")
     if not place:
-        raise InputError(f"there is no such built-in. {suggest(name, BUILT_IN)} Name your own as file.py:function.")
+        known = [*BUILT_IN, "judge", "reward_model"]  # The last two never come here.
+        raise InputError(f"there is no such built-in. {suggest(name, known)} Name your own as file.py:function.")
     swift.stand_in()
     function = find(reference, swift.registered)
     if not callable(function):

@@ -136,4 +136,5 @@ def _episode(session: Session, played: Played) -> Episode:
         "episode_limit": int(session.limited),
     }
     answered = not (replies and (replies[-1].calls or replies[-1].malformed))
-    return Episode(turns, played.scores.get("agent"), played.scores, counts=counts, answered=answered)
+    history = session.histories[max(session.histories)] if session.histories else ()
+    return Episode(turns, played.scores.get("agent"), played.scores, counts=counts, answered=answered, history=history)

@@ -1,7 +1,6 @@
 """Plays all of a step's episodes at once, so that rewards are computed while other samples are still decoding."""
 
 import asyncio
-import functools
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -17,7 +16,7 @@ Result = TypeVar("Result")
 @dataclass(frozen=True)
 class Collector:
     engine: Engine
-    environment: Environment
+    environments: Mapping[str, Environment]  # By source.
     grader: Grader
     background: Background
     seed: int
@@ -29,16 +28,20 @@ class Collector:
     ) -> Callable[[], list[Group]]:
         """Returns what waits for a group for each (draw, prompt). A stream's randomness is apart from any other's."""
         playing = self.background.start(self._groups(stream, prompts, samples, sampling))
-        return functools.partial(self.background.wait, playing, self.check)
+        # On the waiting thread, so that a role's batch is all the groups, and the loss of its worker reaches the loop.
+        return lambda: self.grader.finish(self.background.wait(playing, self.check), isinstance(sampling, EvalConfig))
 
     async def _groups(
         self, stream: str, prompts: Sequence[tuple[int, Prompt]], samples: int, sampling: SamplingConfig
     ) -> list[Group]:
-        return await _all(self._group(stream, draw, prompt, samples, sampling) for draw, prompt in prompts)
+        groups = await _all(self._group(stream, draw, prompt, samples, sampling) for draw, prompt in prompts)
+        if isinstance(sampling, EvalConfig):
+            await self.engine.flush()  # Prefixes left in the cache would change the rounding of what is sampled next.
+        return groups
 
     async def _group(self, stream: str, draw: int, prompt: Prompt, samples: int, sampling: SamplingConfig) -> Group:
         episodes = await _all(self._play(f"{stream}/{draw}", n, prompt, sampling) for n in range(samples))
-        return await self.grader.together(Group(draw, prompt, tuple(episodes)))
+        return await self.grader.together(Group(draw, prompt, tuple(episodes)), isinstance(sampling, EvalConfig))
 
     async def _play(self, group: str, index: int, prompt: Prompt, sampling: SamplingConfig) -> Episode:
         template = Request(
@@ -53,7 +56,7 @@ class Collector:
             stop=sampling.stop,
             group=group,
         )
-        return await self.environment(prompt, template)
+        return await self.environments[prompt.source](prompt, template)
 
 
 async def _all(work: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
@@ -90,10 +93,7 @@ class Evaluation:
             if collector is None:
                 yield name, responses(enumerate(prompts))
                 continue
-            groups = collector.start(f"eval/{name}", list(enumerate(prompts)), self.config.samples, self.config)()
-            # Prefixes left in the cache would change the rounding of what is sampled next.
-            collector.background.run(collector.engine.flush())
-            yield name, groups
+            yield name, collector.start(f"eval/{name}", list(enumerate(prompts)), self.config.samples, self.config)()
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from treadle.config.algorithm import AlgorithmConfig
 from treadle.config.rollout import BatchConfig, SamplingConfig
+from treadle.data.mixture import Curriculum
 from treadle.records import Episode, Group, Position, Prompt, Sampled
 from treadle.rollout.collector import Collector, responses
 
@@ -55,6 +56,7 @@ class Rollout:
     options: AlgorithmConfig
     staleness: int = 0
     steps: int = sys.maxsize
+    curriculum: Curriculum | None = None  # What `draws` takes its prompts from, if it is to be told how they did.
     _ahead: dict[int, Callable[[], list[Group]]] = field(default_factory=dict)  # By step: those that have been started.
 
     @property
@@ -69,12 +71,13 @@ class Rollout:
         for coming in range(step, min(step + self.staleness, self.steps) + 1):
             if coming not in self._ahead:
                 self._ahead[coming] = self._start(self.batch.prompts, is_on_policy(coming, self.options.on_policy))
-        groups = self._ahead.pop(step)()
+        groups = self._observed(self._ahead.pop(step)())
         if not is_on_policy(step, self.options.on_policy):
             return Sampled(groups)
         sampled = self._without_flat(groups) if self.options.dynamic_sampling else Sampled(groups)
         lag = {"staleness": _mean_lag(step, sampled.groups)} if self.staleness else {}
-        return Sampled(self._with_penalties(sampled.groups), {**sampled.metrics, **lag})
+        known = self.curriculum.metrics() if self.curriculum else {}
+        return Sampled(self._with_penalties(sampled.groups), {**sampled.metrics, **lag, **known})
 
     def collect_given(self, step: int, prompts: Sequence[Prompt], earlier: int) -> Sampled:
         """For a user's own prompts, after `earlier` groups in this step. Their draws count down from -1."""
@@ -96,11 +99,16 @@ class Rollout:
             return lambda: responses(prompts)
         return self.collector.start("train", prompts, self.batch.samples, self.sampling)
 
+    def _observed(self, groups: list[Group]) -> list[Group]:
+        if self.curriculum:
+            self.curriculum.observe(groups)
+        return groups
+
     def _without_flat(self, groups: list[Group]) -> Sampled:
         wanted = self.batch.prompts
         for _ in range(self.options.redraws):
             if missing := wanted - sum(not group.flat for group in groups):
-                groups = groups + self._start(missing)()
+                groups = groups + self._observed(self._start(missing)())
         ranked = sorted(groups, key=lambda group: group.flat)
         self.draws.trained(group.draw for group in ranked[wanted:])
         rewards = [episode.reward for group in groups for episode in group.episodes if episode.reward is not None]

@@ -3,7 +3,7 @@
 import logging
 import math
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -44,6 +44,22 @@ def describe(groups: Sequence[Group]) -> dict[str, Any]:
     }
 
 
+def by_source(groups: Iterable[Group]) -> dict[str, list[Group]]:
+    """Outside a mixture, the one name is empty."""
+    sources = defaultdict(list)
+    for group in groups:
+        sources[group.prompt.source].append(group)
+    return dict(sorted(sources.items()))
+
+
+def describe_sources(groups: Sequence[Group]) -> dict[str, Any]:
+    line: dict[str, Any] = {}
+    for name, own in by_source(groups).items():
+        values = {"prompts": len(own), **describe(own), "flat_groups": _mean(group.flat for group in own)}
+        line |= {f"sources/{name}/{key}": value for key, value in values.items() if name}
+    return line
+
+
 def describe_eval(
     step: int, name: str, groups: Sequence[Group], config: EvalConfig, measured: Mapping[str, Any] = {}
 ) -> dict[str, Any]:
@@ -74,6 +90,7 @@ def transcripts(
             yield {
                 "group": group.draw,
                 "sample": sample,
+                **({"source": group.prompt.source} if group.prompt.source else {}),
                 "answer": group.prompt.answer,
                 "reward": episode.reward,
                 "rewards": episode.scores,
@@ -130,12 +147,16 @@ class Health:
                 log.warning(f"Step {line['step']}: {advice}")
 
     def _stop_if_hopeless(self, line: Mapping[str, Any], groups: Sequence[Group]) -> None:
-        for label in groups[0].episodes[0].scores:
-            if self._persists(f"failures/{label}", line.get(f"failures/{label}") == 1):
-                raise RunError(always_fails(label, groups))
-        needs_scores = groups[0].episodes[0].scores and self.needs_rewards
-        if needs_scores and self._persists("unscored", line["unscored"] == 1):
-            raise RunError("No episode has been scored for some steps: every reward returned None or NaN, or failed.")
+        for source, own in by_source(groups).items():
+            prefix, whose = (f"sources/{source}/", f" of `{source}`") if source else ("", "")
+            for label in own[0].episodes[0].scores:
+                if self._persists(f"{prefix}failures/{label}", line.get(f"{prefix}failures/{label}") == 1):
+                    raise RunError(always_fails(label, own))
+            needs_scores = own[0].episodes[0].scores and self.needs_rewards
+            if needs_scores and self._persists(f"{prefix}unscored", line[f"{prefix}unscored"] == 1):
+                raise RunError(
+                    f"No episode{whose} has been scored for some steps: every reward returned None or NaN, or failed."
+                )
         if self._persists("gradient", line.get("skipped_updates") == self.updates):
             raise RunError("The gradient keeps being NaN or infinite. None of those updates reached the weights.")
 
@@ -180,4 +201,5 @@ class Health:
 
 def always_fails(label: str, groups: Sequence[Group]) -> str:
     what = "Every episode fails" if label == "agent" else f"The reward `{label}` fails on every call"
-    return f"{what}. The last failure:\n{groups[-1].episodes[-1].failures[label]}"
+    where = f" for the source `{groups[-1].prompt.source}`" if groups[-1].prompt.source else ""
+    return f"{what}{where}. The last failure:\n{groups[-1].episodes[-1].failures[label]}"

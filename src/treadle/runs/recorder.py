@@ -23,7 +23,7 @@ from treadle.errors import InputError, summary
 from treadle.records import Group, Outcome, Sampled
 from treadle.runs.display import Display
 from treadle.runs.folder import THUMBNAILS, Result, RunFolder
-from treadle.runs.metrics import Health, describe, describe_eval, transcripts
+from treadle.runs.metrics import Health, describe, describe_eval, describe_sources, transcripts
 from treadle.runs.sources import SourceLog
 
 log = logging.getLogger(__name__)
@@ -160,6 +160,7 @@ class Recorder:
         self._keep("samples", {"step": step}, transcripts(groups, self.codec, outcome.advantages))
         line = {"step": step, **describe(groups), **sampled.metrics, **outcome.metrics}
         line["flat_groups"] = statistics.fmean(group.flat for group in groups) if groups else None
+        line |= describe_sources(groups)
         now = time.perf_counter()
         line["seconds"] = now - self._last_line - self._seconds.pop("eval", 0) - self._seconds.pop("save", 0)
         line |= {f"seconds/{name}": seconds for name, seconds in self._seconds.items()}

@@ -110,13 +110,16 @@ def settings(settled: Config) -> dict[str, Any]:
 
 
 def _estimate(config: Config, inputs: Inputs, machine: Machine) -> Estimate:
-    prompt = round(statistics.fmean(len(prompt.ids) for prompt in inputs.data.sets[0]))
+    assert inputs.data.train
+    rows = [prompt for source in inputs.data.train.sets for prompt in source.checked]
+    prompt = round(statistics.fmean(len(prompt.ids) for prompt in rows))
     model = measure(inputs.source, config.train)
     scorers = {name: model if source is inputs.source else measure(source) for name, source in inputs.scorers.items()}
+    scorers |= {name: measure(source) for name, source in inputs.graders.items()}
     for role in config.roles_that("trains")[1:]:
         assert isinstance(role.section, TrainConfig)
         scorers[role.name] = measure(inputs.scorers[role.name], role.section)
-    own = [len(it.ids) + sum(one.length for one in it.episodes) for it in inputs.data.sets[0] if it.episodes]
+    own = [len(it.ids) + sum(one.length for one in it.episodes) for it in rows if it.episodes]
     lengths = (inputs.data.longest, inputs.lengths.expected, round(statistics.fmean(own)) if own else None)
     return Estimate(config, Work(model, scorers, prompt, *lengths), machine)
 

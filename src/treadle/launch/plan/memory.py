@@ -8,8 +8,10 @@ from typing import Any
 
 from treadle.accelerator.device import CPU_WORKSPACE, activation_memory, tile_elements
 from treadle.config import Config
+from treadle.config.learned import JudgeConfig
 from treadle.config.roles import EngineConfig, Role
 from treadle.engines.builtin.kv_cache import PREFILL_TOKENS
+from treadle.engines.graders import BATCH_TOKENS, JUDGE_RUNNING
 from treadle.launch.plan.sizes import Machine, Sizes
 from treadle.model.quantize import stored_bytes
 from treadle.trainer.backend import Budget, fitting, layer_bytes, token_bytes
@@ -49,7 +51,7 @@ class Estimate:
 
     def _other(self, role: Role) -> dict[str, Parts]:
         if role.kind != "trains":
-            return self._engine(role)
+            return self._grader(role) if role.kind == "grades" else self._engine(role)
         config = self.config.training_only(role)
         phases = Estimate(config, replace(self.work, model=self.work.scorers[role.name]), self.machine)._trainer()
         left_out = set() if self.config.on_ray else {"process"}
@@ -94,6 +96,8 @@ class Estimate:
         train, state = self.config.train, self.state
         offloaded = (state["optimizer"] + state["weights"] * self._sleeps) * self._offloads
         each = {"offloaded": offloaded, "frozen models": sum(self._frozen()), "checkpoint": self._staged}
+        graders = (it for it in self.config.roles_that("grades") if it.name in self._trainer_pool)
+        each["frozen models"] += sum(self.work.scorers[it.name].parameters for it in graders) * self.machine.itemsize
         each["processes"] = HOST_PROCESS * (len(self._trainer_pool) if self.config.on_ray else 1)
         return {name: size * train.devices / self.nodes(self._trainer_pool) for name, size in each.items()}
 
@@ -257,6 +261,24 @@ class Estimate:
     def _buckets(self) -> Parts:
         syncs = self.config.on_ray and self.config.generator
         return {"buckets": 2 * self.config.sync.bucket_bytes(self.machine.device.type)} if syncs else {}
+
+    def _grader(self, role: Role) -> dict[str, Parts]:
+        """It works at the end of sampling, while the engine still has its cache."""
+        machine, model = self.machine, self.work.scorers[role.name]
+        own: Parts = {"process": PROCESS[machine.device.type]} if self.config.on_ray else {}
+        weights: Parts = {"weights": model.parameters * machine.itemsize}
+        each = layer_bytes(model.shape, machine.itemsize)
+        if isinstance(role.section, JudgeConfig):
+            tokens = role.section.cache_tokens if self.on_gpu else min(role.section.cache_tokens, 2 * self.step_tokens)
+            logits = JUDGE_RUNNING * model.shape.vocab_size * (machine.itemsize + 4)
+            working: Parts = {
+                "cache": tokens * model.cached * machine.itemsize,
+                "passes": PREFILL_TOKENS * each + logits,
+            }
+        else:
+            working = {"passes": max(BATCH_TOKENS[machine.device.type], self.work.longest) * each}
+        idle = own if self.on_gpu and self.config.sleeps(role) else own | weights
+        return dict.fromkeys(PHASES, idle) | {"sampling": own | weights | working}
 
     def _engine(self, role: Role) -> dict[str, Parts]:
         config, machine, section = self.config, self.machine, role.section

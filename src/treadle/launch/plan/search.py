@@ -150,7 +150,7 @@ def _candidates(estimate: Estimate, scale: int) -> Iterator[dict[str, Any]]:
         options["train.shards"] = [devices]
     grown = {}
     for role in config.role_table.values():
-        if not role.owns_devices:
+        if not role.owns_devices or role.kind == "grades":  # That is whole on each device, however many there are.
             continue
         section = role.section
         if scale > 1 and not role.beside:
