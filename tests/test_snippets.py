@@ -74,7 +74,11 @@ def test_getting_started(shrunk, capsys):
 
 @pytest.mark.parametrize(
     "page",
-    [it.name for it in PAGES if commands(it.name) and it.name != "getting-started.md"],
+    [
+        pytest.param(it.name, marks=[pytest.mark.slow] * (it.name in ("gpus.md", "stages.md")))
+        for it in PAGES
+        if commands(it.name) and it.name != "getting-started.md"
+    ],
 )
 def test_commands(page, shrunk, base_config):
     rows = [{"question": f"Why {n}?", "answer": n, "completion": "1"} for n in range(4)]

@@ -18,6 +18,9 @@ class Echo:
         return {name: Turn((), (int(os.environ["RANK"]),), (), (), reason) for name, reason in ended.items()}, 0
 
 
+pytestmark = pytest.mark.slow
+
+
 @pytest.fixture(scope="module")
 def replicas(cluster):
     return cluster.reserve(2).start(Echo, backend=None)

@@ -24,6 +24,7 @@ def bytes_on_the_device(replica):
     return sum(tensor.untyped_storage().nbytes() for tensor in replica.scorer.backend.parameters())
 
 
+@pytest.mark.slow
 def test_a_scoring_role_from_outside(cluster, resumable, model_of):
     config = resumable | {"algorithm": f"{__file__}:Anchored", "checkpoint": {"every": 2}, "ray": {"device": "cpu"}}
     inside = [f"scorers.anchor.model={model_of('qwen3')}"]

@@ -27,11 +27,11 @@ _APPLIES: dict[type, dict[str, set[str]]] = {
     },
     Gkd: {"step": _OF_STEP, "loss": {"beta", "renormalize", "sft_weight"}},
     Ppo: {
-        "step": _OF_STEP | {"kl", "gamma", "lam", "whiten"},
+        "step": _OF_STEP | {"kl", "gamma", "lam", "whiten", "epochs"},
         "loss": {"entropy_bonus", *_OF_SURROGATE, *_OF_CORRECTION},
     },
     Sft: {"step": {"average", "updates"}},
-    Dpo: {"step": {"updates"}, "loss": {"loss", "beta", "margin"}},
+    Dpo: {"step": {"updates"}, "loss": {"loss", "beta", "margin", "sft_weight"}},
     RewardModel: {"step": {"updates"}},
 }
 

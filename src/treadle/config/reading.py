@@ -55,7 +55,7 @@ def load_with_account(
         values, origins = read_file(Path(source))
         defaults |= {"output_dir": f"runs/{Path(source).stem}"} if trains else {}
     account: list[swift.Entry] = []
-    if "rlhf_type" in values:
+    if swift.is_their_config(values):
         theirs = [it for it in overrides if swift.is_theirs(_parse_override(it)[0])]
         overrides = [it for it in overrides if it not in theirs]
         ours = {".".join(key): value for key, value in map(_parse_override, overrides)}

@@ -44,6 +44,8 @@ class Server:
     async def sleep(self, level: int) -> None:
         await self.pause()
         if not self._cache_away:
+            # SGLang's pause returns before its scheduler is idle, and it then refuses to sleep. A flush waits for that.
+            await self.api.http.post(*self._control.flush)
             await self.api.http.post(*self._control.sleep[level])
             self._cache_away = self._weights_away = True
 
