@@ -114,6 +114,7 @@ def test_a_run_of_the_first_release_can_be_a_parent(fixture, run, tmp_path, monk
     torch.testing.assert_close(weights("branch/model"), weights(f"{run}/model"), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_restart_sets_all_aside_but_what_the_config_reads(config, tmp_path):
     config |= {"steps": 1, "checkpoint": {"keep": 0}}
     run = treadle.train(config).output_dir

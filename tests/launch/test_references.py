@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 
+import pandas as pd
 import peft
 import pytest
 import torch
@@ -73,7 +74,8 @@ def test_every_name_of_a_run_is_its_model_in_every_role(config, lora, tmp_path):
     torch.testing.assert_close(weights(tmp_path / "exported"), weights(parent.model_dir))
 
 
-@pytest.mark.parametrize("options", [{}, pytest.param({"use_dora": True}, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}])
 def test_an_adapter_is_a_model(config, tmp_path, model_of, options):
     (adapted := with_adapter(tiny.stock(config["model"]), **options)).save_pretrained(folder := tmp_path / "adapter")
     assert_same_logits(again(config, "a", f"model={folder}", *STILL).model_dir, adapted)
@@ -111,6 +113,25 @@ def test_a_reward_models_run_is_a_sequence_classifier(config, lora, tmp_path):
     for number, start in enumerate(starts):
         child = treadle.train(scorer | start | {"output_dir": tmp_path / str(number)}, STILL)
         torch.testing.assert_close(load(child.model_dir)(IDS).logits, load(parent.model_dir)(IDS).logits)
+
+
+@pytest.mark.slow
+def test_a_reward_models_run_scores_in_a_mixture_of_objects_and_can_then_go(config, tmp_path):
+    pairs = [{"prompt": f"{n}?", "chosen": "yes", "rejected": "no"} for n in range(4)]
+    scorer = {"model": config["model"], "algorithm": "reward_model", "data": {"train": pairs}, "steps": 1}
+    parent = treadle.train(scorer | {"output_dir": tmp_path / "scorer", "optimizer": {"lr": 0.1}})
+
+    def scored_by(model):
+        rewards = [{"name": "reward_model", "args": {"model": model}}]
+        own = {"source": [{"question": "How?"}], "name": "own", "rewards": rewards}
+        return config | {"rewards": rewards, "data": config["data"] | {"train": [own, {"source": pd.DataFrame(pairs)}]}}
+
+    loaded = AutoModelForSequenceClassification.from_pretrained(parent.model_dir)
+    expected, by_name = again(scored_by(loaded), "loaded", "steps=2"), scored_by(f"{parent.output_dir}@1")
+    again(by_name, "named", "steps=1", "checkpoint.keep=1")
+    shutil.rmtree(parent.output_dir)
+    assert_identical(again(by_name, "named", "steps=2"), expected)
+    assert_identical(treadle.train(expected.output_dir / "config.yaml"), expected)
 
 
 def assert_reference_is(start, result):
