@@ -203,6 +203,7 @@ class Batch:
     turns: tuple[Turn, ...]
     columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # Each is [N] or [N, K].
     ask: HeadOutputs = LOGPROBS_ONLY
+    sources: tuple[str, ...] = ()  # Of each turn's prompt, for the driver's metrics.
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 
 import pytest
@@ -184,6 +185,33 @@ def test_it_reads_the_whole_conversation_of_an_episode(config, classifier):
     samples = [it for it in rows(result, "samples") if "think>" not in it["turns"][0]["completion"]]
     talks = [("Start.", it["turns"][0]["completion"], "More.", it["completion"]) for it in samples]
     assert talks and [it["reward"] for it in samples] == pytest.approx(stock_logits(classifier, talks), abs=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [[], ["train.lora={}"]], ids=["full", "lora"])
+def test_a_run_that_trained_a_scorer_can_be_named_as_one(config, tmp_path, capsys, options):
+    pairs = [{"prompt": f"Why {n}?", "chosen": f"As {n}.", "rejected": "No"} for n in range(4)]
+    data = {"train": tiny.write_rows(tmp_path / "pairs.jsonl", pairs)}
+    offline = config | {
+        "data": data,
+        "rewards": [],
+        "batch": {"prompts": 2},
+        "sampling": {},
+        "algorithm": "reward_model",
+    }
+    scorer = again(offline, "scorer", *options)
+    reward = {"name": "reward_model", "args": {"model": str(scorer.output_dir)}}
+    expected = stock_logits(scorer.model_dir, [("Why?", "As 1."), ("Why?", "No")])
+    assert score(capsys, tmp_path, reward, ["As 1.", "No"]) == pytest.approx(expected, abs=1e-5)
+    assert expected[0] > expected[1]
+
+    tuned = again(offline | {"algorithm": "dpo", "rewards": [reward]}, "dpo", "data.holdout=1", "eval.max_tokens=4")
+    assert all(line["reward"] is not None and line["loss"] for line in tuned.evals)
+
+    config["rewards"] = [reward, reward | {"label": "twin"}]
+    treadle.train(config, ["steps=1"])
+    shutil.rmtree(scorer.output_dir)  # The run has a copy of its own.
+    assert all(line["rewards/twin"] == line["rewards/reward_model"] for line in treadle.train(config).metrics)
 
 
 def bytes_on_the_device(replica):

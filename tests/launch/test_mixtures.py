@@ -1,10 +1,13 @@
 """Whole runs on several sources."""
 
+import statistics
+
 import pytest
 import torch
 
 import treadle
 from tests import tiny
+from tests.launch.test_learned_rewards import save_classifier
 from tests.launch.test_resume import after_steps, assert_identical, unbroken
 from tests.launch.test_train import again, rows, weights
 from treadle.config import load_config
@@ -97,6 +100,7 @@ def test_each_source_learns_from_its_own_teacher(config, model_of):
         p, q = (torch.cat([(kept := side.gather(1, top)), 1 - kept.sum(1, keepdim=True)], 1) for side in (theirs, ours))
         terms += ((p * (2 * p / (p + q)).log() + q * (2 * q / (p + q)).log()).sum(1) / 2).tolist()
     assert result.metrics[0]["loss"] == pytest.approx(sum(terms) / len(terms), rel=1e-4)
+    assert abs(result.metrics[0]["sources/poems/divergence"]) < 1e-6 < result.metrics[0]["sources/sums/divergence"]
     before = {line["set"]: line["divergence"] for line in result.evals[:2]}
     assert before["sums"] > 0.01 and abs(before["poems"]) < 1e-6
     assert [line["divergence"] for line in treadle.evaluate(config, GKD)] == pytest.approx([*before.values()], abs=1e-6)
@@ -128,7 +132,11 @@ def test_algorithms_that_sample_nothing_mix_too(config, tmp_path, algorithm):
     config |= {"rewards": [], "batch": {"prompts": 4}, "algorithm": algorithm, "sampling": {}}
     result = again(config, "run", "data.holdout=1", "steps=3")
     assert [(it["sources/sums/prompts"], it["sources/poems/prompts"]) for it in result.metrics] == [(3, 1)] * 3
-    assert [line["set"] for line in result.evals] == ["sums", "poems"] * 2
+    for line in result.metrics:
+        size = "prompts" if algorithm == "dpo" else "completion_tokens"
+        losses, sizes = ([line[f"sources/{name}/{key}"] for name in ("sums", "poems")] for key in ("loss", size))
+        assert line["loss"] == pytest.approx(statistics.fmean(losses, sizes), rel=1e-5)
+    assert losses[0] != losses[1] and [line["set"] for line in result.evals] == ["sums", "poems"] * 2
     assert all(after["loss"] < before["loss"] for before, after in zip(result.evals, result.evals[2:], strict=False))
 
 
@@ -171,3 +179,32 @@ def test_a_source_can_have_an_environment(config):
 def test_what_cannot_work_is_refused(config, overrides, message):
     with pytest.raises(treadle.InputError, match=message):
         treadle.train(config, overrides)
+
+
+@pytest.mark.slow
+def test_with_staleness_a_reward_model_and_a_curriculum_each_prompt_trains_once(cluster, config, tmp_path, monkeypatch):
+    sums, poems = sources(config)
+    sums["rewards"] = [{"name": "reward_model", "args": {"model": save_classifier(tmp_path / "scorer")}}]
+    poems["rewards"], config["rewards"] = [constant(1)], []
+    options = ["steps=10", "rollout.staleness=1", "ray.device=cpu", "data.flat_weight=0.2", "checkpoint.every=4"]
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        after_steps(patch, lambda step: 1 / (step - 9))
+        treadle.train(config, options)
+    first = [(it["group"], it["prompt"]) for it in tiny.read_rows(tmp_path / "run/samples.jsonl")]
+    samples = rows(treadle.train(config, options), "samples")
+    assert [it["group"] for it in samples[::2]] == [*range(40)]
+    assert [(it["group"], it["prompt"]) for it in samples[: len(first)]] == first
+
+
+@pytest.mark.slow
+def test_rows_in_memory_and_a_loop_of_ones_own(config):
+    in_memory = [{"question": f"Why {n}?", "source": "quiz"} for n in range(3)]
+    config |= {"rewards": [], "data": {"train": [{"source": in_memory, "name": "why", "rewards": [constant(2)]}]}}
+    with treadle.Run(config) as run:
+        for step in run.steps():
+            with pytest.raises(
+                treadle.InputError, match=r"step.sample:1: this row is of none of the mixture's sources"
+            ):
+                step.sample(["Why not?"])
+            step.learn(step.sample([group.prompt for group in step.sample()]))
+        assert [line["sources/why/reward"] for line in run.finish().metrics] == [2, 2]

@@ -38,7 +38,7 @@ class Divergence:
         ids, logprobs = teacher.top_logprobs(read)
         known = ids < teacher.student_width  # The teacher's head may be the wider one.
         columns = {**batch.columns, "teacher_at_ids": logprobs, "known": known}
-        return Batch(batch.turns, columns, HeadOutputs(ids=np.where(known, ids, 0)))
+        return replace(batch, columns=columns, ask=HeadOutputs(ids=np.where(known, ids, 0)))
 
     def __call__(self, scores: Scores[Tensor], columns: Mapping[str, Tensor]) -> Tensor:
         if scores.divergence is not None:

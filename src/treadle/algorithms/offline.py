@@ -11,7 +11,7 @@ from torch import Tensor
 from treadle.algorithms.base import BaseAlgorithm
 from treadle.algorithms.models import FrozenModel, Models
 from treadle.algorithms.reporting import ReportingLoss, averaged
-from treadle.algorithms.updates import Metrics, ScoredEpisode, as_in_a_loss, batch_of, progress
+from treadle.algorithms.updates import Metrics, ScoredEpisode, as_in_a_loss, batch_of, progress, source_means
 from treadle.protocols import Scorer
 from treadle.records import Batch, Group, HeadOutputs, Outcome, Scores
 
@@ -41,7 +41,11 @@ class Offline(BaseAlgorithm):
         ends = [len(groups) * part // parts for part in range(parts + 1)]
         batches = [self.batch(groups[start:end], models.frozen) for start, end in itertools.pairwise(ends)]
         updates = [models.learner.update(batch, self.loss, step) for batch in batches]
-        return Outcome([[0.0] * len(group.episodes) for group in groups], progress(updates))
+        metrics = progress(updates) | source_means(self._losses, batches, updates, weighted=True)
+        return Outcome([[0.0] * len(group.episodes) for group in groups], metrics)
+
+    def _losses(self, scores: Scores[Tensor], columns: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {"loss": ReportingLoss(self.loss)(scores, columns)}
 
     def held_out_metrics(self, groups: Sequence[Group], policy: Scorer, frozen: Mapping[str, FrozenModel]) -> Metrics:
         batch = self.batch([replace(group, episodes=group.prompt.episodes) for group in groups], frozen)

@@ -36,7 +36,8 @@ def batch_of_pairs(groups: Sequence[Group]) -> Batch:
         "last": np.isin(np.arange(each.sum()), each.cumsum() - 1),
     }
     turns = [replace(it, together=n) for n, group in enumerate(groups) for one in group.episodes for it in one.turns]
-    return Batch(tuple(turns), columns, UNTEMPERED)
+    sources = tuple(group.prompt.source for group in groups for one in group.episodes for _ in one.turns)
+    return Batch(tuple(turns), columns, UNTEMPERED, sources)
 
 
 def rewards_of(values: Tensor, columns: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:

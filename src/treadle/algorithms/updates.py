@@ -54,7 +54,8 @@ def batch_of(live: Sequence[ScoredEpisode], counted: Sequence[ScoredEpisode], av
         "advantage": np.repeat(np.array([scored.advantage for scored in live], np.float32), lengths),
         "turn": np.repeat(np.arange(len(turns)), [len(turn.ids) for turn in turns]),
     }
-    batch = Batch(turns, columns)
+    sources = tuple(scored.prompt.source for scored in live for turn in scored.episode.turns if turn.ids)
+    batch = Batch(turns, columns, sources=sources)
     return adding(batch, sampled=sampled_logprobs(turns)) if all(turn.sampled for turn in turns) else batch
 
 
@@ -124,7 +125,27 @@ def means(
     for batch, update in zip(batches, updates, strict=True):
         for name, part in measure(*as_in_a_loss(batch, update.scores)).items() if batch.turns else ():
             values[name].append(part.numpy())
-    return {name: _mean(parts) for name, parts in values.items()}
+    return {name: _mean(parts) for name, parts in values.items()} | source_means(measure, batches, updates)
+
+
+def source_means(
+    measure: Callable[[Scores[Tensor], Mapping[str, Tensor]], Mapping[str, Tensor]],
+    batches: Sequence[Batch],
+    updates: Sequence[Update],
+    weighted: bool = False,
+) -> Metrics:
+    """Over the tokens of each source of a mixture. If `weighted`, they count as they do in the loss."""
+    totals = []
+    for batch, update in zip(batches, updates, strict=True):
+        if not any(batch.sources):
+            continue
+        sources = np.repeat(batch.sources, [len(turn.ids) for turn in batch.turns])
+        weights = batch.columns["weight"].astype(np.float64) if weighted else np.ones(len(sources))
+        for name, values in measure(*as_in_a_loss(batch, update.scores)).items():
+            for source in filter(None, dict.fromkeys(batch.sources)):
+                own = weights * (sources == source)
+                totals.append({f"sources/{source}/{name}": (float(own @ values.double().numpy()), float(own.sum()))})
+    return averaged(totals)
 
 
 def held_out_divergence(

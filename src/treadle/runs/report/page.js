@@ -45,8 +45,10 @@ function overview() {
 function curves() {
   const restarts = runs.flatMap((run) => restartsOf(run).map((it) => it.step));
   const points = (lines, key) => lines.filter((it) => typeof it[key] === "number").map((it) => [it.step, it[key]]);
+  const labelOf = (key) => (key.startsWith("rewards/") ? key.slice(8) : key.match(/^sources\/([^/]+)/)?.[1] ?? "");
+  const metricOf = (key) => key.split("/").slice(2).join("/");
   const of = (title, ...keys) => chart(title, keys.flatMap((key) => runs.map((run) => (
-    { label: named(run, key.startsWith("rewards/") ? key.slice(8) : ""), points: points(run.metrics, key) }))), restarts);
+    { label: named(run, labelOf(key)), points: points(run.metrics, key) }))), restarts);
   const heldOut = (key) => chart(`Held-out ${key}`, runs.flatMap((run) => groupBy(run.eval, (it) => it.set).map((set) => (
     { label: named(run, set[0].set), points: points(set, key) }))), restarts);
   const keys = keysOf("metrics"), parts = keys.filter((key) => key.startsWith("rewards/"));
@@ -54,16 +56,20 @@ function curves() {
     divergence: "Divergence from the teacher", length: "Completion length, in tokens", entropy: "Entropy",
     logprob_gap: "Log-prob gap, engine against trainer",
   };
-  const others = keys.filter((key) => !(key in main) && !/^(step$|reward$|rewards\/|seconds\/)/.test(key));
+  const others = keys.filter((key) => !(key in main) && !/^(step$|reward$|rewards\/|seconds\/|sources\/)/.test(key));
+  const ofSources = groupBy(keys.filter((key) => key.startsWith("sources/")), metricOf);
+  const bySource = (leading) => ofSources.filter(([key]) => /^(reward|loss|divergence)$/.test(metricOf(key)) === leading)
+    .map((same) => of(`${metricOf(same[0])}, by source`, ...same));
   const grid = (...charts) => html("div", { class: "charts" }, charts);
   return section(
     "curves", "Curves",
     grid(
       of("Reward", "reward"), ["reward", "divergence"].map(heldOut), parts.length > 1 && of("Reward, by part", ...parts),
-      Object.entries(main).map(([key, title]) => of(title, key)),
+      bySource(true), Object.entries(main).map(([key, title]) => of(title, key)),
     ),
     html("details", {}, html("summary", {}, "All other metrics"), grid(
-      others.map((key) => of(key, key)), keysOf("eval").filter((key) => /^(pass@|rewards\/)/.test(key)).map(heldOut),
+      others.map((key) => of(key, key)), bySource(false),
+      keysOf("eval").filter((key) => /^(pass@|rewards\/)/.test(key)).map(heldOut),
     )),
   );
 }
