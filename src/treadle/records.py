@@ -52,6 +52,11 @@ def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     return next(differences, min(len(first), len(second)))
 
 
+def source_of(prompt: Prompt | None) -> str:
+    """A group that a user builds for an algorithm need have no prompt."""
+    return prompt.source if prompt else ""
+
+
 def prefill_of(messages: Sequence[Message]) -> str:
     return messages[-1]["content"] if messages and messages[-1]["role"] == "assistant" else ""
 

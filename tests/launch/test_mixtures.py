@@ -84,6 +84,7 @@ def test_a_reward_that_always_fails_on_one_source_stops_the_run(config):
         treadle.train(config)
 
 
+@pytest.mark.slow
 def test_each_source_learns_from_its_own_teacher(config, model_of):
     """The policy as a teacher has nothing to teach, so the gradient is that of the other source alone."""
     sums, poems = sources(config)

@@ -17,7 +17,7 @@ from treadle.algorithms.models import FrozenModel
 from treadle.algorithms.offline import UNTEMPERED, Offline, Reported
 from treadle.algorithms.updates import adding
 from treadle.errors import InputError
-from treadle.records import Batch, Group, Scores
+from treadle.records import Batch, Group, Scores, source_of
 
 _PAIRS = {**Offline.config_defaults, "data.layout": "pairs"}
 
@@ -36,7 +36,7 @@ def batch_of_pairs(groups: Sequence[Group]) -> Batch:
         "last": np.isin(np.arange(each.sum()), each.cumsum() - 1),
     }
     turns = [replace(it, together=n) for n, group in enumerate(groups) for one in group.episodes for it in one.turns]
-    sources = tuple(group.prompt.source for group in groups for one in group.episodes for _ in one.turns)
+    sources = tuple(source_of(group.prompt) for group in groups for one in group.episodes for _ in one.turns)
     return Batch(tuple(turns), columns, UNTEMPERED, sources)
 
 

@@ -18,7 +18,7 @@ from treadle.algorithms.divergence import Divergence
 from treadle.algorithms.models import FrozenModel
 from treadle.algorithms.reporting import averaged
 from treadle.protocols import Learner, Loss, Scorer
-from treadle.records import Batch, Episode, Group, HeadOutputs, Prompt, Scores, Turn, Update
+from treadle.records import Batch, Episode, Group, HeadOutputs, Prompt, Scores, Turn, Update, source_of
 
 
 class ScoredEpisode(NamedTuple):
@@ -54,7 +54,7 @@ def batch_of(live: Sequence[ScoredEpisode], counted: Sequence[ScoredEpisode], av
         "advantage": np.repeat(np.array([scored.advantage for scored in live], np.float32), lengths),
         "turn": np.repeat(np.arange(len(turns)), [len(turn.ids) for turn in turns]),
     }
-    sources = tuple(scored.prompt.source for scored in live for turn in scored.episode.turns if turn.ids)
+    sources = tuple(source_of(scored.prompt) for scored in live for turn in scored.episode.turns if turn.ids)
     batch = Batch(turns, columns, sources=sources)
     return adding(batch, sampled=sampled_logprobs(turns)) if all(turn.sampled for turn in turns) else batch
 

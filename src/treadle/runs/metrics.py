@@ -12,7 +12,7 @@ from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config.rollout import EvalConfig
 from treadle.errors import RunError
 from treadle.images import images_in, with_placeholders
-from treadle.records import Group, Turn
+from treadle.records import Group, Turn, source_of
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def by_source(groups: Iterable[Group]) -> dict[str, list[Group]]:
     """Outside a mixture, the one name is empty."""
     sources = defaultdict(list)
     for group in groups:
-        sources[group.prompt.source].append(group)
+        sources[source_of(group.prompt)].append(group)
     return dict(sorted(sources.items()))
 
 
@@ -201,5 +201,6 @@ class Health:
 
 def always_fails(label: str, groups: Sequence[Group]) -> str:
     what = "Every episode fails" if label == "agent" else f"The reward `{label}` fails on every call"
-    where = f" for the source `{groups[-1].prompt.source}`" if groups[-1].prompt.source else ""
+    source = source_of(groups[-1].prompt)
+    where = f" for the source `{source}`" if source else ""
     return f"{what}{where}. The last failure:\n{groups[-1].episodes[-1].failures[label]}"
