@@ -90,11 +90,12 @@ def _listing(parts: dict[str, int]) -> str:
 
 def _memory(made: dict[str, Any], device: str) -> Iterator[str]:
     yield f"\nMemory of one {device}, estimated, in GiB"
+    width = max(8, *map(len, made["memory"]))
     for role, phases in made["memory"].items():
-        yield from (f"  {role:<8} {phase:<9}{_listing(parts)}" for phase, parts in phases.items())
+        yield from (f"  {role:<{width}} {phase:<9}{_listing(parts)}" for phase, parts in phases.items())
     if host := made["host_memory"]:
         yield "\nHost memory of one of the trainer's nodes, in GiB. All but the processes' is pinned"
-        yield f"{'':<20}{_listing(host)}"
+        yield f"{'':<{width + 12}}{_listing(host)}"
     yield f"\nA checkpoint takes {_gib(made['checkpoint_bytes'])} on disk, and as much host memory across the nodes."
     where = "a GPU's" if made["device"] == "gpu" else "this machine's"
     verdict = "fits" if made["peak_bytes"] <= made["device_memory_bytes"] else "does not fit"
