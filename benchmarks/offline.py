@@ -29,7 +29,7 @@ TRIED = {
     "dpo": [
         {"per_device_train_batch_size": 1},
         {"per_device_train_batch_size": 1, "gradient_checkpointing": True},
-        {"per_device_train_batch_size": 2},
+        # Two pairs at a time would need about 18 GiB, and would be padded.
     ],
 }
 
@@ -135,9 +135,17 @@ def main():
         print(f"{TITLES[name]}\n  seconds    GiB  first loss", flush=True)
         seconds, peak = measure("Treadle", name, "--side", "ours")
         tried = [measure(f"TRL, {it}", name, "--side", "theirs", "--trl", it) for it in map(json.dumps, TRIED[name])]
-        fastest, leanest = map(min, zip(*tried, strict=True))
+        (fastest, its_peak), leanest = min(tried), min(peak for _, peak in tried)
+        frugal = [
+            "--side",
+            "ours",
+            "--overrides",
+            "train.activation_checkpointing=true",
+            "train.micro_batch_tokens=512",
+        ]
+        least = measure("Treadle, with activation checkpointing", name, *frugal)[1] if peak > leanest else peak
         print(f"  Treadle is {fastest / seconds:.2f} times as fast as the best.")
-        print(f"  It takes {peak / leanest:.2f} times the memory of the leanest.")
+        print(f"  It takes {peak / its_peak:.2f} times its memory, and leanest against leanest {least / leanest:.2f}.")
 
 
 if __name__ == "__main__":

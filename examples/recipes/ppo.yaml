@@ -11,4 +11,4 @@ rewards: [f1]
 batch: {prompts: 16, samples: 2}
 sampling: {max_tokens: 8}
 optimizer: {lr: 1e-5}
-critic: {optimizer: {lr: 1e-4}}
+critic: {optimizer: {lr: 2e-5}}

@@ -79,6 +79,17 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Grammar:
+    """What a reply may be. Its two parts are in llguidance's Lark, and text that neither covers is free."""
+
+    start: str | None  # It holds from the start,
+    ends: bool  # and unless a call begins, the reply ends with it.
+    trigger: str = ""  # How a tool call begins.
+    call: str | None = None  # It holds after each trigger.
+    after: str = ""  # What ends the reasoning that comes before all this.
+
+
+@dataclass(frozen=True)
 class Request:
     """One call to an engine. What is sampled depends on nothing but these fields and the weights."""
 
@@ -95,6 +106,7 @@ class Request:
     alternatives: int = 0  # How many top log-probabilities to list at each position.
     continues: bool = False  # A later request may start with this one's tokens, so they are worth keeping.
     begun: Turn | None = None  # What has been sampled of it already. That counts in `max_tokens`, and in the result.
+    grammar: Grammar | None = None
 
     def for_turn(self, number: int, context: Ids) -> Request:
         """From the request that stands for a whole episode, that of one of its turns."""
@@ -119,6 +131,8 @@ class Turn:
     experts: NDArray[int16] | None = field(default=None, compare=False)
     alternatives: tuple[TopLogprobs, ...] = ()  # For each id, if the request asked.
     together: int | None = None  # Turns of a batch that have the same share a micro-batch, so a loss can compare them.
+    # Under a grammar, for each id: a bit for each id of the vocabulary that could have stood there, or None for all.
+    allowed: tuple[bytes | None, ...] = ()
 
     @property
     def sampled(self) -> bool:

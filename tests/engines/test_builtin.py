@@ -25,7 +25,13 @@ class Bench:
         source = find_model(folder)
         self.policy, self.text = load_policy(source, torch.float32, device), source.tokenizer.decode
         self.engine = BuiltinEngine(
-            self.policy, self.text, RolloutConfig(**options), longest, ThreadPoolExecutor(1), experts=experts
+            self.policy,
+            self.text,
+            RolloutConfig(**options),
+            longest,
+            ThreadPoolExecutor(1),
+            experts=experts,
+            tokenizer=source.tokenizer,
         )
         self.passes = []
         embedding = self.policy.model.get_input_embeddings()

@@ -18,6 +18,7 @@ _FREE = re.compile(
     r"|data\.(eval|encoding|decimal)|data\.train(?!\.)|data\.train\.\d+\.(source|name|eval)"
     r"|(data\.train\.\d+\.)?rewards\.\d+\.(label|timeout|workers)"
     r"|train\.(?!lora|vision|quantize)\w+|rollout\.(?!staleness)\w+"
+    r"|critic\.(?!model|revision|optimizer|warmup|lora|vision|quantize)\w+"
     r"|((data\.train\.\d+\.)?teacher|scorers\.\w+)\.(?!model|revision|top_k)\w+|episode\.(seconds|concurrency|workers))(\..*)?"
 )
 

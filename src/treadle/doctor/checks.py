@@ -25,6 +25,7 @@ from treadle.accelerator.transfers import Offload
 from treadle.config import load_config
 from treadle.config.roles import RolloutConfig
 from treadle.doctor import images
+from treadle.doctor.grammar import constrained
 from treadle.doctor.models import FAMILIES, random_ids, stock_logprobs, stock_model, tiny_model, tiny_run
 from treadle.doctor.runner import Check, Failed, Skipped, within
 from treadle.engines.builtin.engine import BuiltinEngine
@@ -289,6 +290,7 @@ CHECKS: dict[str, Check] = {
         for family in FAMILIES
     },
     **{f"images in {family}": partial(image_inputs, family) for family in images.FAMILIES},
+    "constrained decoding": constrained,
     "compiled layers": compiled,
     **{f"a base in {bits} bits": partial(quantized, bits) for bits in (4, 8)},
     "offload": offload,

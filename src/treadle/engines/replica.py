@@ -137,7 +137,9 @@ def builtin_engine(spec: EngineSpec, executor: Executor, policy: Policy | None =
         split = functools.partial(parallelize, tensor=mesh, expert=mesh) if mesh else None
         policy = load_policy(source, pick_dtype(spec.model.precision, device), device, split)
     detokenize = functools.partial(verbatim, source.tokenizer)
-    engine = BuiltinEngine(policy, detokenize, spec.section, spec.longest, executor, None, spec.experts, spec.context)
+    engine = BuiltinEngine(
+        policy, detokenize, spec.section, spec.longest, executor, None, spec.experts, spec.context, source.tokenizer
+    )
     if mesh:
         engine.in_lockstep(mesh.get_group())
     return engine

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.engines.constraint import Constraint
 from treadle.errors import InputError, RunError
 from treadle.images import ImageLayout, ImageToken, has_images, with_placeholders
 from treadle.records import FinishReason, Ids, Request, TopLogprobs, Turn
@@ -21,6 +22,7 @@ class Sample:
     versions: list[int] = field(default_factory=list)
     experts: list[NDArray[np.int16]] = field(default_factory=list)  # Runs of the rows of `Turn.experts`.
     alternatives: list[TopLogprobs] = field(default_factory=list)
+    constraint: Constraint | None = None  # The scheduler makes it of the request's grammar.
 
     def __post_init__(self) -> None:
         if begun := self.request.begun:
@@ -41,6 +43,10 @@ class Sample:
         """What RoPE adds to the position of each token after the context. Under M-RoPE, images make it negative."""
         context = self.request.context
         return int(ImageLayout.of(context).rope[0, -1]) + 1 - len(context) if has_images(context) else 0
+
+    def allowed(self, *unread: int) -> bytes | None:
+        """The mask of its next token, after any that were drawn and are not yet among its `ids`."""
+        return self.constraint.allowed([*self.ids, *unread]) if self.constraint else None
 
     def add(self, token: int, logprob: float, version: int, detokenize: Detokenize) -> FinishReason | None:
         """Returns why this token ends the sample, if it does."""
@@ -66,6 +72,7 @@ class Sample:
             reason,
             experts,
             tuple(self.alternatives),
+            allowed=tuple(self.constraint.masks[: len(self.ids)]) if self.constraint else (),
         )
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from treadle.accelerator.choice import Results, noise, trusted, use_triton
 from treadle.accelerator.device import tile_elements
 from treadle.accelerator.matmul import product
+from treadle.model.allowed import Allowed
 from treadle.records import Scores
 
 MIN_SLICE = 256
@@ -42,9 +43,14 @@ class Head:
     temperature: float = 1.0
     vocabulary: Vocabulary | None = None  # Then each rank has its own part of the gradient of the hidden states.
     fused: bool = False  # Whether a kernel does all that follows each slice's matmul. `score` decides.
+    allowed: Allowed | None = None  # For tokens that were sampled under a grammar.
 
     def logits(self, hidden: Tensor, ids: slice = slice(None)) -> Tensor:
         """[P, C] in fp32, outside autograd."""
+        logits = self._unrestricted(hidden, ids)
+        return self.allowed.restrict(logits, ids.start or 0) if self.allowed else logits
+
+    def _unrestricted(self, hidden: Tensor, ids: slice) -> Tensor:
         ids = self.rows(ids)
         if self.weight is None:
             return hidden[:, ids].float() / self.temperature
@@ -64,7 +70,7 @@ class Head:
         hidden = hidden if self.weight is None else hidden.to(self.weight.dtype)
         asked = targets[:, None] if ids is None else torch.cat([targets[:, None], ids], dim=1)
         simple = self.weight is not None and ids is None and teacher is None and len(hidden) > 0
-        fused = simple and use_triton(hidden.device, hidden.dtype)
+        fused = simple and not self.allowed and use_triton(hidden.device, hidden.dtype)
         head = replace(
             self, fused=fused and _kernels_work(hidden.device, hidden.dtype, self.bias is not None, self.softcap)
         )

@@ -16,6 +16,7 @@ from treadle.accelerator.device import memory_report, release_memory
 from treadle.accelerator.transfers import Download, Offload, upload
 from treadle.algorithms.packing import PADDING, in_order, pack
 from treadle.errors import OutOfMemory, RunError
+from treadle.model.allowed import Allowed
 from treadle.model.head import Head, TeacherDistribution
 from treadle.records import LOGPROBS_ONLY, HeadOutputs, PackedBatch, Scores, Turn
 from treadle.trainer.backend import ModelBackend, Remedy
@@ -74,9 +75,12 @@ class LocalScorer:
         """The backward pass runs from whatever `loss` makes of each micro-batch's scores. Only the result waits."""
         teacher_outputs = self.frozen[ask.teacher].teacher_outputs(ask.teacher_turns) if ask.divergence else None
         micro_batches, kept = self._micro_batches(turns), []
+        masks = _masks(turns)
 
         def finish(packed: PackedBatch, hidden: Tensor, head: Head) -> Tensor | None:
-            head = replace(head, temperature=ask.temperature or self.temperature)
+            own = packed.places[self.backend.context.pairs(packed)] if masks else ()
+            allowed = Allowed.of([masks[place] for place in own], self.backend.device)
+            head = replace(head, temperature=ask.temperature or self.temperature, allowed=allowed)
             scores = self._answer(packed, hidden, head, ask, teacher_outputs)
             columns = scores.columns()
             kept.append((list(columns), Download(*columns.values())))
@@ -122,9 +126,8 @@ class LocalScorer:
         target = None
         if ask.divergence:
             assert teacher_outputs is not None, "Only a teacher in the trainer gives its whole vocabulary."
-            target = TeacherDistribution(
-                teacher_outputs[0], upload(teacher_outputs[1][torch.from_numpy(places)], device), ask.divergence
-            )
+            its_hidden = upload(teacher_outputs[1][torch.from_numpy(places)], device)
+            target = TeacherDistribution(replace(teacher_outputs[0], allowed=head.allowed), its_hidden, ask.divergence)
         scores = head.score(hidden, upload(targets, device), ids, target)
         scores = replace(scores, ids=ids) if ask.top_k else scores
         joined: dict[str, Any] = {name: context.join(values, packed) for name, values in scores.columns().items()}
@@ -135,6 +138,13 @@ class LocalScorer:
         micro_batches = pack(turns, self.backend.budget.tokens, self.backend.packs, self.backend.budget.elastic)
         micro_batches += [PADDING] * (self.backend.most(len(micro_batches)) - len(micro_batches))
         return [self.backend.context.padded(packed) for packed in micro_batches]
+
+
+def _masks(turns: Sequence[Turn]) -> list[bytes | None]:
+    """For each sampled token, unless no turn had a grammar."""
+    if not any(turn.allowed for turn in turns):
+        return []
+    return [mask for turn in turns for mask in turn.allowed or [None] * len(turn.ids)]
 
 
 def _routing(packed: PackedBatch, own: NDArray[np.int16], ask: HeadOutputs) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from treadle.config.roles import WHOLE_ENGINE_SHARE, RolloutConfig
 from treadle.engines.builtin.packed import PackedRunner
 from treadle.engines.builtin.plain import PlainRunner
 from treadle.engines.builtin.scheduler import Leading, Limits, ModelRunner, Scheduler, connect, follow
+from treadle.engines.constraint import Constraints
 from treadle.engines.sample import Detokenize, Sample, check_request
 from treadle.errors import InputError
 from treadle.model.policy import Policy
@@ -34,10 +35,11 @@ class BuiltinEngine:
         version: int | None = 0,
         experts: bool = False,
         limit: int | None = None,
+        tokenizer: Any = None,
     ) -> None:
         """It is sized for requests of `longest` tokens, context included, and grows for longer ones up to `limit`.
 
-        With `experts`, turns hold their routing.
+        With `experts`, turns hold their routing. Only grammars need the `tokenizer`.
         """
         self.policy = policy
         allowed = _allowed_cache_tokens(config, policy, longest)
@@ -53,7 +55,8 @@ class BuiltinEngine:
             limits = Limits(capacity, config.max_running, tokens, config.sleep_level == 0)
             return runner_class(policy, limits, policy.routing if experts else None)
 
-        self._own_scheduler = Scheduler(make_runner, longest, detokenize, config.max_running)
+        constraints = None if tokenizer is None else Constraints(tokenizer, self._vocabulary)
+        self._own_scheduler = Scheduler(make_runner, longest, detokenize, config.max_running, constraints)
         self._scheduler: Scheduler | Leading = self._own_scheduler
         self.passes = 0
         self._follows = False

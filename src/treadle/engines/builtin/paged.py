@@ -2,6 +2,7 @@
 
 A pass leaves its tokens on the device for the next, so the host launches that one before it reads them. It therefore
 learns one pass late that a sample has ended, and throws the extra token away. New prefixes have a pass of their own.
+A grammar's mask needs the token before, so it is made while the pass runs, and that sample is then drawn again.
 """
 
 import contextlib
@@ -81,7 +82,7 @@ class PagedRunner:
         self._in_flight = _InFlight()
         self._batch: tuple[list[Sample], NDArray[np.int64]] | None = None  # Until a sample joins or leaves.
         self._joined: list[Sample] = []
-        self._wants_top_logprobs: dict[Sample, None] = {}  # An ordered set.
+        self._special: set[Sample] = set()  # Those that have a grammar, or want top log-probabilities.
         self._samples[:] = None
         self._awake = False
         if not self._limits.keeps_memory:
@@ -98,13 +99,13 @@ class PagedRunner:
         self._context_ends[row] = len(request.context) - 1
         self._joined.append(sample)
         self._batch = None
-        if request.alternatives:
-            self._wants_top_logprobs[sample] = None
+        if request.alternatives or request.grammar:
+            self._special.add(sample)
         return True
 
     def release(self, sample: Sample) -> None:
         self._samples[self._blocks.rows[sample]] = None
-        self._wants_top_logprobs.pop(sample, None)
+        self._special.discard(sample)
         self._in_flight.released.add(sample)
         self._blocks.release(sample)
         self._batch = None
@@ -120,8 +121,14 @@ class PagedRunner:
         if self._joined:
             self._seat(self._joined)
             self._joined = []
-        if samples:
-            self._decode()
+        if not samples:
+            return self._collect(last)
+        hidden, drawn, fields = self._decode()
+        if any(sample.constraint for sample in self._special):
+            before = self._collect(last)
+            self._finish(hidden, drawn, fields, dict(zip(before.samples, before.tokens, strict=True)))
+            return before
+        self._finish(hidden, drawn, fields, {})
         return self._collect(last)
 
     def _prefill(self, prefill: Prefill) -> None:
@@ -145,7 +152,8 @@ class PagedRunner:
         last = np.array([2 * rows + lengths % 2, [sample.last_token for sample in samples]])
         self._tokens.view(-1).index_copy_(0, *upload(last, self._device))
 
-    def _decode(self) -> None:
+    def _decode(self) -> tuple[Tensor, Tensor, NDArray[np.int64]]:
+        """Launch a pass. Returns its hidden states, what it draws, and its fields."""
         self._batch = self._batch or self._lay_out()
         samples, fields = self._batch
         launched = self._in_flight
@@ -154,14 +162,27 @@ class PagedRunner:
         fields[POSITION, :count], fields[SLOT, :count] = self._blocks.extend(fields[ROW, :count])
         fields[GROWING, :count] += fields[POSITION, :count]
         hidden, drawn, *experts = self.graphs.call(self._pass, [upload(fields, self._device)])
-        launched.samples, launched.drawn = samples, Download(drawn)
+        launched.samples = samples
         launched.experts += [(fields[SLOT, :count], Download(chosen[:count])) for chosen in experts]
-        if self._wants_top_logprobs:
-            asking = np.array([at for at, sample in enumerate(launched.samples) if sample in self._wants_top_logprobs])
-            by_sample = self._policy.head.logits(hidden.index_select(0, upload(asking, self._device)))
-            for at, logits in zip(asking, by_sample, strict=True):
-                sample = launched.samples[at]
-                launched.top_logprobs.append((sample, Download(*sampler.top_logprobs(logits, sample.request))))
+        return hidden, drawn, fields
+
+    def _finish(self, hidden: Tensor, drawn: Tensor, fields: NDArray[np.int64], unread: dict[Sample, int]) -> None:
+        """What the graph leaves to do. `unread` are the tokens of the pass before, which their samples still lack."""
+        launched = self._in_flight
+        if self._special:
+            samples = {at: sample for at, sample in enumerate(launched.samples) if sample in self._special}
+            columns = upload(np.array(list(samples)), self._device)
+            masks = [it.allowed(unread[it]) if it in unread else it.allowed() for it in samples.values()]
+            logits = sampler.restricted(self._policy.head.logits(hidden.index_select(0, columns)), masks)
+            for sample, own in zip(samples.values(), logits, strict=True):
+                if sample.request.alternatives:
+                    launched.top_logprobs.append((sample, Download(*sampler.top_logprobs(own, sample.request))))
+            if any(masks):
+                theirs = upload(fields[:, list(samples)].copy(), self._device)
+                again = sampling.sample(logits, theirs[SETTINGS], theirs[COUNTER], sampler.BLOCK)
+                drawn = drawn.index_copy(1, columns, again)
+                self._tokens.view(-1).scatter_(0, (2 * theirs[ROW] + theirs[POSITION] % 2) ^ 1, again[0].long())
+        launched.drawn = Download(drawn)
 
     def _lay_out(self) -> tuple[list[Sample], NDArray[np.int64]]:
         """The samples, with each group's together, and their fields at a position of 0.

@@ -17,6 +17,7 @@ from torch import Tensor
 from treadle.accelerator.transfers import upload
 from treadle.engines.sample import Sample
 from treadle.errors import RunError
+from treadle.model.allowed import Allowed
 from treadle.records import Request, TopLogprobs
 
 BLOCK = 256
@@ -33,11 +34,17 @@ class SampledTokens(NamedTuple):
 
 def draw_for(samples: Sequence[Sample], logits: Tensor) -> SampledTokens:
     """Draw each sample's next token, and record the top-k log-probabilities of those that ask for them."""
+    logits = restricted(logits, [sample.allowed() for sample in samples])
     tokens, logprobs = draw(logits, [sample.request for sample in samples], [len(sample.ids) for sample in samples])
     for row, sample in enumerate(samples):
         if sample.request.alternatives:
             sample.alternatives.append(as_pairs(*top_logprobs(logits[row], sample.request)))
     return SampledTokens(list(samples), tokens, logprobs)
+
+
+def restricted(logits: Tensor, masks: Sequence[bytes | None]) -> Tensor:
+    allowed = Allowed.of(masks, logits.device)
+    return allowed.restrict(logits) if allowed else logits
 
 
 def draw(logits: Tensor, requests: Sequence[Request], positions: Sequence[int]) -> tuple[list[int], list[float]]:

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from treadle.engines.builtin.sampler import SampledTokens
+from treadle.engines.constraint import Constraints
 from treadle.engines.sample import Detokenize, Sample
 from treadle.records import FinishReason
 
@@ -49,7 +50,12 @@ class ModelRunner(Protocol):
 
 class Scheduler:
     def __init__(
-        self, make_runner: Callable[[int], ModelRunner], longest: int, detokenize: Detokenize, max_running: int
+        self,
+        make_runner: Callable[[int], ModelRunner],
+        longest: int,
+        detokenize: Detokenize,
+        max_running: int,
+        constraints: Constraints | None = None,
     ) -> None:
         """`make_runner` is given the most tokens in a request."""
         self._make_runner = make_runner
@@ -57,10 +63,14 @@ class Scheduler:
         self.runner = make_runner(longest)
         self._detokenize = detokenize
         self._max_running = max_running
+        self._constraints = constraints
         self._waiting: deque[Sample] = deque()
         self._running: list[Sample] = []
 
     def add(self, sample: Sample) -> None:
+        if sample.request.grammar:
+            assert self._constraints, "A grammar needs an engine that has its tokenizer."
+            sample.constraint = self._constraints(sample.request)
         self._waiting.append(sample)
         self._longest = max(self._longest, len(sample.request.context) + sample.request.max_tokens)
 
