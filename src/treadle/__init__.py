@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from treadle.records import Batch, Outcome
     from treadle.runs.folder import Result
     from treadle.runtime.ray import Cluster
+    from treadle.system.sandbox import Sandbox
 
 _HOMES = {
     "algorithms.base": ["BaseAlgorithm"],
@@ -28,6 +29,7 @@ _HOMES = {
     "records": ["Batch", "Outcome"],
     "runs.folder": ["Result"],
     "runtime.ray": ["Cluster"],
+    "system.sandbox": ["Sandbox"],
 }
 __all__ = [
     "Algorithm",
@@ -40,6 +42,7 @@ __all__ = [
     "Result",
     "Run",
     "RunError",
+    "Sandbox",
     "Step",
     "evaluate",
     "register_algorithm",

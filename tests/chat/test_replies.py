@@ -140,11 +140,20 @@ def test_calls_are_read_or_handed_back_whole(form, text, expected):
         ({"type": "boolean"}, "True", True),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "75001", "75001"),
         ({"$ref": "#/$defs/Place"}, '{"x": 1}', {"x": 1}),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        ({"type": ["string", "null"]}, "75001", "75001"),
+        ({"anyOf": [{"type": "boolean"}, {"type": "null"}]}, "False", False),
+        ({"anyOf": [{"$ref": "#/$defs/Zip"}, {"type": "null"}]}, "75001", "75001"),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"type": "string"}, "True", "True"),
+        (True, "[7]", [7]),
         ({}, "7", 7),
     ],
 )
 def test_a_bare_value_has_the_type_of_its_schema(schema, text, value):
-    tool = {"function": {"name": "f", "parameters": {"properties": {"p": schema}}}}
+    tool = {
+        "function": {"name": "f", "parameters": {"properties": {"p": schema}, "$defs": {"Zip": {"type": "string"}}}}
+    }
     reply = read("qwen_xml", f"<tool_call><function=f><parameter=p>{text}</parameter></function></tool_call>", [tool])
     assert reply.calls == (ToolCall("f", {"p": value}),)
 
@@ -170,6 +179,9 @@ PIECES = [
     ),
     *("<|channel|>", "analysis", "commentary", "final", "<|message|>", "<|end|>", "<|start|>", "assistant", "<|call|>"),
     *(" to=functions.add", f"<|{MARK}end|>", "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"),
+    *("add", "<arg_key>a</arg_key><arg_value>", "</arg_value>", "[TOOL_CALLS]", "[ARGS]", "{}", "<tool_call|>"),
+    *(start for form in CALL_FORMATS.values() for start in (form.any_tool, form.named, form.example)),
+    *('<|"|>', "<|tool_call_end|>", "<|tool_calls_section_end|>", "</\uff5cDSML\uff5c invoke>"),
 ]
 PLAIN = st.text(st.characters(codec="utf-8"), max_size=3)
 
@@ -183,7 +195,10 @@ PLAIN = st.text(st.characters(codec="utf-8"), max_size=3)
 )
 def test_any_text_is_read_and_what_is_streamed_is_never_taken_back(parts, prompt, form, family):
     reader = ReplyReader(format_of(family, calls=form or "auto"), prompt, stop=["END"], tools=[ADD] if form else [])
-    reader = replace(reader, delimiters=[it for it in PIECES if it.count("|") == 2 and reader.format.mentions(it)])
+    reader = replace(
+        reader,
+        delimiters=[it for it in PIECES if it.count("|") == 2 and it.endswith("|>") and reader.format.mentions(it)],
+    )
     whole = reader.whole("".join(parts))
     seen = [*(reader.so_far("".join(parts[:end])) for end in range(len(parts) + 1)), whole]
     for at, early in enumerate(seen):

@@ -9,10 +9,12 @@ import contextlib
 import itertools
 import json
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from treadle.chat.formats import THINK
 from treadle.chat.messages import Tools
 from treadle.chat.replies import Reply
 from treadle.chat.tokenizer import ChatTokenizer, Written
@@ -37,6 +39,12 @@ class TokenizedText:
     ids: Ids
 
 
+@dataclass(frozen=True)
+class _Said:
+    text: str  # As the model wrote it.
+    reasoning: str
+
+
 class Conversation:
     def __init__(self, codec: ChatTokenizer, longest: int, arguments: Mapping[str, Any] = {}) -> None:
         """`arguments` are a row's own, for the chat template."""
@@ -44,15 +52,18 @@ class Conversation:
         self._arguments = arguments
         self._images = codec.new_images()
         self._longest = longest
-        self._written: dict[str, str] = {}  # For each reply, the text that it was read from.
+        self._written: dict[str, list[_Said]] = {}  # For each reply, every time that it was given.
         self._calls: list[TokenizedText] = []  # Each with its completion.
 
     def render(self, messages: Sequence[Message], tools: Tools) -> str:
         """The messages are in their normal form."""
-        restored = [self._restored(message) for message in messages]
+        messages = self._tokenizer.with_own_ids(messages)
+        known = list(zip(messages, self._originals(messages), strict=True))
+        restored = [self._restored(message, said) for message, said in known]
         if any(isinstance(message["content"], Written) for message in restored):
-            with contextlib.suppress(InputError):  # Some templates insist on finding a call before its result.
+            with contextlib.suppress(InputError):  # Some templates refuse their own control tokens in content.
                 return self._tokenizer.render(restored, tools, self._arguments, images=self._images)
+        messages = [_with_reasoning(message, said) for message, said in known]
         return self._tokenizer.render(messages, tools, self._arguments, images=self._images)
 
     def context(self, text: str) -> TokenizedText:
@@ -75,16 +86,40 @@ class Conversation:
             text = opening + codec.spelling(turn.ids[:-1] if turn.ids[-1] in stop_ids else turn.ids)
             tail = context.text[context.text.rfind("<think>") :]
             thinking = tail if tail.strip() == "<think>" else ""
-            self._written[_key(reply.content, [(call.name, call.arguments) for call in reply.calls])] = thinking + text
+            key = _key(reply.content, [(call.name, call.arguments) for call in reply.calls])
+            self._written.setdefault(key, []).append(_Said(thinking + text, reply.reasoning))
 
     def remember_raw(self, context: TokenizedText, turn: Turn) -> None:
         """Of a prompt that went through no template, and whose sequel therefore has no marks."""
         self._calls.append(TokenizedText(context.text + self._tokenizer.verbatim(turn.ids), context.ids + turn.ids))
 
-    def _restored(self, message: Message) -> Message:
-        calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())]
-        written = self._written.get(_key(message["content"], calls)) if message["role"] == "assistant" else None
-        return message if written is None else {"role": "assistant", "content": Written(written)}
+    def _originals(self, messages: Sequence[Message]) -> list[_Said | None]:
+        """Replies that read the same are told apart by their reasoning or, if that was not sent back, their order."""
+        found: list[_Said | None] = []
+        later: Counter[str] = Counter()
+        for message in reversed(messages):
+            calls = [(it["function"]["name"], it["function"]["arguments"]) for it in message.get("tool_calls", ())]
+            key = _key(message["content"], calls) if message["role"] == "assistant" else ""
+            given = self._written.get(key, [])
+            said = given[max(len(given) - 1 - later[key], 0)] if given else None
+            if said and (reasoning := message.get("reasoning_content", said.reasoning)) != said.reasoning:
+                said = next((it for it in reversed(given) if it.reasoning == reasoning), said)
+            found.append(said)
+            later[key] += 1
+        return found[::-1]
+
+    def _restored(self, message: Message, said: _Said | None) -> Message:
+        if said is None or ("tool_calls" in message and self._tokenizer.needs_calls):
+            return _with_reasoning(message, said)
+        if said.text.startswith(THINK[0]) and self._tokenizer.needs_reasoning_apart:
+            reasoning, _, rest = said.text.removeprefix(THINK[0]).partition(THINK[1])
+            return {"role": "assistant", "content": Written(rest), "reasoning_content": reasoning}
+        return {"role": "assistant", "content": Written(said.text)}
+
+
+def _with_reasoning(message: Message, said: _Said | None) -> Message:
+    """Most clients do not send it back."""
+    return {"reasoning_content": said.reasoning, **message} if said and said.reasoning else message
 
 
 def _key(content: str, calls: list[tuple[str, Any]]) -> str:

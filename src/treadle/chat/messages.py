@@ -1,6 +1,7 @@
 """Messages and tools in the one form that templates are given, whether a file, an agent or a client wrote them."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -79,18 +80,48 @@ def _without_nulls(schema: Any, names: bool = False) -> Any:
     }
 
 
-_INSTRUCTION = (
-    "You can call these tools:\n{}\n"
-    'To call one, write <tool_call>{{"name": "its name", "arguments": {{...}}}}</tool_call>.'
-)
+def with_call_ids(messages: Sequence[Message], prefix: str) -> list[Message]:
+    """Each call's id is that prefix, with its tool's NAME, and then its number. Its result gets the same."""
+    ids: dict[str, str] = {}
+    numbers, renamed = itertools.count(), []
+    for message in messages:
+        calls = []
+        for call in message.get("tool_calls", ()):
+            given, start = str(call.get("id")), prefix.replace("NAME", call["function"]["name"])
+            numbered = f"{start}{next(numbers)}"
+            ids[given] = given if given.startswith(start) else numbered
+            calls.append(call | {"id": ids[given]})
+        if answered := ids.get(str(message.get("tool_call_id", ""))):
+            message = message | {"tool_call_id": answered}
+        renamed.append(message | {"tool_calls": calls} if calls else message)
+    return renamed
 
 
-def spelt_out(messages: Sequence[Message], tools: Tools) -> list[Message]:
-    """For a template that knows no tools: they, their calls and their results, as plain messages."""
-    plain = [_plain(message) for message in messages]
+def with_joined_users(messages: Sequence[Message]) -> list[Message]:
+    """For the templates in which the user never speaks twice in a row."""
+    joined: list[Message] = []
+    for message in messages:
+        if joined and joined[-1]["role"] == message["role"] == "user":
+            joined[-1] = joined[-1] | {"content": f"{joined[-1]['content']}\n\n{message['content']}"}
+        else:
+            joined.append(message)
+    return joined
+
+
+_INSTRUCTION = "You can call these tools:\n{}\nTo call one, write {}."
+_HERMES_CALL = '<tool_call>{"name": "its name", "arguments": {...}}</tool_call>'
+
+
+def spelt_out(messages: Sequence[Message], tools: Tools, own_call: str = "") -> list[Message]:
+    """For a template that knows no tools: they, their calls and their results, as plain messages.
+
+    One that does write calls and results keeps them, and `own_call` shows the model how.
+    """
+    plain = list(messages) if own_call else [_plain(message) for message in messages]
     if not tools:
         return plain
-    instruction = _INSTRUCTION.format("\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
+    described = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    instruction = _INSTRUCTION.format(described, own_call or _HERMES_CALL)
     if plain[0]["role"] == "system":
         return [{"role": "system", "content": f"{plain[0]['content']}\n\n{instruction}"}, *plain[1:]]
     return [{"role": "system", "content": instruction}, *plain]

@@ -17,6 +17,7 @@ from treadle.chat.messages import Tools, normal_tool
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _CHUNK = 512  # Characters fed at once. At each delimiter the parser searches all that it has been fed.
 _JSON_TYPES = ["number", "boolean", "null", "object", "array"]
+_DEFINITIONS = ("$defs", "definitions")
 _BETWEEN_CALLS = re.compile(r"[;\s]*")
 _UNREADABLE = (ValueError, LookupError, TypeError, OverflowError, RecursionError)
 
@@ -167,14 +168,26 @@ def _as_text(fields: Fields) -> Fields:
 
 
 def _typed(tool: dict[str, Any]) -> dict[str, Any]:
-    """A value that is bare text follows its schema's type. Where that names none and allows no string, it is JSON."""
+    """A value that is bare text follows its schema's type. Where that names none, it is JSON."""
     function = normal_tool(tool)["function"]
-    properties = dict(function.get("parameters") or {}).get("properties", {})
-    typed = {
-        name: schema if "type" in schema or '"string"' in json.dumps(schema) else {"type": _JSON_TYPES}
-        for name, schema in dict(properties).items()
-    }
+    parameters = dict(function.get("parameters") or {})
+    defined = {f"#/{key}/{name}": it for key in _DEFINITIONS for name, it in dict(parameters.get(key, {})).items()}
+
+    def resolved(schema: Any) -> dict[str, Any]:
+        return dict(defined.get(schema.get("$ref", ""), schema)) if isinstance(schema, dict) else {}
+
+    typed = {}
+    for name, given in dict(parameters.get("properties", {})).items():
+        schema = resolved(given)
+        choices = [resolved(it) for key in ("anyOf", "oneOf", "allOf") for it in schema.get(key, ())]
+        typed[name] = {"anyOf": [_with_type(it) for it in ([schema] if "type" in schema else choices or [schema])]}
     return {"name": function["name"], "parameters": {"properties": typed}}
+
+
+def _with_type(schema: dict[str, Any]) -> dict[str, Any]:
+    values = schema.get("enum") or [schema.get("const")]
+    kind = "string" if all(isinstance(value, str) for value in values) else _JSON_TYPES
+    return {"type": schema.get("type", kind), "nullable": schema.get("nullable")}
 
 
 def _calls(value: Any) -> list[ToolCall]:

@@ -13,7 +13,15 @@ from typing import Any
 from treadle.chat.control import MARK, ControlTokens, unmarked
 from treadle.chat.formats import format_of
 from treadle.chat.images import TAG, ImageReader, PromptImages, as_parts
-from treadle.chat.messages import Tools, normal_message, normal_tool, spelt_out, with_arguments_as_text
+from treadle.chat.messages import (
+    Tools,
+    normal_message,
+    normal_tool,
+    spelt_out,
+    with_arguments_as_text,
+    with_call_ids,
+    with_joined_users,
+)
 from treadle.chat.replies import Completion, ReplyReader
 from treadle.config.data import DataConfig
 from treadle.errors import InputError, summary
@@ -30,6 +38,7 @@ _TOOL_RESULT = {"<tool_response>", "</tool_response>"}
 # As arguments of `apply_chat_template`, these would cut prompts or change what it returns.
 _RESERVED = {"add_generation_prompt", "conversation", "max_length", "messages", "padding", "tokenize", "truncation"}
 _RESERVED |= {"continue_final_message", "sanitize_control_tokens"}
+_PROBE, _ASKED = "\u2603", {"role": "user", "content": "a"}  # For finding out what a template does.
 
 
 class Written(str):
@@ -107,11 +116,15 @@ class ChatTokenizer:
         images = images or self.new_images()
         messages = images.tagged(messages)
         if not self._data.legacy:
-            messages = [self._prepared(message) for message in messages]
+            messages = self.with_own_ids([self._prepared(message) for message in messages])
             tools, arguments = self.as_text([list(map(normal_tool, tools)), dict(arguments)])
         writes_calls = "tool_calls" in self.template and not self._data.legacy
+        described = bool(tools) and "tools" not in self.template
         if "tools" not in self.template and (tools or not writes_calls):
-            messages, tools = spelt_out(messages, tools), ()
+            own_call = self.format.calls.example if writes_calls and self.format.calls else ""
+            messages, tools = spelt_out(messages, tools, own_call), ()
+        if described and self.template and not self._has_system_role:
+            messages = with_joined_users([messages[0] | {"role": "user"}, *messages[1:]])
         if not self.template:
             if any(TAG.search(message["content"]) for message in messages):
                 raise InputError("an image needs a chat template. Name a file in data.template.chat_template.")
@@ -129,7 +142,38 @@ class ChatTokenizer:
             with contextlib.suppress(Exception):
                 if any("tool_calls" in message for message in messages):
                     return images.rendered(list(map(with_arguments_as_text, messages)), template)
+                if described:  # The results of several calls are a user's message each.
+                    return images.rendered(with_joined_users(messages), template)
             raise InputError(f"the chat template cannot render these messages: {unmarked(summary(error))}") from None
+
+    def with_own_ids(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """With the ids of calls that the model would have written, where it writes them."""
+        prefix = self.format.calls.id_prefix if self.format.calls else ""
+        return with_call_ids(messages, prefix) if prefix else messages
+
+    @functools.cached_property
+    def _has_system_role(self) -> bool:
+        return _PROBE in self._tried([{"role": "system", "content": _PROBE}, _ASKED])
+
+    @functools.cached_property
+    def needs_calls(self) -> bool:
+        """Whether the template refuses or drops a tool's result, unless the message before it has `tool_calls`."""
+        talk = [_ASKED, {"role": "assistant", "content": "b"}, {"role": "tool", "content": _PROBE}]
+        return "tools" in self.template and _PROBE not in self._tried(talk)
+
+    @functools.cached_property
+    def needs_reasoning_apart(self) -> bool:
+        """Whether the template adds an empty block of reasoning to a reply whose own is not in `reasoning_content`."""
+        whole = {"role": "assistant", "content": f"<think>{_PROBE}</think>b"}
+        apart = {"role": "assistant", "content": "b", "reasoning_content": _PROBE}
+        written, wanted = (self._tried([_ASKED, reply]) for reply in (whole, apart))
+        return _PROBE in wanted and written.count("</think>") > wanted.count("</think>")
+
+    def _tried(self, messages: Sequence[Message]) -> str:
+        try:
+            return self._apply(messages, False, self._arguments, closed=True)
+        except Exception:
+            return ""
 
     def as_text(self, value: Any) -> Any:
         """Users' text, or any JSON, such that no control token comes of it."""
@@ -143,6 +187,10 @@ class ChatTokenizer:
         message = normal_message(message)
         if message["role"] == "developer" and "developer" not in self.template:
             message["role"] = "system"
+        # gpt-oss's template has its own word for reasoning, and writes any content before a call in its place.
+        reads_thinking = "message.thinking" in self.template and "reasoning_content" not in self.template
+        if reads_thinking and message.get("reasoning_content") and not (message["content"] and "tool_calls" in message):
+            message.setdefault("thinking", message["reasoning_content"])
         if isinstance(message["content"], Written) or not self._guards:
             return message
         return (self._in_replies if message["role"] == "assistant" else self._in_prompts).marked(message)

@@ -20,6 +20,7 @@ from treadle.errors import InputError, RunError, suggest
 from treadle.records import Episode, Group, Prompt, Turn
 from treadle.rewards import styles
 from treadle.rewards.api_judge import ApiJudge
+from treadle.rewards.code import check_tests
 from treadle.rewards.judge import Submission, Verdict
 from treadle.rewards.learned import LocalReward, check_rows, conversation
 from treadle.rewards.styles import Detokenizer, RewardCall, RewardOptions, Score, Signature
@@ -123,6 +124,8 @@ class RewardGrader:
         for label, reward in self._rewards.items():
             if learned := reward.learned:
                 check_rows(label, learned, prompts)
+            elif reward.name == "code":
+                check_tests(prompts)
         for label, signature in self._signatures.items():
             if missing := signature.required - offered:
                 raise InputError(

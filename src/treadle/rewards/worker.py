@@ -21,6 +21,7 @@ from treadle.rewards.styles import RewardCall, RewardOptions, Score, Signature, 
 from treadle.system.imports import find
 
 BUILT_IN = {
+    "code": "treadle.rewards.code:CodeReward",
     "cosine": "treadle.rewards.maths:cosine",
     "exact": "treadle.rewards.text:exact",
     "f1": "treadle.rewards.text:f1",
