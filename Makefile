@@ -6,7 +6,7 @@ INSTALL = $(BIN)/python -m pip install --quiet $(PIP_OPTIONS) --constraint const
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart stages distil interview pictures test test-trl test-engines test-slow test-nodes test-parallel test-oldest bundle rehearse chaos fuzz lint bench bench-offline bench-gpu bench-host bench-growth bench-sync bench-checkpoint bench-agents bench-hostile bench-hybrid bench-data bench-memory docs
+.PHONY: quickstart stages distil interview pictures test test-trl test-engines test-slow test-nodes test-parallel test-oldest bundle rehearse chaos fuzz lint bench bench-offline bench-gpu bench-host bench-growth bench-sync bench-checkpoint bench-agents bench-hostile bench-hybrid bench-data bench-memory bench-sandbox docs
 
 quickstart: .venv/installed
 	$(BIN)/python examples/quickstart/run.py $(ARGS)
@@ -82,8 +82,8 @@ bench-checkpoint: .venv/installed
 bench-agents: .venv/installed-agents .venv/installed-ray
 	$(BIN)/python benchmarks/agents.py $(ARGS)
 
-bench-hybrid: .venv/installed
-	$(BIN)/python benchmarks/hybrid.py
+bench-hybrid bench-sandbox: bench-%: .venv/installed
+	$(BIN)/python benchmarks/$*.py
 
 bench-hostile: .venv/installed-agents
 	$(BIN)/python benchmarks/hostile.py $(ARGS)

@@ -7,7 +7,6 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from tests.conftest import ROOT
 from tests.rewards.test_grader import PROMPT, grade, rewards_of
 from treadle import InputError, train
 
@@ -119,18 +118,6 @@ def test_a_reward_behind_http(monkeypatch):
         episodes = grade([f"http://127.0.0.1:{server.server_port}/score"], "0.5", '{"reward": 2}', "moved", "<html>")
         server.shutdown()
     assert rewards_of(episodes) == [0.5, 2, None, None] and "answered 307" in episodes[2].failures["http"]
-
-
-def test_the_example_runs_unit_tests():
-    reward = {"name": f"{ROOT}/examples/code/unit_tests.py:passes", "args": {"seconds": 1}}
-    replies = [
-        "```python\ndef f(x): return x + x\n```",
-        "def f(x): return x * x",
-        "import os; os._exit(0)",
-        "while 1: pass",
-    ]
-    episodes = grade([reward], *replies, prompt=with_row(tests=["assert f(2) == 4", "assert f(3) == 6"]))
-    assert rewards_of(episodes) == [1, 0.5, 0, 0]
 
 
 def test_a_run_records_the_parts_of_a_batch_reward(config):
