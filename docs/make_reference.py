@@ -27,7 +27,7 @@ def rows(section, prefix=""):
         ):  # The rest are as in `rollout` or `train`.
             continue
         inner = None if prefix.startswith("data.train.") else section_in(field.annotation)  # Those are as the run's.
-        if inner and prefix + name != "data.train":
+        if inner and prefix + name not in ("data.train", "tools", "environment"):
             yield from rows(inner, prefix + name + ITEMS.get(typing.get_origin(field.annotation), "."))
             continue
         default = "required" if field.is_required() else f"`{json.dumps(field.default, default=str)}`".replace('"', "")
@@ -39,7 +39,7 @@ def rows(section, prefix=""):
         meaning = " ".join(field.description.split())
         yield f"| `{prefix}{name}` | {default} | {meaning}{limit} |\n"
         if inner:
-            yield from rows(inner, f"{prefix}{name}.N.")
+            yield from rows(inner, f"{prefix}{name}{'.' if name == 'environment' else '.N.'}")
 
 
 def page():

@@ -171,7 +171,8 @@ class Loop:
         if "logprob_gap" in metrics:  # Only the first update met the weights that sampled.
             metrics["logprob_gap"] = outcomes[0].metrics.get("logprob_gap")
         advantages = [values for outcome in outcomes for values in outcome.advantages]
-        return Sampled(groups, _averaged([it.metrics for it in self.sampled])), Outcome(advantages, metrics)
+        by_turn = [values for it in outcomes for values in it.turn_advantages or [()] * len(it.advantages)]
+        return Sampled(groups, _averaged([it.metrics for it in self.sampled])), Outcome(advantages, metrics, by_turn)
 
 
 def _averaged(lines: Sequence[Metrics]) -> dict[str, float | None]:
@@ -188,7 +189,8 @@ def _checked_outcome(outcome: Outcome) -> Outcome:
     if not isinstance(getattr(outcome, "metrics", None), Mapping):
         raise InputError(f"An algorithm's `step` returns treadle.Outcome(advantages, metrics), not {outcome!r:.60}.")
     metrics = {name: _as_json(_scalar(value), f"The metric `{name}`") for name, value in outcome.metrics.items()}
-    return Outcome(_as_json(outcome.advantages, "Outcome.advantages"), metrics)
+    by_turn = _as_json(getattr(outcome, "turn_advantages", ()), "Outcome.turn_advantages")
+    return Outcome(_as_json(outcome.advantages, "Outcome.advantages"), metrics, by_turn)
 
 
 def _scalar(value: Any) -> Any:

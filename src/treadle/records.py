@@ -148,6 +148,9 @@ class Played:
     tool_errors: int = 0  # Calls in which a tool raised.
     wrong_calls: int = 0  # Those to no such tool, or with arguments that do not fit.
     tracebacks: dict[str, str] = field(default_factory=dict)  # The first of each tool.
+    turn_rewards: list[float] = field(default_factory=list)
+    metrics: dict[str, float] = field(default_factory=dict)
+    info: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -161,6 +164,15 @@ class Episode:
     counts: Mapping[str, float] = field(default_factory=dict)  # Of what happened in it, such as `tool_calls`.
     answered: bool = True  # False if it ends with a tool call, which is no reply for a reward to grade.
     history: Sequence[Message] = ()  # What its last turn answered, where an agent chose the messages.
+    turn_rewards: tuple[float, ...] = ()  # What an environment gave for each turn. They are part of `reward`.
+    metrics: Mapping[str, float] = field(default_factory=dict)  # What an environment reported at the end.
+    info: Mapping[str, Any] = field(default_factory=dict)  # What a scheduler of ms-swift's tells the rewards.
+
+    @property
+    def rewards_by_turn(self) -> list[float]:
+        """`reward`, with all that was not given for an earlier turn on the last."""
+        earlier = [*self.turn_rewards, *[0.0] * len(self.turns)][: max(len(self.turns) - 1, 0)]
+        return [*earlier, (self.reward or 0.0) - sum(earlier)][: len(self.turns)]
 
     @property
     def length(self) -> int:
@@ -286,6 +298,7 @@ class Outcome:
 
     advantages: Sequence[Sequence[float | None]]  # By group, then by episode.
     metrics: Mapping[str, float | None]
+    turn_advantages: Sequence[Sequence[Sequence[float] | None]] = ()  # The same, then by turn, if turns differ.
 
 
 @dataclass(frozen=True)

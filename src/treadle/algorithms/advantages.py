@@ -2,10 +2,13 @@
 
 import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
+
+from treadle.records import Episode, Group
 
 Rewards = Sequence[float | None]
 
@@ -45,6 +48,40 @@ _DIVISORS = {
     "dr_grpo": lambda values: 1.0,
     "rloo": lambda values: 1 - 1 / max(len(values), 2),
 }
+
+
+def by_turn(
+    groups: Sequence[Group], gamma: float, compare: Callable[[Sequence[Group]], Sequence[Rewards]]
+) -> list[list[tuple[float, ...] | None]]:
+    """For each episode, an advantage for each turn. The nth turns of a group are compared, by their returns."""
+    stages = [_stages(group, gamma) for group in groups]
+    compared = iter(compare([stage for own in stages for stage in own]))
+    advantages = []
+    for group, own in zip(groups, stages, strict=True):
+        columns = zip(*itertools.islice(compared, len(own)), strict=True)
+        advantages.append(
+            [
+                None if values[0] is None else tuple(float(it or 0) for it in values[: len(episode.turns)])
+                for episode, values in zip(group.episodes, columns, strict=True)
+            ]
+        )
+    return advantages
+
+
+def _stages(group: Group, gamma: float) -> list[Group]:
+    """The group at each turn: an episode's reward is its return from there on, or None if it has ended."""
+    stages = itertools.zip_longest(*(_returns(episode, gamma) for episode in group.episodes))
+    return [
+        replace(group, episodes=tuple(replace(it, reward=at) for it, at in zip(group.episodes, stage, strict=True)))
+        for stage in stages
+    ]
+
+
+def _returns(episode: Episode, gamma: float) -> Rewards:
+    if episode.reward is None or not episode.turns:
+        return [episode.reward]
+    backwards = itertools.accumulate(reversed(episode.rewards_by_turn), lambda later, reward: reward + gamma * later)
+    return [round(it, 12) for it in backwards][::-1]  # Or the order of a sum could tell equal returns apart.
 
 
 def gae(

@@ -21,13 +21,13 @@ _OF_CORRECTION = {"correction", "correction_cap", "correction_level"}
 # The keys that each built-in method applies. All are under `algorithm`, but for `batch.updates`.
 _APPLIES: dict[type, dict[str, set[str]]] = {
     Algorithm: {
-        "step": _OF_STEP,
+        "step": _OF_STEP | {"credit", "gamma"},
         "advantages": {"advantage"},
         "loss": {"kl", "kl_estimator", "entropy_bonus", "teacher_weight", *_OF_SURROGATE, *_OF_CORRECTION},
     },
     Gkd: {"step": _OF_STEP, "loss": {"beta", "renormalize", "sft_weight"}},
     Ppo: {
-        "step": _OF_STEP | {"kl", "gamma", "lam", "whiten", "epochs"},
+        "step": _OF_STEP | {"kl", "credit", "gamma", "lam", "whiten", "epochs"},
         "loss": {"entropy_bonus", *_OF_SURROGATE, *_OF_CORRECTION},
     },
     Sft: {"step": {"average", "updates"}},

@@ -47,8 +47,11 @@ class Algorithm(BaseAlgorithm):
         return loss - options.entropy_bonus * scores.entropy if options.entropy_bonus else loss
 
     def step(self, groups: Sequence[Group], models: Models, step: int) -> Outcome:
-        by_group = self.advantages(groups)
-        batches = [self._batch(part, models) for part in split(groups, by_group, self.config.batch.updates)]
+        options = self.config.algorithm
+        by_turn = advantages.by_turn(groups, options.gamma, self.advantages) if options.credit == "turn" else []
+        firsts = [[None if it is None else next(iter(it), 0.0) for it in group] for group in by_turn]
+        by_group = firsts or self.advantages(groups)
+        batches = [self._batch(part, models) for part in split(groups, by_turn or by_group, self.config.batch.updates)]
         metrics = run_updates(
             batches,
             self.loss,
@@ -59,7 +62,7 @@ class Algorithm(BaseAlgorithm):
             needs_old=self.remembers_old,
             records_routing=self.config.algorithm.router_replay == "r2",
         )
-        return Outcome(by_group, metrics)
+        return Outcome(by_group, metrics, by_turn)
 
     def _batch(self, episodes: Sequence[ScoredEpisode], models: Models) -> Batch:
         options = self.config.algorithm
@@ -67,7 +70,7 @@ class Algorithm(BaseAlgorithm):
             episodes = [scored for scored in episodes if not scored.episode.truncated]
         # With no term but the advantage's, an episode that has none cannot change the gradient.
         skips = type(self).loss is Algorithm.loss and not (options.kl or options.entropy_bonus or models.teacher)
-        live = [scored for scored in episodes if scored.advantage or not skips]
+        live = [scored for scored in episodes if any(scored.by_turn) or not skips]
         batch = batch_of(live, episodes, options.average, self.config.sampling.max_tokens)
         pairs = [(scored.prompt, scored.episode) for scored in live]
         return adding(batch, **{name: model.logprobs(model.reading(pairs)) for name, model in models.frozen.items()})

@@ -17,6 +17,8 @@ from treadle.records import Batch, Group, Outcome, Scores
 
 
 class Ppo(BaseAlgorithm):
+    config_defaults = {"algorithm.credit": "turn"}
+
     def roles(self) -> Collection[str]:
         return [*super().roles(), "critic", *(["reference"] if self.config.algorithm.kl else ())]
 
@@ -66,7 +68,12 @@ class Ppo(BaseAlgorithm):
         values = np.zeros(0, np.float32) if values is None else values
         ends = np.cumsum([scored.episode.length for scored in episodes], dtype=np.int64)
         rewards = np.zeros(len(values))
-        rewards[ends - 1] = [scored.advantage for scored in episodes]
+        for end, (_, episode, _) in zip(ends, episodes, strict=True):
+            if options.credit == "episode":
+                rewards[end - 1] = episode.reward
+            else:  # A turn with no tokens leaves its reward to the one before.
+                places = np.cumsum([len(turn.ids) for turn in episode.turns]).clip(min=1)
+                np.add.at(rewards, end - episode.length + places - 1, episode.rewards_by_turn)
         if models.reference or options.epochs > 1:
             batch = adding(batch, old=models.learner.score(batch.turns).logprob)
         if reference := models.reference:

@@ -24,17 +24,21 @@ from treadle.records import Batch, Episode, Group, HeadOutputs, Prompt, Scores, 
 class ScoredEpisode(NamedTuple):
     prompt: Prompt
     episode: Episode
-    advantage: float
+    advantage: float | tuple[float, ...]  # One for all its turns, or one for each.
+
+    @property
+    def by_turn(self) -> tuple[float, ...]:
+        return self.advantage if isinstance(self.advantage, tuple) else (self.advantage,) * len(self.episode.turns)
 
 
 def split(
-    groups: Sequence[Group], advantages: Sequence[Sequence[float | None]], parts: int
+    groups: Sequence[Group], advantages: Sequence[Sequence[float | tuple[float, ...] | None]], parts: int
 ) -> list[list[ScoredEpisode]]:
     """Runs of episodes of equal size, each less those that have no advantage."""
     episodes = [
-        None if advantage is None else ScoredEpisode(group.prompt, episode, float(advantage))
+        None if it is None else ScoredEpisode(group.prompt, episode, it if isinstance(it, tuple) else float(it))
         for group, values in zip(groups, advantages, strict=True)
-        for episode, advantage in zip(group.episodes, values, strict=True)
+        for episode, it in zip(group.episodes, values, strict=True)
     ]
     ends = [len(episodes) * part // parts for part in range(parts + 1)]
     return [[scored for scored in episodes[start:end] if scored] for start, end in itertools.pairwise(ends)]
@@ -49,9 +53,11 @@ def batch_of(live: Sequence[ScoredEpisode], counted: Sequence[ScoredEpisode], av
         "constant": np.full(len(live), len(counted) * max_tokens),
     }
     turns = tuple(turn for scored in live for turn in scored.episode.turns if turn.ids)
+    advantages = np.array([value for scored in live for value in scored.by_turn], np.float32)
+    sizes = np.array([len(turn.ids) for scored in live for turn in scored.episode.turns], np.int64)
     columns = {
         "weight": (1 / np.repeat(denominators[average], lengths)).astype(np.float32),
-        "advantage": np.repeat(np.array([scored.advantage for scored in live], np.float32), lengths),
+        "advantage": np.repeat(advantages, sizes),
         "turn": np.repeat(np.arange(len(turns)), [len(turn.ids) for turn in turns]),
     }
     sources = tuple(source_of(scored.prompt) for scored in live for turn in scored.episode.turns if turn.ids)

@@ -37,6 +37,8 @@ class AlgorithmConfig(Section):
     """Arguments for your own algorithm's constructor."""
     advantage: Literal["grpo", "dr_grpo", "rloo", "reinforce_pp"] = "grpo"
     """How rewards become advantages."""
+    credit: Literal["episode", "turn"] = "episode"
+    """With `turn`, which `ppo` sets, each turn's advantage comes from the rewards from that turn on."""
     loss: Literal["clip", "gspo", "cispo", "sapo", "sigmoid", "ipo", "simpo"] = "clip"
     """The loss of one token. The last three are `dpo`'s losses of a pair, and its default is `sigmoid`."""
     average: Literal["token", "sequence", "constant"] = "token"
@@ -76,7 +78,7 @@ class AlgorithmConfig(Section):
     teacher_weight: NonNegativeFloat = 1.0
     """With a teacher, this times its log-ratio to the policy is added to each token's advantage."""
     gamma: Fraction = 1.0
-    """For `ppo`: the discount from one token to the next."""
+    """The discount from one turn to the next, with `credit: turn`. For `ppo`, from one token to the next."""
     lam: Fraction = 0.95
     """For `ppo`: GAE's lambda. With 1, an advantage is the whole return less the value."""
     value_clip: PositiveFloat | None = 0.2
@@ -113,6 +115,10 @@ class AlgorithmConfig(Section):
     @model_validator(mode="after")
     def _nothing_ignored(self) -> Self:
         for key in self.changed():
+            if self.name == "grpo" and key == "gamma":
+                if self.credit != "turn":
+                    raise KeyProblem(key, "has no effect on grpo unless algorithm.credit is turn.")
+                continue
             if (self.name == "gkd" and key not in _OF_GKD | _OF_BOTH) or (
                 self.name == "grpo" and key in {*_OF_GKD, *OF_PPO, "args"}
             ):

@@ -94,6 +94,10 @@ def _check_agents(config: Schema) -> None:
         raise KeyProblem("data.prefill", f"has no effect with `{entry_point}`, whose turns each start afresh.")
     if not entry_point and (idle := config.episode.changed()):
         raise KeyProblem(f"episode.{idle[0]}", "has no effect without an `agent`, `tools` or an `environment`.")
+    if not config.episode.history and not any(task.entry_point == "environment" for task in config.tasks.values()):
+        raise KeyProblem("episode.history", "has no effect without an `environment`.")
+    if not entry_point and config.algorithm.name == "grpo" and config.algorithm.credit == "turn":
+        raise KeyProblem("algorithm.credit", "is turn, which needs an `agent`, `tools` or an `environment`.")
     if not entry_point and config.gateway.port is None and (idle := config.gateway.changed()):
         raise KeyProblem(f"gateway.{idle[0]}", "has no effect, since no gateway starts. Set gateway.port.")
     if not config.algorithm.on_policy and (entry_point or config.gateway.port is not None or config.rollout.staleness):
@@ -114,7 +118,7 @@ def _check_recipe(config: Schema, trains: bool) -> None:
         raise KeyProblem("sampling.temperature", "is 0, but the teacher's divergence is measured at that temperature.")
     _check_teachers(config)
     changed = set(algorithm.changed())
-    if not config.rewarded and (idle := changed & {"advantage", "dynamic_sampling", "overlong_buffer"}):
+    if not config.rewarded and (idle := changed & {"advantage", "credit", "dynamic_sampling", "overlong_buffer"}):
         raise KeyProblem(f"algorithm.{min(idle)}", "works on rewards, and this run has none.")
     for name in config.data.mixture if algorithm.dynamic_sampling else ():
         if not config.tasks[name].rewarded:

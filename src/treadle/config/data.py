@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from treadle.config.roles import TeacherConfig
-from treadle.config.rollout import Code, RewardConfig, numbered
+from treadle.config.rollout import Code, CodeWithArgs, RewardConfig, numbered
 from treadle.config.section import File, KeyProblem, OneOrMany, Section, Text
 
 Sources = File | Annotated[tuple[File, ...], Field(min_length=1)]
@@ -58,9 +58,9 @@ class SourceConfig(Section):
     """Its own, in place of the run's."""
     agent: Code | None = None
     """Its own, in place of the run's `agent`, `tools` or `environment`."""
-    tools: Annotated[tuple[Code, ...], OneOrMany] = ()
+    tools: Annotated[tuple[CodeWithArgs, ...], OneOrMany] = ()
     """The same."""
-    environment: Code | None = None
+    environment: CodeWithArgs | None = None
     """The same."""
     teacher: TeacherConfig | None = None
     """Its own, in place of the run's."""

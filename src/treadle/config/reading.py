@@ -25,7 +25,8 @@ AnySection = TypeVar("AnySection", bound=Section)
 
 MAX_OVERRIDES = 1000
 MAX_PROBLEMS = 20  # In one message.
-_BARE = {"algorithm": "name", "teacher": "model", "critic": "model"}  # The key that a section's one value stands for.
+# The key that a section's one value stands for.
+_BARE = {"algorithm": "name", "teacher": "model", "critic": "model", "environment": "name"}
 _SHAPES = {"model_type": "a mapping of keys", "dict_type": "a mapping", "tuple_type": "a list"}
 
 

@@ -88,11 +88,29 @@ def reference_to(code: str | Callable[..., Any]) -> str:
 Code = Annotated[Text | Callable[..., Any], PlainSerializer(reference_to, when_used="json")]
 
 
+class CodeConfig(Section):
+    name: Code = ""
+    """Required with `args`: a built-in, or your own."""
+    args: dict[str, Any] = {}
+    """For a class's constructor. Of a tool, the arguments that the model neither sees nor sets."""
+
+    @model_validator(mode="after")
+    def _named(self) -> Self:
+        if not self.name:
+            raise KeyProblem("name", "is missing.")
+        return self
+
+
+CodeWithArgs = Code | CodeConfig
+
+
 class EpisodeConfig(Section):
     turns: PositiveInt = 16
     """The most calls to the model in one episode."""
     tokens: PositiveInt | None = None
     """The most tokens sampled in one episode."""
+    history: bool = True
+    """Whether the model reads an environment's earlier steps, or only the system prompt and the last observation."""
     seconds: PositiveFloat = 300
     """The longest that an episode may take, not counting its waits for the model."""
     concurrency: PositiveInt = 256

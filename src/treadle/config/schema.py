@@ -28,6 +28,7 @@ from treadle.config.rollout import (
     FROM_SAMPLING,
     BatchConfig,
     Code,
+    CodeWithArgs,
     EpisodeConfig,
     EvalConfig,
     GatewayConfig,
@@ -100,10 +101,10 @@ class Schema(Section):
     rewards: Annotated[tuple[RewardConfig, ...], OneOrMany] = ()
     agent: Code | None = None
     """What plays each episode: `file.py:function`, or the URL of an agent in another process."""
-    tools: Annotated[tuple[Code, ...], OneOrMany] = ()
-    """Functions that the model may call, each as `file.py:function`."""
-    environment: Code | None = None
-    """A class with `reset` and `step`, as `file.py:Class`."""
+    tools: Annotated[tuple[CodeWithArgs, ...], OneOrMany] = ()
+    """Functions that the model may call, each as `file.py:function`, or `{name, args}`, as for `mcp`."""
+    environment: CodeWithArgs | None = None
+    """A class with `reset` and `step`, as `file.py:Class`, or `{name, args}`, as for an [adapter](environments.md)."""
     episode: EpisodeConfig = EpisodeConfig()
     gateway: GatewayConfig = GatewayConfig()
     batch: BatchConfig = BatchConfig()

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from treadle.config.data import SourceConfig
 from treadle.config.roles import Role, RolloutConfig
-from treadle.config.rollout import RewardConfig, labels_of, numbered, reference_to
+from treadle.config.rollout import CodeConfig, RewardConfig, labels_of, numbered, reference_to
 
 ENTRY_POINTS = ("agent", "tools", "environment")
 
@@ -30,7 +30,8 @@ class Task:
 
     @property
     def rewarded(self) -> bool:
-        return bool(self.rewards) or self.entry_point in ("agent", "environment")
+        only_plays = _bare(self.code) == "swift" and getattr(self.code, "args", {}).get("reward_weight") == 0
+        return bool(self.rewards) or (self.entry_point in ("agent", "environment") and not only_plays)
 
     def for_source(self, name: str, number: int, source: SourceConfig) -> Self:
         """From the run's own."""
@@ -46,16 +47,21 @@ class Task:
         """The functions, classes and files that it names, by their keys."""
         named = {f"{self.rewards_key}.{at}": reward.name for at, reward in enumerate(self.rewards)}
         if self.entry_point == "tools":
-            return named | {f"{self.code_key}.{at}": tool for at, tool in enumerate(self.code)}
-        return named | ({self.code_key: self.code} if self.code_key else {})
+            return named | {f"{self.code_key}.{at}": _bare(tool) for at, tool in enumerate(self.code)}
+        return named | ({self.code_key: _bare(self.code)} if self.code_key else {})
 
     def as_references(self) -> dict[str, Any]:
         """Keys and values that name its code as text. A function's other settings, which can be anything, go."""
         rewards = tuple(it if it.learned else RewardConfig(name=it.reference) for it in self.rewards)
         if not self.code_key:
             return {self.rewards_key: rewards}
-        code = tuple(map(reference_to, self.code)) if self.entry_point == "tools" else reference_to(self.code)
-        return {self.rewards_key: rewards, self.code_key: code}
+        if self.entry_point == "tools":
+            return {self.rewards_key: rewards, self.code_key: tuple(reference_to(_bare(it)) for it in self.code)}
+        return {self.rewards_key: rewards, self.code_key: reference_to(_bare(self.code))}
+
+
+def _bare(code: Any) -> Any:
+    return code.name if isinstance(code, CodeConfig) else code
 
 
 def entry_point_of(section: object) -> str | None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from treadle.config.data import DataConfig
+from treadle.data import generated
 from treadle.data.arrow import read_arrow, rows_of
 from treadle.data.layouts import Row
 from treadle.data.objects import read_objects
@@ -76,6 +77,8 @@ class Source:
 
     def parts(self, data: DataConfig, splits: tuple[str, ...]) -> list[Part]:
         """Where there are several splits, the first of `splits` that is there is read."""
+        if self.place.startswith(generated.PREFIX) and not _exists(self.place):
+            return [(self.place, generated.generate(self.place, self.count, data.seed, splits == HELD_OUT))]
         place, _, inner = self.place.rpartition(":")
         if _exists(self.place) or not _exists(place):
             place, inner = self.place, ""

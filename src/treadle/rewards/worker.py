@@ -27,6 +27,7 @@ BUILT_IN = {
     "f1": "treadle.rewards.text:f1",
     "format": "treadle.rewards.text:format",
     "math": "treadle.rewards.maths:math",
+    "reasoning_gym": "treadle.rewards.generated:score",
     "regex": "treadle.rewards.text:regex",
     "repetition": "treadle.rewards.text:repetition",
 }

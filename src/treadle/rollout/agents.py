@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.chat.conversation import Conversation, Session
-from treadle.config.rollout import EpisodeConfig
+from treadle.config.rollout import CodeConfig, EpisodeConfig
 from treadle.data.layouts import template_arguments
 from treadle.errors import InputError, RunError
 from treadle.protocols import Grader, Sessions
@@ -29,7 +29,10 @@ Result = Played | str  # Or what went wrong.
 
 class AgentPool(ProcessPool):
     def __init__(self, entry_point: str, code: Any, config: EpisodeConfig) -> None:
-        super().__init__(entry_point, "treadle.rollout.entry_points", (entry_point, code), config.workers)
+        listed = code if entry_point == "tools" else [code]
+        named = [(it.name, it.args) if isinstance(it, CodeConfig) else (it, {}) for it in listed]
+        arguments = (entry_point, named, config.history)
+        super().__init__(entry_point, "treadle.rollout.entry_points", arguments, config.workers)
         self._alone = asyncio.Semaphore(ALONE_AT_ONCE)
 
     async def check(self) -> None:
@@ -66,6 +69,8 @@ class AgentEnvironment:
     async def __call__(self, prompt: Prompt, template: Request) -> Episode:
         async with self._room:
             session, result = await self._attempt(prompt, template, alone=False)
+        if isinstance(result, Played) and len(result.turn_rewards) not in (0, len(session.turns)):
+            result = f"It gave {len(result.turn_rewards)} turn_rewards, but the model had {len(session.turns)} turns."
         episode = _episode(session, Played({}) if isinstance(result, str) else result)
         if episode.turns:
             self.show(prompt, episode.turns[0].context)
@@ -137,4 +142,14 @@ def _episode(session: Session, played: Played) -> Episode:
     }
     answered = not (replies and (replies[-1].calls or replies[-1].malformed))
     history = session.histories[max(session.histories)] if session.histories else ()
-    return Episode(turns, played.scores.get("agent"), played.scores, counts=counts, answered=answered, history=history)
+    return Episode(
+        turns,
+        played.scores.get("agent"),
+        played.scores,
+        counts=counts,
+        answered=answered,
+        history=history,
+        turn_rewards=tuple(played.turn_rewards),
+        metrics=played.metrics,
+        info=played.info,
+    )

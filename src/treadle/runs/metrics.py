@@ -12,7 +12,7 @@ from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config.rollout import EvalConfig
 from treadle.errors import RunError
 from treadle.images import images_in, with_placeholders
-from treadle.records import Group, Turn, source_of
+from treadle.records import Episode, Group, Turn, source_of
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,7 @@ def describe(groups: Sequence[Group]) -> dict[str, Any]:
     episodes = [episode for group in groups for episode in group.episodes]
     labels = list(dict.fromkeys(label for episode in episodes for label in episode.scores))
     counted = dict.fromkeys(name for episode in episodes for name in episode.counts)
+    reported = dict.fromkeys(name for episode in episodes for name in episode.metrics)
     return {
         "reward": _mean(episode.reward for episode in episodes),
         **{f"rewards/{label}": _mean(episode.scores.get(label) for episode in episodes) for label in labels},
@@ -41,6 +42,7 @@ def describe(groups: Sequence[Group]) -> dict[str, Any]:
         "truncated": _mean(episode.truncated for episode in episodes),
         **({"turns": _mean(len(episode.turns) for episode in episodes)} if "agent" in labels else {}),
         **{name: _mean(episode.counts.get(name, 0) for episode in episodes) for name in counted},
+        **{f"environment/{name}": _mean(episode.metrics.get(name) for episode in episodes) for name in reported},
     }
 
 
@@ -80,12 +82,16 @@ def pass_at(k: int, samples: int, passed: int) -> float:
 
 
 def transcripts(
-    groups: Sequence[Group], codec: ChatTokenizer, advantages: Sequence[Sequence[float | None]] | None = None
+    groups: Sequence[Group],
+    codec: ChatTokenizer,
+    advantages: Sequence[Sequence[float | None]] | None = None,
+    turn_advantages: Sequence[Sequence[Sequence[float] | None]] = (),
 ) -> Iterator[dict[str, Any]]:
     for index, group in enumerate(groups):
         for sample, episode in enumerate(group.episodes):
             played = episode.turns or [Turn((), (), (), (), "abort")]
             turns = [_transcript(turn, group.prompt.prefill, codec) for turn in played]
+            credit = turn_advantages[index][sample] if turn_advantages and turn_advantages[index] else None
             images = {image.name: image for turn in played for _, image in images_in(turn.context)}
             yield {
                 "group": group.draw,
@@ -98,10 +104,22 @@ def transcripts(
                 **({"failures": episode.failures} if episode.failures else {}),
                 **({"images": images} if images else {}),
                 **episode.counts,
+                **({"environment": episode.metrics} if episode.metrics else {}),
                 **turns[-1],
                 **({} if episode.answered else {"reply": ""}),
-                **({"turns": turns[: len(episode.turns)]} if "agent" in episode.scores else {}),
+                **({"turns": _with_credit(turns, episode, credit)} if "agent" in episode.scores else {}),
             }
+
+
+def _with_credit(
+    turns: list[dict[str, Any]], episode: Episode, advantages: Sequence[float] | None
+) -> list[dict[str, Any]]:
+    """Each turn with the reward that the environment gave for it, and its own advantage, where it has those."""
+    columns = {"reward": episode.turn_rewards, "advantage": advantages or ()}
+    return [
+        turn | {name: values[at] for name, values in columns.items() if at < len(values)}
+        for at, turn in enumerate(turns[: len(episode.turns)])
+    ]
 
 
 def _transcript(turn: Turn, prefill: str, codec: ChatTokenizer) -> dict[str, Any]:

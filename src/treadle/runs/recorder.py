@@ -157,7 +157,9 @@ class Recorder:
 
     def step(self, step: int, sampled: Sampled, outcome: Outcome) -> None:
         groups = sampled.groups
-        self._keep("samples", {"step": step}, transcripts(groups, self.codec, outcome.advantages))
+        self._keep(
+            "samples", {"step": step}, transcripts(groups, self.codec, outcome.advantages, outcome.turn_advantages)
+        )
         line = {"step": step, **describe(groups), **sampled.metrics, **outcome.metrics}
         line["flat_groups"] = statistics.fmean(group.flat for group in groups) if groups else None
         line |= describe_sources(groups)

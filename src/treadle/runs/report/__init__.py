@@ -137,4 +137,6 @@ def _shown(line: Line) -> Line:
         prompt, completion = str(turn.get("prompt", "")), str(turn.get("completion", ""))
         turns.append([prompt.removeprefix(said), completion])
         said = prompt + completion
-    return {key: line[key] for key in _KEPT if key in line} | {"turns": turns}
+    credit = [[turn.get("reward"), turn.get("advantage")] for turn in line.get("turns") or ()]
+    shown = {"turns": turns, **({"credit": credit} if any(it != [None, None] for it in credit) else {})}
+    return {key: line[key] for key in _KEPT if key in line} | shown

@@ -87,7 +87,8 @@ function phases() {
 }
 
 // What the model wrote is marked. What it read before its first turn is shown apart.
-const dialogue = ({ turns }) => text(turns.map(([read, said], at) => [at > 0 && read, html("mark", {}, said)]));
+const dialogue = ({ turns, credit = [] }) => text(turns.map(([read, said], at) => [at > 0 && read, html("mark", {}, said),
+  (credit[at] ?? []).map((value, index) => value != null && html("span", { class: "soft" }, ` [${index ? "advantage" : "reward"} ${number(value)}]`))]));
 
 const thumbnails = Object.assign({}, ...runs.map((run) => run.thumbnails));
 const pictures = (names) => names.map((name) => thumbnails[name] && html("img", { src: thumbnails[name], alt: `image ${name}` }));
