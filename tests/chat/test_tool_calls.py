@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from typing import get_args
 
 import pytest
 
@@ -14,6 +15,7 @@ from treadle.chat.formats import CALL_FORMATS, format_of
 from treadle.chat.replies import Reply, ReplyReader, ToolCall
 from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config.data import DataConfig
+from treadle.config.rollout import GatewayConfig
 from treadle.records import shared_length
 
 TEMPLATES = {
@@ -206,3 +208,7 @@ def test_calls_are_read_wherever_they_stand_and_one_that_is_cut_off_is_handed_ba
     cut = text[: text.index("1")]
     assert reader.whole(cut) == Reply(cut, malformed=True)
     assert {reader.so_far("So." + text[:length]).content for length in range(len(text))} == {"So."}
+
+
+def test_the_config_can_name_each_format():
+    assert get_args(GatewayConfig.model_fields["tool_format"].annotation) == ("auto", *CALL_FORMATS)

@@ -6,7 +6,9 @@ from dataclasses import replace
 import pytest
 
 from tests.conftest import ROOT
+from tests.launch.test_train import rows
 from tests.rewards.test_grader import PROMPT, grade, rewards_of
+from tests.rollout.test_agents import say
 from tests.sandboxes import needs_sandbox
 from treadle import InputError, train
 from treadle.config import load_config
@@ -18,6 +20,11 @@ PAIRS = [{"input": "2\n", "output": "4\n"}, {"input": "3", "output": "6"}]
 WRONG = "def f(x): return 0\n"
 
 
+@pytest.fixture(scope="module")
+def reward():
+    return CodeReward()
+
+
 def with_tests(tests):
     return replace(PROMPT, row={"tests": tests})
 
@@ -27,11 +34,16 @@ def test_the_score_is_the_share_of_tests_that_pass():
     replies = [
         "<think>```python\nx\n```</think>```python\ndef f(x): return x + x\n```",
         "def f(x): return x * x",
-        "import time\ndef f(x): return 4 if x == 2 else time.sleep(20)",
         "I cannot.",
     ]
-    episodes = grade([{"name": "code", "args": {"seconds": 1}}], *replies, prompt=with_tests(ASSERTIONS))
-    assert rewards_of(episodes) == [1, 0.5, 0.5, 0]
+    episodes = grade(["code"], *replies, prompt=with_tests(ASSERTIONS))
+    assert rewards_of(episodes) == [1, 0.5, 0]
+
+
+@needs_sandbox
+@pytest.mark.slow
+def test_a_test_that_runs_out_of_time_costs_only_itself():
+    assert CodeReward(seconds=1)("import time\ndef f(x): return time.sleep(20) if x == 2 else 6", ASSERTIONS) == 0.5
 
 
 @needs_sandbox
@@ -47,8 +59,8 @@ def test_the_score_is_the_share_of_tests_that_pass():
         (WRONG, None, None),
     ],
 )
-def test_programs(program, tests, score):
-    assert CodeReward()(program, tests) == score
+def test_programs(reward, program, tests, score):
+    assert reward(program, tests) == score
 
 
 @needs_sandbox
@@ -72,8 +84,8 @@ os._exit(0)
 """,
     ],
 )
-def test_a_program_cannot_pass_by_exiting_early_or_giving_a_verdict(cheat):
-    assert CodeReward()(WRONG + cheat, ASSERTIONS[0]) == 0
+def test_a_program_cannot_pass_by_exiting_early_or_giving_a_verdict(reward, cheat):
+    assert reward(WRONG + cheat, ASSERTIONS[0]) == 0
 
 
 @pytest.mark.parametrize(
@@ -154,7 +166,12 @@ def test_the_tool_tells_the_model_what_happened():
 
 @needs_sandbox
 @pytest.mark.slow
-def test_a_run_with_the_tool_and_the_reward(config):
-    example = {"data": {"train": str(ROOT / "examples/code/tasks.jsonl")}, "rewards": ["code"]}
-    result = train(config | example | {"steps": 1})
-    assert result.metrics[0]["rewards/code"] == 0 and not result.metrics[0].get("failures/code")
+def test_a_run_with_the_tool_and_the_reward(base_config, monkeypatch):
+    call = json.dumps({"name": "python", "arguments": {"code": "print(6 * 7, 'x' * 99)"}})
+    say(monkeypatch, f"<tool_call>{call}</tool_call>", "```python\ndef double(x): return 2 * x\n```")
+    own = {"rewards": ["code"], "tools": [{"name": "python", "args": {"output_kb": 0.01}}], "steps": 1}
+    own |= {"data": {"train": str(ROOT / "examples/code/tasks.jsonl")}, "batch": {"prompts": 10, "samples": 2}}
+    result = train(base_config | own)
+    assert "42 xxxxxxxx\\nIt was stopped" in json.dumps(rows(result, "samples"))
+    assert (result.metrics[0]["tool_calls"], result.metrics[0]["reward"]) == (1, pytest.approx(0.1))
+    assert load_config(base_config | own).rewards[0].timeout == 3600

@@ -162,7 +162,7 @@ print(count); time.sleep(0.3)
             assert json.load(process.stdout)["stdout"] == "6\n"
 
 
-@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+@pytest.mark.parametrize("stream", ["stdout", pytest.param("stderr", marks=pytest.mark.slow)])
 def test_its_output_is_limited(user, stream):
     result = user.run(f"import sys\nfor _ in range(1000): sys.{stream}.write('x' * 1000)", output_kb=2)
     assert (getattr(result, stream), result.exceeded, result.finished) == ("x" * 2048, "output_kb", False)

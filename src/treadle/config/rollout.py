@@ -132,7 +132,21 @@ class GatewayConfig(Section):
     """The most tokens in a prompt and its completion, where the model's own limit is not lower."""
     max_requests: PositiveInt = 1024
     """Open requests beyond this many, other than those of episodes, get a 429."""
-    tool_format: Literal["auto", "hermes", "qwen_xml", "llama3", "harmony"] = "auto"
+    tool_format: Literal[
+        "auto",
+        "hermes",
+        "qwen_xml",
+        "llama3",
+        "harmony",
+        "glm",
+        "mistral",
+        "mistral_json",
+        "gemma4",
+        "deepseek_v3",
+        "deepseek_v3_1",
+        "deepseek_v4_1",
+        "kimi",
+    ] = "auto"
     """How the model writes a tool call. `auto` goes by its chat template."""
 
     @property
@@ -157,7 +171,8 @@ class RewardConfig(Section):
     weight: float = 1.0
     """An episode's reward is the weighted sum of its scores."""
     timeout: PositiveFloat = 30.0
-    """Seconds for one call, not counting its wait for a worker. For a judge at a `url`, 300 with its retries."""
+    """Seconds for one call, not counting its wait for a worker. For a judge at a `url`, 300 with its retries.
+    For `code`, 3600."""
     workers: PositiveInt = 2
     """Processes that run this reward, each one call at a time."""
     on_failure: float | Literal["skip", "stop"] = "skip"
@@ -167,6 +182,8 @@ class RewardConfig(Section):
     @classmethod
     def _bare_name(cls, given: Any) -> Any:
         given = {"name": given} if isinstance(given, str) or callable(given) else given
+        if isinstance(given, dict) and given.get("name") == "code":
+            return {"timeout": 3600, **given}  # Each test has its own limit, and a program that loops must score 0.
         if not (isinstance(given, dict) and _learned_kind(given.get("name"))):
             return given
         if not isinstance(given.get("args"), dict):

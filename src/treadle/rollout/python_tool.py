@@ -6,22 +6,25 @@ from collections.abc import Callable
 
 from treadle.system.sandbox import Sandbox
 
-_SANDBOX = Sandbox(seconds=10, output_kb=8)  # What it prints goes into the model's context.
 _STOPPED = {
-    "seconds": f"It was stopped after {_SANDBOX.seconds} seconds.",
+    "seconds": "It was stopped for taking too long.",
     "memory_mb": "It was stopped for using too much memory.",
     "output_kb": "It was stopped for printing too much.",
 }
 
 
-def python_tool() -> Callable[[str], str]:
-    _SANDBOX.check()
+def python_tool(
+    seconds: float = 10, memory_mb: float = Sandbox.memory_mb, processes: int = Sandbox.processes, output_kb: float = 8
+) -> Callable[[str], str]:
+    """`output_kb` is small, since what a program prints goes into the model's context."""
+    sandbox = Sandbox(seconds, memory_mb, processes, output_kb)
+    sandbox.check()
     cores = threading.Semaphore(os.cpu_count() or 1)  # With hundreds at once, each would run out of time.
 
     def python(code: str) -> str:
         """Runs a Python program and returns what it prints. It has no network, and nothing is kept between calls."""
         with cores:
-            result = _SANDBOX.run(code)
+            result = sandbox.run(code)
         parts = [result.stdout.rstrip(), result.stderr.rstrip()]
         if result.exceeded:
             parts.append(_STOPPED[result.exceeded])
