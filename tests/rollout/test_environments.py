@@ -4,12 +4,14 @@ import json
 from contextlib import closing
 
 import pytest
+import yaml
 
 import treadle
 from tests.gateway.scripted import Scripted
 from tests.launch.test_train import again
 from treadle.config import load_config
 from treadle.config.rollout import CodeConfig, EpisodeConfig
+from treadle.config.serialize import as_yaml, changes
 from treadle.rollout.agents import AgentPool
 
 SYSTEM = [{"role": "system", "content": "Rules."}]
@@ -97,6 +99,15 @@ def test_turn_rewards_that_miss_a_turn_fail_the_episode(base_config):
 
     with pytest.raises(treadle.RunError, match="gave 2 turn_rewards, but the model had 1"):
         again(base_config | {"agent": run, "steps": 1, "episode": {"workers": 1}}, "run")
+
+
+@pytest.mark.parametrize(("key", "value"), [("environment", "a:B"), ("tools.0", "[a:b, c:d]")])
+def test_args_are_stored_and_compared_at_a_resume(base_config, key, value):
+    bare = load_config(base_config, [f"{key.partition('.')[0]}={value}"])
+    config = load_config(bare, [f"{key}.args.size=3"])
+    stored = load_config(yaml.safe_load(as_yaml(config)))
+    assert (stored.environment, stored.tools) == (config.environment, config.tools)
+    assert changes(stored, load_config(config, [f"{key}.args.size=4"])) and not changes(stored, config)
 
 
 @pytest.mark.parametrize(

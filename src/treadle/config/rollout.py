@@ -101,7 +101,7 @@ class CodeConfig(Section):
         return self
 
 
-CodeWithArgs = Code | CodeConfig
+CodeWithArgs = CodeConfig | Code  # In this order, since `Code` would write out anything as a name.
 
 
 class EpisodeConfig(Section):
