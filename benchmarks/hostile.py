@@ -93,6 +93,26 @@ BODIES = {
     "2 million prompts that are wrong": lambda: listed("prompt", "1.5", 2_000_000),
     "128 long prompts": lambda: listed("prompt", json.dumps("a " * 65_000), 128),
 }
+RESULT = {"type": "tool_result", "tool_use_id": "1"}
+CALL = {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"}
+OF_OTHER_APIS = {
+    "/v1/responses": {
+        "2 million numbers as items": lambda: listed("input", "1", 2_000_000),
+        "99,000 bad items": lambda: listed("input", "{}", 99_000),
+        "19,000 calls": lambda: listed("input", json.dumps(CALL), 19_000),
+        "16 MiB of input": lambda: json.dumps({"input": "x" * FULL}),
+    },
+    "/v1/messages": {
+        "99,000 bad blocks": lambda: said([1] * 99_000),
+        "33,000 results": lambda: said([RESULT] * 33_000),
+        "a 16 MiB type": lambda: said([{"type": "x" * FULL}]),
+        "a 16 MiB argument for the template": lambda: chat(chat_template_kwargs={"a": "x" * FULL}),
+    },
+    "/v1/messages/count_tokens": {
+        "16 MiB to count": lambda: said("x" * FULL),
+        "260,000 emoji to count": lambda: said("\U0001f99c" * 260_000),
+    },
+}
 
 
 class Server:
@@ -129,9 +149,9 @@ class Server:
             self.slowest = max(self.slowest, time.perf_counter() - start)
             time.sleep(0.02)
 
-    def attack(self, name, body, clients=1):
+    def attack(self, name, body, clients=1, route=None):
         """Returns whether all went well."""
-        route = "/v1/completions" if body.startswith('{"prompt"') else "/v1/chat/completions"
+        route = route or ("/v1/completions" if body.startswith('{"prompt"') else "/v1/chat/completions")
         data, self.peak, self.slowest = body.encode(), 0, 0
         start = time.perf_counter()
         with ThreadPoolExecutor(clients) as threads:
@@ -161,6 +181,8 @@ def main(scratch):
         print("| request | status | seconds | slowest /health, s | peak MiB |\n|---|---|---|---|---|")
         passed = [server.attack("an ordinary one", chat())]
         passed += [server.attack(name, make()) for name, make in BODIES.items()]
+        for route, bodies in OF_OTHER_APIS.items():
+            passed += [server.attack(name, make(), route=route) for name, make in bodies.items()]
         passed.append(server.attack("200 clients with 16 MiB each", said("x" * FULL), 200))
         passed.append(server.attack("50 clients with 2 million ids each", BODIES["2 million ids"](), 50))
     finally:

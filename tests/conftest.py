@@ -46,6 +46,13 @@ def on_the_cpu(request, monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
+@pytest.fixture(autouse=True)
+def without_vendors(monkeypatch):
+    """No client finds a real key or address in the shell's variables."""
+    for name in [name for name in os.environ if name.startswith(("OPENAI_", "ANTHROPIC_"))]:
+        monkeypatch.delenv(name)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def kernel_device(request, monkeypatch):
     """Where Triton's kernels run, which the test then uses with graphs: on a GPU, or else in the interpreter."""

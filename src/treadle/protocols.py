@@ -71,6 +71,9 @@ class Environment(Protocol):
         """Play one episode. Each turn is sampled as `template.for_turn` says."""
 
 
+EPISODES_ONLY = "/episode"  # Before a route of the gateway, this has it take no key but an episode's.
+
+
 class Sessions(Protocol):
     """The gateway, as an episode sees it."""
 

@@ -16,7 +16,7 @@ from tests.fuzzing import fuzz
 from tests.gateway.scripted import ADD, CONTEXT, Scripted
 from tests.processes import eventually
 from treadle.gateway import app
-from treadle.gateway.bodies import ChatBody
+from treadle.gateway.chat_api import ChatBody
 
 HELLO = {"model": "whatever", "messages": [{"role": "user", "content": "Hi"}]}
 
@@ -115,6 +115,24 @@ def test_text_completions_models_health_and_metrics(gateway):
     assert [model.id for model in client.models.list()] == ["tiny"] and raw(gateway, "/health")[0] == 200
     assert 'treadle_replica_version{replica="rollout-0"} 3.0\n' in raw(gateway, "/metrics")[1]
     assert json.loads(raw(gateway, "/v1/services")[1])["data"][0]["state"] == "up"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_echo_and_token_ids(gateway, stream):
+    def chunks(response):
+        return list(response) if stream else [response]
+
+    gateway.say("abcdef")
+    client, options = gateway.client(), {"stream": stream, "extra_body": {"return_token_ids": True, "echo": True}}
+    chat = chunks(client.chat.completions.create(**HELLO, **options))
+    assert tuple(chat[0].prompt_token_ids) == gateway.context
+    text = chunks(client.completions.create(model="m", prompt="one ", **options))
+    assert tuple(text[0].choices[0].prompt_token_ids) == gateway.context
+    assert "".join(it.choices[0].text for it in text) == "one abcdef"
+    for response in (chat, text):
+        assert tuple(token for it in response for token in it.choices[0].token_ids) == gateway.ids
+    with pytest.raises(openai.BadRequestError, match="echo cannot go with logprobs"):
+        client.completions.create(model="m", prompt="one", logprobs=0, **options)
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,6 @@ def test_a_tool_can_return_a_picture(model_of):
     with Scripted(codec=tiny_vision.codec(model_of("qwen3_vl"))) as gateway:
         gateway.say('<tool_call>{"name": "look", "arguments": {}}</tool_call>')
         gateway.episode(turns=2)
-        asyncio.run(load("tools", [look])[0]({}, ASKED[:], gateway.url, "episode-one"))
+        asyncio.run(load("tools", [(look, {})], True)[0]({}, ASKED[:], gateway.url, "episode-one"))
     assert [image.data for _, image in images_in(gateway.context)] == [saved(picture(0)), saved(picture(5))]
     assert "<tool_response>\nHere:<|vision_start|><|image_pad|>" in gateway.codec.verbatim(gateway.context)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import openai
 import pytest
 import yaml
@@ -71,20 +72,35 @@ def test_status_never_says_up_after_a_crash(config, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", [["rollout.staleness=1"], ["train.devices=2", "rollout.sleep_level=2"]])
-def test_two_hundred_clients_lose_nothing_across_twenty_updates_and_a_killed_replica(
+def test_two_hundred_clients_of_three_apis_lose_nothing_across_twenty_updates_and_a_killed_replica(
     cluster, config, layout, monkeypatch
 ):
     async def clients(url, training):
-        async def ask(client):
+        async def chat(stream):
+            reply = await of_openai.chat.completions.create(**HELLO, max_tokens=6, stream=stream)
+            return ([chunk async for chunk in reply][-1] if stream else reply).choices[0].finish_reason
+
+        async def responses(stream):
+            reply = await of_openai.responses.create(model="any", input="Hi", max_output_tokens=6, stream=stream)
+            return ([event async for event in reply][-1].response if stream else reply).usage.output_tokens
+
+        async def messages(stream):
+            reply = await of_anthropic.messages.create(**HELLO, max_tokens=6, stream=stream)
+            return ([event async for event in reply][-2].delta if stream else reply).stop_reason
+
+        async def ask(number):
             answers = 0
             while not training():
-                assert (await client.chat.completions.create(**HELLO, max_tokens=6)).usage.completion_tokens
+                assert await (chat, responses, messages)[number % 3](stream=number % 2 == 1)
                 answers += 1
                 await asyncio.sleep(0.5)
             return answers
 
-        async with openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as client:
-            return await asyncio.gather(*(ask(client) for _ in range(200)))
+        async with (
+            openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as of_openai,
+            anthropic.AsyncAnthropic(base_url=url.removesuffix("/v1"), api_key="none", max_retries=0) as of_anthropic,
+        ):
+            return await asyncio.gather(*map(ask, range(200)))
 
     def disturb(step):
         steps.append(step)

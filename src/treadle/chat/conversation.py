@@ -55,16 +55,24 @@ class Conversation:
         self._written: dict[str, list[_Said]] = {}  # For each reply, every time that it was given.
         self._calls: list[TokenizedText] = []  # Each with its completion.
 
-    def render(self, messages: Sequence[Message], tools: Tools) -> str:
-        """The messages are in their normal form."""
+    @property
+    def arguments(self) -> Mapping[str, Any]:
+        """For the chat template: the config's and the row's."""
+        return {**self._tokenizer.arguments, **self._arguments}
+
+    def render(
+        self, messages: Sequence[Message], tools: Tools, asked: Mapping[str, Any] = {}, continues: bool = False
+    ) -> str:
+        """The messages are in their normal form. `asked` are this call's own arguments for the template."""
+        arguments = {**self._arguments, **asked}
         messages = self._tokenizer.with_own_ids(messages)
         known = list(zip(messages, self._originals(messages), strict=True))
         restored = [self._restored(message, said) for message, said in known]
         if any(isinstance(message["content"], Written) for message in restored):
             with contextlib.suppress(InputError):  # Some templates refuse their own control tokens in content.
-                return self._tokenizer.render(restored, tools, self._arguments, images=self._images)
+                return self._tokenizer.render(restored, tools, arguments, continues, self._images)
         messages = [_with_reasoning(message, said) for message, said in known]
-        return self._tokenizer.render(messages, tools, self._arguments, images=self._images)
+        return self._tokenizer.render(messages, tools, arguments, continues, self._images)
 
     def context(self, text: str) -> TokenizedText:
         if len(text) > CHARACTERS_A_TOKEN * self._longest:

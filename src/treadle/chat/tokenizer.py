@@ -56,12 +56,12 @@ class ChatTokenizer:
         self._data = data
         if reserved := _RESERVED & set(data.template):
             raise InputError(f"data.template.{min(reserved)} is not an argument of the template: Treadle sets it.")
-        self._arguments = dict(data.template)
-        if file := self._arguments.pop("chat_template", None):
+        self.arguments = dict(data.template)
+        if file := self.arguments.pop("chat_template", None):
             template = read_text(Path(str(file)))
         else:
             template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
-        for name in self._arguments:
+        for name in self.arguments:
             if not re.search(rf"\b{re.escape(name)}\b", template):
                 log.warning(f"data.template.{name} has no effect: the chat template never mentions it.")
         self.template = _fixed_date_macro(data.date) + template if "strftime_now" in template else template
@@ -134,7 +134,7 @@ class ChatTokenizer:
                 "this prompt has several messages, but the model has no chat template. "
                 "Name a template file in data.template.chat_template, or use plain text and no data.system."
             )
-        options = {**self._arguments, **arguments, **({"tools": list(tools)} if tools else {})}
+        options = {**self.arguments, **arguments, **({"tools": list(tools)} if tools else {})}
         template = functools.partial(self._apply, continues=continues, options=options, closed=closed)
         try:
             return images.rendered(messages, template)
@@ -171,7 +171,7 @@ class ChatTokenizer:
 
     def _tried(self, messages: Sequence[Message]) -> str:
         try:
-            return self._apply(messages, False, self._arguments, closed=True)
+            return self._apply(messages, False, self.arguments, closed=True)
         except Exception:
             return ""
 
@@ -245,7 +245,7 @@ class ChatTokenizer:
                 list(map(as_parts, talk)) if self._needs_parts else talk,
                 chat_template=self.template,
                 tokenize=False,
-                **self._arguments,
+                **self.arguments,
             )
             after = self.tokenizer(rendered.rpartition("\u2603")[2], add_special_tokens=False)["input_ids"]
             self._endings[stop_ids] = [i for i in (*after, self.tokenizer.eos_token_id, *stop_ids) if i in stop_ids][:1]

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import hmac
-import json
 import secrets
 import socket
 import traceback
@@ -11,7 +10,8 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import uvicorn
 from fastapi import FastAPI, Request
@@ -24,9 +24,14 @@ from starlette.requests import ClientDisconnect
 
 from treadle.chat.conversation import ContextTooLong, LimitReached, Session
 from treadle.errors import InputError, RunError, summary
-from treadle.gateway import responses
-from treadle.gateway.bodies import ChatBody, RequestBody, TextBody
+from treadle.gateway.bodies import RequestBody
+from treadle.gateway.builders import ResponseBuilder
+from treadle.gateway.chat_api import ChatBody, ChoicesBuilder, TextBody
 from treadle.gateway.completions import Choice, ChoiceProgress, Completions
+from treadle.gateway.messages_api import CountBody, MessagesBody, MessagesBuilder
+from treadle.gateway.refusals import Refusal
+from treadle.gateway.responses_api import ResponsesBody, ResponsesBuilder
+from treadle.protocols import EPISODES_ONLY
 from treadle.records import Service
 from treadle.system.threads import Background
 
@@ -34,7 +39,17 @@ MAX_BODY = 16 << 20
 MAX_WAITING = 64 << 20  # Bytes of bodies that are not parsed yet, past which a large one is refused.
 LARGE_BODY = 64 << 10
 EPISODE_KEY = "episode-"  # How every episode's key starts.
-Planned = tuple[RequestBody, list[Choice]]
+APIS: dict[str, tuple[type[RequestBody], type[ResponseBuilder[Any]]]] = {
+    "/v1/chat/completions": (ChatBody, ChoicesBuilder),
+    "/v1/completions": (TextBody, ChoicesBuilder),
+    "/v1/responses": (ResponsesBody, ResponsesBuilder),
+    "/v1/messages": (MessagesBody, MessagesBuilder),
+}
+COUNTERS: dict[str, type[RequestBody]] = {
+    "/v1/responses/input_tokens": ResponsesBody,
+    "/v1/messages/count_tokens": CountBody,
+}
+Parsed = TypeVar("Parsed")
 
 
 @dataclass
@@ -53,12 +68,15 @@ class Routes:
         # Parsing, templating and tokenising stay off the event loop, and a large body holds up no small one.
         self._small, self._large = (ThreadPoolExecutor(1, "treadle-gateway") for _ in range(2))
         self.app = app = FastAPI(openapi_url=None)
-        app.add_route("/v1/chat/completions", self._chat, ["POST"])
-        app.add_route("/v1/completions", self._text, ["POST"])
+        for root in ("", EPISODES_ONLY):
+            for path, (schema, builder) in APIS.items():
+                app.add_route(root + path, partial(self._complete, schema, builder), ["POST"])
+            for path, schema in COUNTERS.items():
+                app.add_route(root + path, partial(self._count, schema), ["POST"])
+            app.add_route(root + "/v1/models", self._models)
+            app.add_route(root + "/v1/models/{name:path}", self._models)
         for kind in (HTTPException, InputError, RunError, ValidationError, ClientDisconnect):
             app.add_exception_handler(kind, self._refuse)
-        app.add_route("/v1/models", self._models)
-        app.add_route("/v1/models/{name:path}", self._models)
         app.add_route("/v1/services", self._list_services)
         app.add_route("/health", self._health)
         app.add_route("/metrics", self._metrics)
@@ -74,25 +92,35 @@ class Routes:
         for thread in (self._small, self._large):
             thread.shutdown(wait=False, cancel_futures=True)
 
-    async def _chat(self, request: Request) -> Response:
-        return await self._complete(request, ChatBody)
-
-    async def _text(self, request: Request) -> Response:
-        return await self._complete(request, TextBody)
-
-    async def _complete(self, request: Request, kind: type[RequestBody]) -> Response:
+    async def _complete(
+        self, schema: type[RequestBody], builder: type[ResponseBuilder[Any]], request: Request
+    ) -> Response:
         session = self._admit(request)
-        with _noting_limits(session):
-            body, choices = await self._plan(request, kind, session)
-            return await self._respond(request, session, body, choices)
 
-    async def _plan(self, request: Request, kind: type[RequestBody], session: Session | None) -> Planned:
+        def plan(raw: bytes) -> tuple[ResponseBuilder[Any], list[Choice]]:
+            body = schema.parse(raw)
+            asked = body.request()
+            choices = self.completions.plan(asked, session)
+            return builder(body, asked, self.model, self.completions.codec, bool(session)), choices
+
+        with _noting_limits(session):
+            return await self._respond(request, session, *await self._read(request, session, plan))
+
+    async def _count(self, schema: type[RequestBody], request: Request) -> Response:
+        session = self._admit(request)
+        count = await self._read(
+            request, session, lambda raw: self.completions.count(schema.parse(raw).request(), session)
+        )
+        self._statuses[200] += 1
+        kind = {"object": "response.input_tokens"} if schema is ResponsesBody else {}
+        return JSONResponse({**kind, "input_tokens": count})
+
+    async def _read(self, request: Request, session: Session | None, parse: Callable[[bytes], Parsed]) -> Parsed:
         chunks: list[bytes] = []
 
-        def plan() -> Planned:
+        def work() -> Parsed:
             try:
-                body = kind.parse(b"".join(chunks))
-                return body, self.completions.plan(body, session)
+                return parse(b"".join(chunks))
             except Exception as error:
                 traceback.clear_frames(error.__traceback__)  # They hold the parsed body until a garbage collection.
                 raise
@@ -106,7 +134,7 @@ class Routes:
                 if session is None and size > LARGE_BODY and self._waiting > MAX_WAITING:
                     break
             else:
-                return await asyncio.wrap_future((self._large if size > LARGE_BODY else self._small).submit(plan))
+                return await asyncio.wrap_future((self._large if size > LARGE_BODY else self._small).submit(work))
         finally:
             self._waiting -= size
             chunks.clear()
@@ -115,14 +143,14 @@ class Routes:
         raise _busy()
 
     async def _respond(
-        self, request: Request, session: Session | None, body: RequestBody, choices: list[Choice]
+        self, request: Request, session: Session | None, builder: ResponseBuilder[Any], choices: list[Choice]
     ) -> Response:
         self._admit(request)  # Again, since its episode may have ended meanwhile.
         if session is None and sum(owner is None for owner in self._open.values()) >= self.max_requests:
             raise _busy()
-        builder = responses.ResponseBuilder(body, self.model, self.completions.codec)
+        stream = builder.body.stream
         updates: asyncio.Queue[ChoiceProgress | None] = asyncio.Queue()
-        task = asyncio.create_task(self.completions.run(choices, session, updates.put_nowait, body.stream))
+        task = asyncio.create_task(self.completions.run(choices, session, updates.put_nowait, stream))
         watcher = asyncio.create_task(_cancel_on_disconnect(request, task))
         self._open[task] = session
 
@@ -132,52 +160,49 @@ class Routes:
             updates.put_nowait(None)
 
         task.add_done_callback(ended)
-        received = await _drain(updates, first_only=body.stream)  # So that an early error still has its status.
+        received = await _drain(updates, first_only=stream)  # So that an early error still has its status.
         if not received:
             if task.cancelled():
                 raise HTTPException(499, "The request was abandoned.")
             raise task.exception() or RunError()
         self._statuses[200] += 1
-        if body.stream:
-            return StreamingResponse(_events(received, updates, task, builder, body), media_type="text/event-stream")
-        return JSONResponse(builder.response(received))
+        if stream:
+            return StreamingResponse(_events(received, updates, task, builder), media_type="text/event-stream")
+        return JSONResponse(builder.whole(received))
 
     def _admit(self, request: Request) -> Session | None:
-        given = request.headers.get("authorization", "").partition(" ")[2]
-        if given in self.sessions:
-            return self.sessions[given]
-        if given.startswith(EPISODE_KEY):
-            raise HTTPException(401, "This key's episode has ended.")
-        if self.key and not hmac.compare_digest(given.encode(), self.key.encode()):
+        """OpenAI's clients send a key in one header, and Anthropic's in either."""
+        keys = [request.headers.get("x-api-key", ""), request.headers.get("authorization", "").partition(" ")[2]]
+        for key in keys:
+            if key in self.sessions:
+                return self.sessions[key]
+            if key.startswith(EPISODE_KEY):
+                raise HTTPException(401, "This key's episode has ended.")
+        if request.scope["path"].startswith(EPISODES_ONLY):
+            raise HTTPException(
+                401,
+                "This client found Treadle's gateway in the episode's environment, but has a key of its own. "
+                "Leave the key out to call the policy, or give it a base_url to call another model.",
+            )
+        if self.key and not any(hmac.compare_digest(key.encode(), self.key.encode()) for key in keys):
             raise HTTPException(401, "The API key is missing or wrong.")
         return None
 
     async def _refuse(self, request: Request, error: Exception) -> Response:
-        status, message, param, code = 400, str(error), None, None
-        if isinstance(error, HTTPException):
-            status, message = error.status_code, error.detail
-        elif isinstance(error, ValidationError):
-            first = error.errors(include_input=False)[0]
-            param = str(first["loc"][0]) if first["loc"] else None
-            problem = (
-                "This parameter, or this value of it, is not supported"
-                if first["type"] == "extra_forbidden"
-                else first["msg"]
-            )
-            message = f"{'.'.join(map(str, first['loc']))[:200] or 'The body'}: {problem}."
-        elif isinstance(error, RunError):
-            status = 500
-        elif isinstance(error, LimitReached):
-            code = "episode_limit"
-        elif isinstance(error, ContextTooLong):
-            code = "context_length_exceeded"
-        self._statuses[status] += 1
-        return JSONResponse(responses.error(message, status, param, code), status, getattr(error, "headers", None))
+        refusal = Refusal.of(error)
+        self._statuses[refusal.status] += 1
+        shaped = refusal.for_anthropic() if _speaks_anthropic(request) else refusal.for_openai()
+        return JSONResponse(shaped, refusal.status, getattr(error, "headers", None))
 
     async def _models(self, request: Request) -> Response:
         self._admit(request)
-        model = {"id": self.model, "object": "model", "created": 0, "owned_by": "treadle"}
-        return JSONResponse(model if request.path_params else {"object": "list", "data": [model]})
+        if _speaks_anthropic(request):
+            model = {"id": self.model, "type": "model", "display_name": self.model}
+            model |= {"created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
+            listed = {"data": [model], "has_more": False, "first_id": self.model, "last_id": self.model}
+            return JSONResponse(model if request.path_params else listed)
+        card = {"id": self.model, "object": "model", "created": 0, "owned_by": "treadle"}
+        return JSONResponse(card if request.path_params else {"object": "list", "data": [card]})
 
     async def _list_services(self, request: Request) -> Response:
         self._admit(request)
@@ -222,6 +247,10 @@ async def _chunks(request: Request) -> AsyncIterator[bytes]:
         yield chunk
 
 
+def _speaks_anthropic(request: Request) -> bool:
+    return "/v1/messages" in request.scope["path"] or "anthropic-version" in request.headers
+
+
 def _busy() -> HTTPException:
     return HTTPException(429, "Too many requests are open. Try again soon.", {"Retry-After": "1"})
 
@@ -253,25 +282,19 @@ async def _events(
     received: list[ChoiceProgress],
     updates: asyncio.Queue[ChoiceProgress | None],
     task: asyncio.Task[None],
-    builder: responses.ResponseBuilder,
-    body: RequestBody,
+    builder: ResponseBuilder[Any],
 ) -> AsyncIterator[str]:
     try:
         while received:
-            yield "".join(map(_event, builder.chunks(received[0])))
+            yield "".join(map(builder.encoded, builder.events(received[0])))
             received = await _drain(updates, first_only=True)
+        failure = None
         if task.cancelled() or task.exception():
             cause = "The request was abandoned." if task.cancelled() else summary(task.exception() or RunError())
-            yield _event(responses.error(cause, 500))
-        elif body.stream_options.get("include_usage"):
-            yield _event(builder.response([]))
-        yield "data: [DONE]\n\n"
+            failure = Refusal(500, cause)
+        yield builder.ending(failure)
     finally:
         task.cancel()
-
-
-def _event(data: responses.Json) -> str:
-    return f"data: {json.dumps(data)}\n\n"
 
 
 CLOSE_SECONDS = 2

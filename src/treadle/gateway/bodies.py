@@ -1,59 +1,47 @@
-"""The schemas of request bodies. A parameter that would be ignored and could matter is refused."""
+"""What the bodies of all the APIs share: limits and sampling. An unknown parameter is refused."""
 
-from typing import Annotated, Any, Literal, Self, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    StrictInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 from pydantic_core import from_json
 
 from treadle.chat.messages import normal_message, normal_tool, text_of
 from treadle.errors import InputError
+from treadle.gateway.request import CompletionRequest
 from treadle.records import Message
 from treadle.system.files import MAX_DEPTH
 
-MAX_CHOICES = 128
 MAX_MESSAGES = 4096  # Some templates take time with the square of this.
 MAX_VALUES = 100_000  # In a body, apart from its `prompt`.
 # Counted in the raw body, these bound what parsing it can cost. JSON inside text may spell a bracket as an escape.
 _COUNTED = {"commas": ([b","], 2_100_000), "brackets and colons": ([b"[", b"{", b":", rb"\u005", rb"\u007"], 500_000)}
-# Accepted only at the value that changes nothing.
-_NEUTRAL = {
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
-    "logit_bias": {},
-    "response_format": {"type": "text"},
-    "modalities": ["text"],
-    "echo": False,
-    "best_of": 1,
-}
-_HARMLESS = {"model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
 _AT_MOST = f"A request can have {MAX_MESSAGES:,} messages."
+Json = dict[str, Any]
 Item = TypeVar("Item")
 Many = Annotated[list[Item], Field(fail_fast=True)]  # An error for each of a million items would take gigabytes.
-Stop = Annotated[str, Field(min_length=1, max_length=256)]
+Stops = Annotated[
+    Many[Annotated[str, Field(min_length=1, max_length=256)]],
+    Field(max_length=16),
+    BeforeValidator(lambda it: [it] if isinstance(it, str) else it),
+]
 
 
 class RequestBody(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    # Parameters that cannot change the result, and those that are accepted only at the value that does not.
+    harmless: ClassVar[set[str]] = {
+        *("model", "user", "metadata", "store", "service_tier", "safety_identifier"),
+        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    }
+    neutral: ClassVar[Json] = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1, "min_p": 0}
 
-    max_tokens: int | None = Field(None, ge=1)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, gt=0, le=1)
     top_k: int | None = Field(None, ge=1, le=2**30)
     seed: int | None = None
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
-    stop: Annotated[Many[Stop], BeforeValidator(lambda it: [it] if isinstance(it, str) else it)] = Field(
-        [], max_length=16
-    )
     stream: bool = False
-    stream_options: dict[str, Any] = {}
+    chat_template_kwargs: Json = {}
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
@@ -68,14 +56,36 @@ class RequestBody(BaseModel):
             _check_size({**given, "prompt": None})
         return cls.model_validate(given)
 
+    def request(self) -> CompletionRequest:
+        raise NotImplementedError
+
+    def _request(
+        self, messages: Sequence[Message] = (), hints: Mapping[str, Any] = {}, **own: Any
+    ) -> CompletionRequest:
+        """`messages` are as chat completions have them. `hints` are for a chat template that reads them."""
+        if len(messages) > MAX_MESSAGES:
+            raise InputError(f"{_AT_MOST} Each tool's result counts as one.")
+        request = CompletionRequest(
+            messages=[normal_message(_with_plain_text(message)) for message in messages],
+            template_arguments={k: v for k, v in (dict(hints) | self.chat_template_kwargs).items() if v is not None},
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            seed=self.seed,
+            **own,
+        )
+        _check_size([request.messages, list(map(normal_tool, request.tools))])  # Again, with JSON that was inside text.
+        names = [tool["function"]["name"] for tool in request.tools]
+        if request.tool_choice == "required" and not (names and request.tool_name in (None, *names)):
+            raise InputError("tool_choice asks for a tool that is not in tools.")
+        return request
+
     @model_validator(mode="before")
     @classmethod
     def _drop_neutral_parameters(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        kept = {k: v for k, v in given.items() if v is not None and k not in _HARMLESS and v != _NEUTRAL.get(k)}
-        if "max_completion_tokens" in kept:
-            kept["max_tokens"] = kept.pop("max_completion_tokens")
+        kept = {k: v for k, v in given.items() if v is not None and k not in cls.harmless and v != cls.neutral.get(k)}
         others = [key for key in kept if key not in cls.model_fields][1:]  # The first is enough to refuse it.
         return {key: kept[key] for key in kept.keys() - others}
 
@@ -84,96 +94,30 @@ class RequestBody(BaseModel):
     def _greedy_when_tiny(cls, temperature: float) -> float:
         return 0 if temperature < 1e-4 else temperature  # Dividing by it would overflow.
 
-    @property
-    def alternatives(self) -> int | None:
-        """How many top log-probabilities to list for each token. None asks for no log-probabilities at all."""
-        raise NotImplementedError
+
+def text_as_part(kind: str) -> BeforeValidator:
+    """For content that is a list of parts, or just text."""
+    return BeforeValidator(lambda content: [{"type": kind, "text": content}] if isinstance(content, str) else content)
 
 
-class TextBody(RequestBody):
-    prompt: str | Many[StrictInt] | Many[str] | Many[Many[StrictInt]]
-    logprobs: int | None = Field(None, ge=0, le=20)
-
-    @property
-    def alternatives(self) -> int | None:
-        return self.logprobs
-
-    @property
-    def prompts(self) -> list[Any]:
-        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        return list(self.prompt) if several else [self.prompt]
-
-    @model_validator(mode="after")
-    def _few_enough(self) -> Self:
-        if len(self.prompts) * self.n > MAX_CHOICES:
-            raise ValueError(f"A request can have at most {MAX_CHOICES} choices")
-        return self
+def image_part(url: str) -> Json:
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
-class _Function(BaseModel):
-    name: str
+def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
+    """As a chat completion's client writes it, since the template prints it."""
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
 
-class _Text(BaseModel):
-    type: Literal["text"]
-    text: str
+def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-class _Url(BaseModel):
-    url: str
-
-
-class _Image(BaseModel):
-    type: Literal["image_url"]
-    image_url: _Url
-
-
-class _Message(BaseModel):
-    model_config = ConfigDict(extra="allow")  # A template may read any key, as it can in a data file's messages.
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Many[Annotated[_Text | _Image, Field(discriminator="type")]] | None = None
-    tool_calls: Many[dict[str, Any]] | None = None
-    tool_call_id: str | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-
-    def normal(self) -> Message:
-        message = self.model_dump()
-        if isinstance(self.content, list) and all(isinstance(part, _Text) for part in self.content):
-            message["content"] = text_of(message["content"])
-        return normal_message(message)
-
-
-class _Named(BaseModel):
-    type: Literal["function"]
-    function: _Function
-
-
-class ChatBody(RequestBody):
-    messages: Many[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
-    tools: Many[dict[str, Any]] = []  # As they came, since the template prints them.
-    tool_choice: Literal["auto", "none", "required"] | _Named = "auto"
-    parallel_tool_calls: bool = True
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=20)
-
-    @property
-    def alternatives(self) -> int | None:
-        return self.top_logprobs if self.logprobs or self.top_logprobs else None
-
-    def normal_messages(self) -> list[Message]:
-        messages = [message.normal() for message in self.messages]
-        _check_size([messages, list(map(normal_tool, self.tools))])  # Again, with the JSON that was inside text.
-        return messages
-
-    @model_validator(mode="after")
-    def _names_a_tool(self) -> Self:
-        names = [_Named.model_validate(tool).function.name for tool in self.tools]
-        choice = self.tool_choice
-        if (choice == "required" and not names) or (isinstance(choice, _Named) and choice.function.name not in names):
-            raise ValueError("tool_choice asks for a tool that is not in tools")
-        return self
+def _with_plain_text(message: Message) -> Message:
+    parts = message.get("content")
+    is_text = isinstance(parts, list) and all(part["type"] == "text" for part in parts)
+    return message | {"content": text_of(message["content"])} if is_text else message
 
 
 def _check_size(value: Any) -> None:

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import secrets
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from treadle.chat.conversation import ContextTooLong, Conversation, Session, TokenizedText
@@ -13,9 +13,10 @@ from treadle.chat.replies import Reply, ReplyReader
 from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config.rollout import SamplingConfig
 from treadle.errors import InputError
-from treadle.gateway.bodies import ChatBody, RequestBody, TextBody
+from treadle.gateway.arguments import TemplateArguments, overridden
+from treadle.gateway.request import CompletionRequest
 from treadle.protocols import Engine
-from treadle.records import Message, Request, Turn
+from treadle.records import Message, Request, Turn, prefill_of
 
 log = logging.getLogger(__name__)
 
@@ -50,39 +51,56 @@ class Completions:
     vocabulary: int
     longest: int
     counts: Counter[str] = field(default_factory=Counter)
-    _warned: bool = False
 
-    def plan(self, body: RequestBody, session: Session | None) -> list[Choice]:
+    def __post_init__(self) -> None:
+        self._arguments = TemplateArguments(self.codec)
+        self._warned: set[str] = set()
+
+    def plan(self, asked: CompletionRequest, session: Session | None) -> list[Choice]:
         """The request's choices. It raises for all that can be known to be wrong before anything is sampled."""
-        conversation = session.conversation if session else Conversation(self.codec, self.longest)
-        opening, stop = "", (*self.defaults.stop, *body.stop)
-        contexts: Iterable[TokenizedText]
-        messages = body.normal_messages() if isinstance(body, ChatBody) else []
-        if isinstance(body, ChatBody):
-            tools = () if body.tool_choice == "none" else body.tools
-            opening = self._opening(body) if tools else ""
-            text = conversation.render(messages, body.tools)
-            reader = replace(self.codec.reader("" if opening else text), stop=stop, tools=tools)
-            contexts = [conversation.context(text + opening)]
-        else:
-            assert isinstance(body, TextBody)
-            reader = replace(self.codec.reader(""), format=None, stop=stop)
-            contexts = (conversation.context(it) if isinstance(it, str) else self._of_ids(it) for it in body.prompts)
+        if asked.output_schema is not None:
+            raise InputError("A format for the output, such as response_format, is not supported.")
         if session:
-            self._warn_once(body, session.template)
+            self._warn_once(_differing(asked, session.template), "the config's sampling")
         name = secrets.token_hex(12)
-        seed = secrets.randbits(63) if body.seed is None else body.seed
+        seed = secrets.randbits(63) if asked.seed is None else asked.seed
         return [
             Choice(
                 context,
                 reader,
-                self._request(body, name, seed, at * body.n + n, context, bool(session)),
+                self._request(asked, name, seed, at * asked.n + n, context, bool(session)),
                 opening,
-                messages,
+                asked.messages,
             )
-            for at, context in enumerate(contexts)
-            for n in range(body.n)
+            for at, (context, reader, opening) in enumerate(self._prompts(asked, session))
+            for n in range(asked.n)
         ]
+
+    def count(self, asked: CompletionRequest, session: Session | None) -> int:
+        """The tokens of its prompt, even if the context has no room for them."""
+        return sum(len(context.ids) for context, _, _ in self._prompts(asked, session))
+
+    def _prompts(
+        self, asked: CompletionRequest, session: Session | None
+    ) -> Iterator[tuple[TokenizedText, ReplyReader, str]]:
+        """Each with the reader of its replies, and its `Choice.opening`."""
+        conversation = session.conversation if session else Conversation(self.codec, self.longest)
+        stop = (*self.defaults.stop, *asked.stop)
+        for prompt in asked.prompts:
+            context = conversation.context(prompt) if isinstance(prompt, str) else self._of_ids(prompt)
+            yield context, replace(self.codec.reader(""), format=None, stop=stop), ""
+        if asked.messages:
+            arguments = self._arguments.asked(asked)
+            if session:
+                dropped = overridden(arguments, conversation.arguments)
+                differing = [name for name in sorted(dropped) if arguments[name] != conversation.arguments.get(name)]
+                self._warn_once(differing, "data.template or the row")
+                arguments = {name: value for name, value in arguments.items() if name not in dropped}
+            tools = () if asked.tool_choice == "none" else asked.tools
+            opening = self._opening(asked) if tools else ""
+            text = conversation.render(asked.messages, asked.tools, arguments, asked.continues)
+            reader = self.codec.reader("" if opening else text, prefill_of(asked.messages) if asked.continues else "")
+            yield conversation.context(text + opening), replace(reader, stop=stop, tools=tools), opening
 
     async def run(
         self, choices: list[Choice], session: Session | None, report: Callable[[ChoiceProgress], None], stream: bool
@@ -127,16 +145,16 @@ class Completions:
             report(ChoiceProgress(index, turn, choice.reader.so_far(text), done=False))
             piece = min(piece + 1, LARGEST_PIECE)
 
-    def _opening(self, body: ChatBody) -> str:
+    def _opening(self, asked: CompletionRequest) -> str:
         """The start of the tool call that the request forces, if it does."""
-        wanted, calls = body.tool_choice, self.codec.format.calls
-        if wanted == "auto" and "tool_calls" in self.codec.format.fields:
+        calls = self.codec.format.calls
+        if asked.tool_choice == "auto" and "tool_calls" in self.codec.format.fields:
             return ""
         if calls is None:
             raise InputError("It is not known how this model writes tool calls. Set gateway.tool_format.")
-        if isinstance(wanted, str):
+        if asked.tool_name is None:
             return calls.any_tool
-        return calls.named.replace("NAME", self.codec.as_text(wanted.function.name))
+        return calls.named.replace("NAME", self.codec.as_text(asked.tool_name))
 
     def _of_ids(self, ids: list[int]) -> TokenizedText:
         if not all(0 <= token < self.vocabulary for token in ids):
@@ -144,35 +162,38 @@ class Completions:
         return TokenizedText(self.codec.verbatim(ids[: self.longest]), tuple(ids))
 
     def _request(
-        self, body: RequestBody, name: str, seed: int, index: int, context: TokenizedText, in_episode: bool
+        self, asked: CompletionRequest, name: str, seed: int, index: int, context: TokenizedText, in_episode: bool
     ) -> Request:
         defaults, room = self.defaults, self.longest - len(context.ids)
         if not context.ids:
             raise InputError("The prompt is empty.")
-        if room < (1 if in_episode else body.max_tokens or 1):
+        if room < (1 if in_episode or not asked.must_fit else asked.max_tokens or 1):
             raise ContextTooLong(
                 f"This model's maximum context length is {self.longest} tokens, but the prompt has {len(context.ids)}"
-                f"{f' and max_tokens is {body.max_tokens}' if body.max_tokens else ''}."
+                f"{f' and max_tokens is {asked.max_tokens}' if asked.max_tokens else ''}."
             )
         return Request(
             id=f"{name}/{index}",
             context=context.ids,
             seed=Request.seed_of(f"{seed}/{index}"),
-            max_tokens=min(body.max_tokens or defaults.max_tokens, room),
-            temperature=defaults.temperature if body.temperature is None else body.temperature,
-            top_p=body.top_p or defaults.top_p,
-            top_k=body.top_k or defaults.top_k,
+            max_tokens=min(asked.max_tokens or defaults.max_tokens, room),
+            temperature=defaults.temperature if asked.temperature is None else asked.temperature,
+            top_p=asked.top_p or defaults.top_p,
+            top_k=asked.top_k or defaults.top_k,
             stop_ids=self.stop_ids | set(defaults.stop_ids),
-            stop=(*defaults.stop, *body.stop),
+            stop=(*defaults.stop, *asked.stop),
             group=name,
-            alternatives=min(body.alternatives or 0, self.vocabulary),
+            alternatives=min(asked.alternatives or 0, self.vocabulary),
             continues=True,
         )
 
-    def _warn_once(self, body: RequestBody, own: Request) -> None:
-        keys = ("temperature", "top_p", "top_k", "seed")
-        differing = [key for key in keys if getattr(body, key) not in (None, getattr(own, key))]
-        differing += ["max_tokens"] * ((body.max_tokens or 0) > own.max_tokens)
-        if differing and not self._warned:
-            self._warned = True
-            log.warning(f"The agent sets {' and '.join(differing)}, but the config's sampling overrides the agent's.")
+    def _warn_once(self, keys: Sequence[str], source: str) -> None:
+        if keys and source not in self._warned:
+            self._warned.add(source)
+            log.warning(f"The agent sets {' and '.join(keys)}, but {source} overrides the agent's.")
+
+
+def _differing(asked: CompletionRequest, own: Request) -> list[str]:
+    keys = ("temperature", "top_p", "top_k", "seed")
+    differing = [key for key in keys if getattr(asked, key) not in (None, getattr(own, key))]
+    return differing + ["max_tokens"] * ((asked.max_tokens or 0) > own.max_tokens)
