@@ -12,7 +12,7 @@ def serve(
     overrides: Overrides = None,
     port: Annotated[int, typer.Option(metavar="N", help="0 picks one.")] = 8000,
 ) -> None:
-    """Serve the OpenAI API, and print its base URL when it is ready."""
+    """Serve OpenAI's and Anthropic's APIs, and print the base URL when it is ready."""
     from treadle.launch import serving
 
     serving.serve(model, [f"gateway.port={port}", *(overrides or ())])

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import inspect
 import os
-import ssl
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -14,6 +13,7 @@ import openai
 
 from treadle.errors import InputError, suggest
 from treadle.records import Message, Played
+from treadle.rollout.clients import episode_client
 from treadle.rollout.dialogue import Dialogue, play_environment
 from treadle.rollout.tools import Tool, Toolbox
 from treadle.rollout.user_calls import call, numbers_in, scores_of
@@ -36,16 +36,14 @@ def load(
 ) -> tuple[Callable[..., Awaitable[Played]], None]:
     """`named` has the agent, the environment or each tool, with its `args`."""
     os.environ["PYDANTIC_ERRORS_INCLUDE_URL"] = "0"  # The model reads a tool's errors, and cannot follow a link.
+    os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")  # The Agents SDK would upload each episode to OpenAI.
     if entry_point == "tools":
         agent = _with_tools(named)
     else:
         agent = _in_environment(*named[0], history) if entry_point == "environment" else _agent(named[0][0])
-    context = ssl.create_default_context()  # Making one for each episode would take 20 ms.
 
     async def play(row: Mapping[str, Any], messages: list[Message], url: str, key: str) -> Played:
-        http = openai.DefaultAsyncHttpxClient(verify=context, trust_env=False)
-        client = openai.AsyncOpenAI(base_url=url, api_key=key, timeout=None, max_retries=0, http_client=http)
-        async with client:
+        async with episode_client(url, key) as client:
             result = await agent(row, messages, client)
         return result if isinstance(result, Played) else _played(result)
 

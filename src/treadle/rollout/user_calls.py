@@ -1,6 +1,7 @@
 """Calls a user's function from a worker's event loop, and reads what it returns as scores or as messages."""
 
 import asyncio
+import contextvars
 import inspect
 import math
 import threading
@@ -27,7 +28,7 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
             except BaseException as error:
                 future.set_exception(error if isinstance(error, Exception) else RuntimeError(summary(error)))
 
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
     result = await asyncio.wrap_future(future)
     return await result if inspect.isawaitable(result) else result
 
