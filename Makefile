@@ -2,11 +2,12 @@ PYTHON ?= python3
 # The offline machine's, for the virtual environment that stands in for it.
 PYTHON_OFFLINE ?= python3.12
 BIN := .venv/bin
+ENVIRONMENTS := $(foreach name,openenv swift verifiers,.engines/$(name)/installed)
 INSTALL = $(BIN)/python -m pip install --quiet $(PIP_OPTIONS) --constraint constraints.txt --editable
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart stages distil interview pictures test test-trl test-engines test-slow test-nodes test-parallel test-oldest bundle rehearse chaos fuzz lint bench bench-offline bench-gpu bench-host bench-growth bench-sync bench-checkpoint bench-agents bench-hostile bench-hybrid bench-data bench-memory bench-sandbox docs
+.PHONY: quickstart stages distil interview frozen-lake pictures test test-trl test-engines test-environments test-slow test-nodes test-parallel test-oldest bundle rehearse chaos fuzz lint bench bench-offline bench-gpu bench-host bench-growth bench-sync bench-checkpoint bench-agents bench-hostile bench-hybrid bench-data bench-memory bench-sandbox docs
 
 quickstart: .venv/installed
 	$(BIN)/python examples/quickstart/run.py $(ARGS)
@@ -22,6 +23,9 @@ distil: .venv/installed
 interview: .venv/installed-agents
 	$(BIN)/python examples/interview/interview.py runs/interview-data
 	$(BIN)/treadle train examples/interview/config.yaml $(ARGS)
+
+frozen-lake: .venv/installed-gymnasium
+	$(BIN)/python examples/frozen_lake/compare.py $(ARGS)
 
 pictures: .venv/installed
 	$(BIN)/python examples/pictures/make_data.py runs/pictures-data
@@ -40,6 +44,10 @@ test-trl: .venv/installed-dev .venv/installed-bench
 # In a network of its own, because SGLang listens on every interface for its own ranks.
 test-engines: .venv/installed-dev .engines/sglang/installed .engines/vllm/installed
 	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh $(BIN)/pytest -q -m engines $(ARGS)
+
+# In a network of its own, because verifiers' defaults are hosted services.
+test-environments: $(addprefix .venv/installed-,dev gymnasium mcp reasoning-gym) $(ENVIRONMENTS)
+	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh $(BIN)/pytest -q -m environments $(ARGS)
 
 test-oldest: .venv-oldest/installed
 	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
@@ -117,6 +125,10 @@ $(BIN)/python:
 .venv-offline/installed: offline/image.txt
 	$(PYTHON_OFFLINE) -m venv --clear $(@D)
 	$(@D)/bin/pip install --quiet --no-compile --requirement $<
+	@touch $@
+
+$(ENVIRONMENTS): .engines/%/installed: tests/environments/install.sh
+	PYTHON=$(PYTHON) sh $< $* $(@D)
 	@touch $@
 
 .engines/%/installed: tests/real_engines/install.sh tests/real_engines/%/requirements.txt

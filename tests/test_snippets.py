@@ -110,10 +110,15 @@ def test_rows_are_understood(shrunk, capsys):
 
 
 @pytest.mark.parametrize(
-    ("page", "key", "name"), [("rewards.md", "rewards", "close_enough"), ("agents.md", "agent", "run")]
+    ("page", "key", "name"),
+    [
+        ("rewards.md", "rewards", "close_enough"),
+        ("agents.md", "agent", "run"),
+        pytest.param("agents.md", "environment", "Guess", marks=pytest.mark.slow),
+    ],
 )
 def test_a_users_functions_train(page, key, name, shrunk, base_config):
-    Path("mine.py").write_text(*blocks("python", page))
+    Path("mine.py").write_text("\n".join(blocks("python", page)))
     (line,) = treadle.train(base_config | {"steps": 1, "rewards": []} | {key: f"mine.py:{name}"}).metrics
     assert 0 <= line["reward"] <= 1 and line["unscored"] == 0
 
@@ -140,4 +145,4 @@ def test_a_notebooks_cell(shrunk):
 
 
 def test_no_python_block_is_left_out():
-    assert len(blocks("python")) == 7
+    assert len(blocks("python")) == 8

@@ -1,5 +1,6 @@
 """ms-swift's configs."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -109,6 +110,22 @@ def test_the_engines_degrees_and_sleep(overrides, expected):
     assert (rollout.tensor, rollout.data, rollout.sleep_level) == expected
 
 
+def test_multi_turn_configs_convert_with_or_without_rewards():
+    gym = ["external_plugins=lake.py", "multi_turn_scheduler=gym_scheduler", "gym_env=lake", "max_turns=10"]
+    config, account = load_with_account("s.yaml", [*gym, "use_gym_env=true", "reward_funcs=null"])
+    args = {"plugins": ["lake.py"], "scheduler": "gym_scheduler", "env": "lake", "max_turns": 10, "tokenizer": "a/b"}
+    assert (config.environment.name, config.environment.args) == ("swift", args | {"reward_weight": 1})
+    assert config.rewarded and not config.rewards and config.episode.turns == 10
+    assert {it.verdict for it in account if re.search("gym|turn|plugins", it.key)} == {"mapped"}
+    assert load_config(yaml.safe_load(as_yaml(config))).environment == config.environment
+    weighted = load_config("s.yaml", [*gym, "reward_weights=[2, 3]"])
+    assert (weighted.rewards[0].weight, weighted.environment.args["reward_weight"]) == (2, 3)
+    tips = ["multi_turn_scheduler=math_tip_trick", "teacher_model=a/t", "reward_funcs=null", "num_generations=1"]
+    for kind in ("gkd", "grpo"):
+        taught = load_config("s.yaml", [*tips, f"rlhf_type={kind}"])
+        assert taught.environment.args["scheduler"] == "math_tip_trick" and not taught.rewarded
+
+
 def test_images():
     config = load_config("s.yaml", ["max_pixels=602112", "freeze_vit=true", "freeze_llm=false"])
     assert (config.data.image, config.train.vision) == ({"max_pixels": 602112}, "frozen")
@@ -124,7 +141,7 @@ def test_images():
     [
         ("freeze_aligner: false", "freeze_vit and freeze_aligner must agree"),
         ("freeze_llm: true", "the text model always trains"),
-        ("multi_turn_scheduler: math_tip_trick", "Treadle has no `math_tip_trick`"),
+        ("multi_turn_scheduler: mine", "`mine` is in no external_plugins"),
         ("loss_type: fipo", "the losses here are"),
         ("advantage_estimator: rloo", "rloo with none"),
         ("lora_dropout: 0.05", "dropout is always off"),

@@ -100,7 +100,7 @@ def test_reasoning_gym_trains(config):
     assert all(0 <= it["rewards"]["reasoning_gym"] < 1 and it["answer"] for it in samples)
 
 
-@pytest.mark.parametrize("task", ["chain_sum", "countdown", "n_queens", "word_sorting", "mini_sudoku"])
+@pytest.mark.parametrize("task", ["chain_sum", "countdown", "n_queens", "word_sorting", "rearc", "arc_agi"])
 def test_reasoning_gym_knows_its_own_answers_and_holds_tasks_out(task):
     from treadle.rewards.generated import score
 
@@ -165,3 +165,52 @@ def test_verifiers_trains_on_this_machine(config, verifiers):
 def test_verifiers_uses_no_hosted_judge_and_no_shell_unasked(verifiers, env, message):
     with pytest.raises(ProcessError, match=message):
         scripted("environment", CodeConfig(name="verifiers", args=verifiers["args"] | {"env": env}), ["Hi."])
+
+
+SWIFT = {
+    "rlhf_type": "grpo",
+    "external_plugins": str(HERE / "swift_plugin.py"),
+    "global_batch_size": 4,
+    "num_generations": 4,
+    "max_completion_length": 8,
+    "train_iters": 2,
+    "max_turns": 2,
+    "report_to": "none",
+    "use_vllm": False,
+    "beta": 0,
+    "colocate_groups": [["train", "rollout"]],
+}
+
+
+@pytest.fixture(params=["stand-ins", "ms-swift"])
+def swift(request, config, monkeypatch):
+    """Its pins keep ms-swift from being installed beside Treadle, but its schedulers can be put on the path."""
+    if request.param == "ms-swift":
+        monkeypatch.syspath_prepend(ROOT / ".engines/swift")
+    return SWIFT | {"model": config["model"], "dataset": config["data"]["train"], "output_dir": config["output_dir"]}
+
+
+def test_a_swift_environment_trains_with_no_reward_function(swift):
+    data = [{"messages": ASKED, "env_config": {"turns": 5}}]
+    tiny.write_rows(Path(swift["dataset"]), data)
+    gym = {"multi_turn_scheduler": "gym_scheduler", "gym_env": "count", "use_gym_env": True, "reward_weights": [2]}
+    for sample in two_steps(swift | gym, overrides=["episode.workers=1", "algorithm.credit=turn"]):
+        first, second = sample["turns"]
+        assert first["prompt"] == "s:Count.</s>u:5 left</s>a:" and second["prompt"].endswith("u:4 left</s>a:")
+        assert sample["reward"] == first["reward"] + second["reward"]
+
+
+def test_a_swift_scheduler_trains_and_its_reward_reads_the_whole_episode(swift):
+    tiny.write_rows(Path(swift["dataset"]), [{"messages": ASKED, "solution": "42"}])
+    again = {"multi_turn_scheduler": "again", "reward_funcs": "whole"}
+    samples = two_steps(swift | again, overrides=["episode.workers=1", "rewards.0.workers=1"])
+    assert all(it["prompt"].endswith("u:Again, 42</s>a:") for it in samples)
+
+
+def test_swifts_tip_takes_a_wrong_answer_back(swift, request):
+    tips = CodeConfig(name="swift", args={"scheduler": "math_tip_trick", "max_turns": 3, "tokenizer": swift["model"]})
+    scripts = ["Six. <answer>6</answer>", "<answer>7</answer>", "Unsaid."], ["<answer>7</answer>", "Unsaid."]
+    (_, wrong), (_, right) = scripted("environment", tips, *scripts, row={"solution": "7"}, messages=ASKED)
+    assert len(wrong) == 2 and len(right) == 1
+    assert wrong[1].startswith("u:Go.</s>a:Six. ") and wrong[1].endswith("I made a mistake,")
+    assert ("I think" in wrong[1]) == ("stand-ins" in request.node.name)

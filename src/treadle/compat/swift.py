@@ -1,13 +1,15 @@
 """Lets a plug-in file for ms-swift load where ms-swift is not installed.
 
-Its rewards' base classes and their registry work. Whatever else it imports from `swift` is there only by name.
+Its rewards' base classes, its registries and what `stand_in` is given work. Whatever else it imports from `swift` is
+there only by name.
 """
 
 import importlib.util
 import logging
 import sys
+from collections.abc import Mapping
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 
@@ -50,7 +52,8 @@ class _Finder:
         pass
 
 
-def stand_in() -> None:
+def stand_in(working: Mapping[str, Any] = {}) -> None:
+    _WORKING.update(working)
     if "swift" not in sys.modules and importlib.util.find_spec("swift") is None:
         sys.meta_path.append(_Finder())
 
@@ -58,6 +61,23 @@ def stand_in() -> None:
 def registered() -> dict[str, Any]:
     """The rewards that have been put in `orms`, by name."""
     return {**_WORKING["orms"], **getattr(sys.modules.get("swift.rewards"), "orms", {})}
+
+
+def registry(name: str) -> dict[str, Any]:
+    """One of those for environments."""
+    return getattr(importlib.import_module("swift.rollout.gym_env"), name)
+
+
+def response(text: str, finish_reason: str, ids: list[int], logprobs: Any) -> Any:
+    """As its engines give one to a scheduler."""
+    protocol = importlib.import_module("swift.infer_engine.protocol")
+    names = ("ChatMessage", "ChatCompletionResponseChoice", "ChatCompletionResponse")
+    message, choice, whole = (
+        SimpleNamespace if isinstance(protocol, _Module) else getattr(protocol, it) for it in names
+    )
+    said = message(role="assistant", content=text, tool_calls=None)
+    only = choice(index=0, message=said, finish_reason=finish_reason, token_ids=ids, logprobs=logprobs)
+    return whole(model="policy", choices=[only], usage=None)
 
 
 def bases() -> tuple[type, ...]:

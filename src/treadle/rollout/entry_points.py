@@ -26,6 +26,7 @@ Agent = Callable[[Mapping[str, Any], list[Message], openai.AsyncOpenAI], Awaitab
 ENVIRONMENTS = {
     "gymnasium": "treadle.rollout.environments.gymnasium:GymnasiumGame",
     "openenv": "treadle.rollout.environments.openenv:OpenEnvSession",
+    "swift": "treadle.rollout.environments.swift:SwiftPlugins",
     "verifiers": "treadle.rollout.environments.verifiers:VerifiersServer",
 }
 TOOLS = {"mcp": "treadle.rollout.environments.mcp:McpTools", "python": "treadle.rollout.python_tool:python_tool"}

@@ -52,6 +52,7 @@ DEFAULTS: dict[str, Any] = {
     "stop_words": list,
     "multi_turn_scheduler": str,
     "gym_env": str,
+    "use_gym_env": bool,
     "max_turns": int,
     # Rewards
     "external_plugins": list,
@@ -151,6 +152,7 @@ _IDLE = {
     "hub ids are always Hugging Face's": "use_hf",
     "it changes only speed or memory": "padding_free sequence_parallel attention_backend cross_entropy_loss_fusion "
     "gradient_accumulation_fusion recompute_method recompute_num_layers vllm_enable_prefix_caching vllm_enable_lora "
+    "offload_bridge vllm_server_pass_dataset vllm_use_async_engine "
     "vllm_enforce_eager vllm_mode deepspeed attn_impl gradient_checkpointing per_device_eval_batch_size "
     "use_liger_kernel moe_permute_fusion moe_grouped_gemm moe_shared_expert_overlap local_rollout_forward_batch_size",
     "the context is sized from the data": "vllm_max_model_len",
@@ -170,7 +172,6 @@ ONLY: dict[str, tuple[Any, str]] = {
     "kl_in_reward": (False, "the KL term is always in the loss"),
     "num_iterations": (1, "no sample is trained on twice"),
     "async_generate": (False, "use rollout.staleness"),
-    "use_gym_env": (False, "give the environment as `environment=file.py:Class`"),
     "sync_ref_model": (False, "the reference is always the starting model"),
     "seq_kd": (False, "the teacher never generates"),
     "freeze_llm": (False, "the text model always trains"),
@@ -252,6 +253,12 @@ class Account:
             )
         except ValidationError as error:
             raise self._error(key, f"is {value!r:.80}, but {error.errors()[0]['msg'].removeprefix('Input ')}") from None
+
+    def peek(self, name: str) -> Any:
+        """Read a key, without making the next `put` its target."""
+        read = list(self._read)
+        value, self._read = self(name), read
+        return value
 
     def put(self, target: str, value: Any) -> None:
         *above, last = path = tuple(target.split("."))

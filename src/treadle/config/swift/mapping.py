@@ -19,6 +19,7 @@ _DEGREES = {
 }
 _COLUMNS = {"query": "prompt", "messages": "prompt", "solution": "answer", "response": "response"}
 _OF_PAIRS = {"response": "chosen", "rejected_response": "rejected"}
+_SCHEDULERS = ("gym_scheduler", "math_tip_trick", "thinking_tips_scheduler")
 _ON_POLICY = ("grpo", "gkd", "ppo")
 _ALGORITHMS = {name: name for name in (*_ON_POLICY, "sft", "dpo")} | {"simpo": "dpo", "rm": "reward_model"}
 
@@ -142,12 +143,25 @@ def _sampling(get: Account) -> None:
 def _episodes(get: Account) -> None:
     replaced = any(get.ours.get(entry_point) for entry_point in ("agent", "tools", "environment"))
     for name in ("multi_turn_scheduler", "gym_env"):
-        value = get(name)
-        if value and replaced:
-            get.rule(name, "no effect", "an override replaces it")
-        elif value:
-            get.rule(name, "unsupported", f"Treadle has no `{value}`. Give yours as environment=file.py:Class")
+        if replaced:
+            get.rule_if_given(name, "no effect", "an override replaces it")
+    scheduler, env, plugins = map(get.peek, ("multi_turn_scheduler", "gym_env", "external_plugins"))
     if replaced:
+        get.put("episode.turns", get("max_turns"))
+    elif scheduler and scheduler not in _SCHEDULERS and not plugins:
+        problem = f"`{scheduler}` is in no external_plugins, and Treadle has only {', '.join(_SCHEDULERS)}"
+        get.rule("multi_turn_scheduler", "unsupported", problem)
+    elif env and not plugins:
+        get.rule("gym_env", "unsupported", f"Treadle has no `{env}`. Name its file in external_plugins")
+    elif scheduler or recipe.uses_gym(get):
+        get.put("environment.name", "swift")
+        get.put("environment.args.plugins", [str(file) for file in get("external_plugins")] or None)
+        get.put("environment.args.scheduler", get("multi_turn_scheduler"))
+        get.put("environment.args.env", get("gym_env"))
+        get.put("environment.args.max_turns", get("max_turns"))
+        get.put("environment.args.tokenizer", get.ours.get("model", get.peek("model")))
+        get("use_gym_env")
+        get.put("environment.args.reward_weight", 0)  # Until the rewards say otherwise.
         get.put("episode.turns", get("max_turns"))
 
 

@@ -39,12 +39,13 @@ def algorithm(get: Account, kind: str) -> None:
 
 def _rewards(get: Account) -> None:
     names, models = [str(name) for name in get("reward_funcs")], get("reward_model")
-    weights = get("reward_weights") or [1.0] * (len(names) + len(models))
+    count = len(names) + len(models) + uses_gym(get)
+    weights = get("reward_weights") or [1.0] * count
     files = [str(file) for file in get("external_plugins")]
-    if len(weights) != len(names) + len(models):
+    if len(weights) != count:
+        last = ", with the environment last" * uses_gym(get)
         raise get.wrong(
-            "reward_weights",
-            f"has {len(weights)} weights, but there are {len(names) + len(models)} reward_funcs and models",
+            "reward_weights", f"has {len(weights)} weights, but there are {count} reward_funcs and models{last}"
         )
     found = []
     for name, weight in zip(names, weights, strict=False):
@@ -54,10 +55,19 @@ def _rewards(get: Account) -> None:
             found.append({**reward, "label": name, "weight": _number(get, weight) * reward.get("weight", 1)})
         elif "rewards" not in get.ours:
             get.rule("reward_funcs", "unsupported", f"`{name}` is no built-in here, and is in no external_plugins")
-    for model, weight in zip(models, weights[len(names) :], strict=True):
+    for model, weight in zip(models, weights[len(names) :], strict=False):
         found.append({"name": "reward_model", "args": {"model": model}, "weight": _number(get, weight)})
     get("reward_funcs")
     get.put("rewards", found)
+    if uses_gym(get) and "environment" in get.native:
+        get("reward_weights")
+        get.put("environment.args.reward_weight", _number(get, weights[-1]))
+
+
+def uses_gym(get: Account) -> bool:
+    """Whether an environment's total is one of the rewards."""
+    asked = get.peek("use_gym_env")
+    return bool(get.peek("gym_env")) if asked is None else asked
 
 
 def _number(get: Account, weight: Any) -> float:
