@@ -16,7 +16,7 @@ from treadle.chat.formats import CALL_FORMATS
 from treadle.chat.grammar import grammar_of
 from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config.data import DataConfig
-from treadle.engines.constraint import Constraints
+from treadle.engines.constraint import Constraint
 from treadle.launch.roles import trainer_spec
 from treadle.model import head
 from treadle.records import Request
@@ -91,7 +91,7 @@ def accepts(text, schema=None, tools=(), prompt="", opening="", calls="hermes"):
     tokenizer.add_tokens(["<tool_call>", "}}", ">\n"])
     codec = ChatTokenizer(tokenizer, DataConfig(), calls)
     grammar = grammar_of(codec, schema, tools, prompt, opening)
-    constraint = Constraints(tokenizer, len(tokenizer))(Request("", (), 0, 1, stop_ids=STOP, grammar=grammar))
+    constraint = Constraint(Request("", (), 0, 1, stop_ids=STOP, grammar=grammar), tokenizer, len(tokenizer))
     ids = [*tokenizer.encode(text), tiny.EOS]
     masks = ((constraint.allowed(ids[:at]), token) for at, token in enumerate(ids))
     return all(mask is None or mask[token // 8] >> token % 8 & 1 for mask, token in masks)

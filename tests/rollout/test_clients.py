@@ -1,12 +1,15 @@
 """Real clients at their defaults find the gateway, and train through it."""
 
 import asyncio
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import Literal
 
 import pytest
+from pydantic import BaseModel
 
 from tests import tiny
 from tests.gateway.scripted import Scripted
@@ -96,6 +99,50 @@ def test_episodes_that_share_a_process_train_on_their_own_tokens(base_config, wa
     for sample in rows(result, "samples"):
         assert len(sample["turns"]) == 2 and sample["reward"] == sum(map(ord, sample["completion"]))
         assert f"Why {sample['answer']}?" in tiny.make_tokenizer().decode(sample["prompt_ids"])
+
+
+class Paint(BaseModel):
+    hue: Literal["red", "blue", "green"]
+    wet: bool
+
+
+async def constrained(row, client):
+    import anthropic
+    from agents import Agent, Runner
+
+    asked = {"model": "any", "messages": [{"role": "user", "content": "Paint?"}]}
+    if row["way"] == "chat":
+        paint = (await client.chat.completions.parse(**asked, response_format=Paint)).choices[0].message.parsed
+    elif row["way"] == "responses":
+        async with client.responses.stream(model="any", input="Paint?", text_format=Paint) as stream:
+            paint = (await stream.get_final_response()).output_parsed
+    elif row["way"] == "anthropic":
+        reply = await local(anthropic.AsyncAnthropic()).messages.parse(**asked, max_tokens=60, output_format=Paint)
+        paint = reply.parsed_output
+    elif row["way"] == "sdk":
+        paint = (await Runner.run(Agent(name="painter", output_type=Paint), "Paint?")).final_output
+    else:
+        tool = {
+            "name": "paint",
+            "strict": True,
+            "parameters": Paint.model_json_schema() | {"additionalProperties": False},
+        }
+        tools = {"tools": [{"type": "function", "function": tool}], "tool_choice": "required", "logprobs": True}
+        tokens = (await client.chat.completions.create(**asked, **tools)).choices[0].logprobs.content
+        paint = Paint(
+            **json.JSONDecoder().raw_decode("".join(it.token for it in tokens).partition('"arguments":')[2].lstrip())[0]
+        )
+    return len(paint.hue) + paint.wet
+
+
+@pytest.mark.slow
+def test_constrained_output_trains_with_no_gap(base_config):
+    ways = ["chat", "responses", "anthropic", "sdk", "tool"]
+    tiny.write_rows(Path(base_config["data"]["train"]), [{"question": way, "way": way} for way in ways])
+    options = ["steps=2", "batch.prompts=5", "sampling.max_tokens=70", "episode={workers: 1, on_failure: stop}"]
+    result = again(base_config | {"agent": constrained, "rewards": []}, "run", *options, "algorithm.kl=0.1")
+    assert all(line["logprob_gap"] < 1e-4 and line["grad_norm"] > 0 for line in result.metrics)
+    assert result.metrics[0]["kl"] == pytest.approx(0, abs=1e-6)  # The reference is held to the same ids.
 
 
 @pytest.mark.slow

@@ -165,6 +165,7 @@ class Session:
             max_tokens=min(asked.max_tokens, self.template.max_tokens, left),
             stop=(*self.template.stop, *asked.stop),
             alternatives=asked.alternatives,
+            grammar=asked.grammar,
             continues=True,
         )
         self._own_seconds, self._reserved[number] = self.seconds, request.max_tokens

@@ -1,5 +1,6 @@
 """What a reply may be, from a JSON schema and from `strict` tools, as grammars in llguidance's dialect of Lark."""
 
+import functools
 import importlib.util
 import json
 import logging
@@ -31,6 +32,19 @@ text[lazy]: /(.|\n)*\n<\/parameter>\n/
 
 def is_installed() -> bool:
     return importlib.util.find_spec("llguidance") is not None
+
+
+@functools.lru_cache(maxsize=2)
+def tokens_of(tokenizer: Any, vocabulary: int) -> Any:
+    """The tokenizer as llguidance has it, which takes about a second to make."""
+    if not is_installed():
+        raise InputError("Constrained output needs llguidance. Install Treadle with its `agents` extra.")
+    from llguidance.hf import from_tokenizer
+
+    try:
+        return from_tokenizer(tokenizer, max(vocabulary, len(tokenizer)))
+    except ValueError as error:
+        raise InputError(f"Output cannot be constrained with this model's tokenizer: {error}") from None
 
 
 def is_strict(tool: Json) -> bool:

@@ -3,37 +3,22 @@
 Each mask travels with the turn, so the trainer's distribution is the one that was sampled, and it needs no grammar.
 """
 
-import functools
 import logging
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from treadle.chat.grammar import tokens_of
 from treadle.records import Request
 
 log = logging.getLogger(__name__)
 
 
-class Constraints:
-    """Makes them for one tokenizer, which llguidance takes a second to read."""
-
-    def __init__(self, tokenizer: Any, vocabulary: int) -> None:
-        self._tokenizer, self._vocabulary = tokenizer, vocabulary
-
-    @functools.cached_property
-    def _tokens(self) -> Any:
-        from llguidance.hf import from_tokenizer
-
-        return from_tokenizer(self._tokenizer, max(self._vocabulary, len(self._tokenizer)))
-
-    def __call__(self, request: Request) -> "Constraint":
-        return Constraint(request, self._tokens, self._vocabulary)
-
-
 class Constraint:
-    def __init__(self, request: Request, tokens: Any, vocabulary: int) -> None:
+    def __init__(self, request: Request, tokenizer: Any, vocabulary: int) -> None:
         assert request.grammar
+        tokens = tokens_of(tokenizer, vocabulary)
         self._grammar, self._tokens, self._vocabulary = request.grammar, tokens, vocabulary
         self._stop_ids = [token for token in request.stop_ids if token < vocabulary] or [tokens.eos_token]
         self.masks = list(request.begun.allowed) if request.begun else []  # For each id, as in `Turn.allowed`.

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from treadle.chat.conversation import ContextTooLong, Conversation, Session, TokenizedText
+from treadle.chat.grammar import grammar_of, is_strict, tokens_of
 from treadle.chat.replies import Reply, ReplyReader
 from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config.rollout import SamplingConfig
@@ -16,7 +17,7 @@ from treadle.errors import InputError
 from treadle.gateway.arguments import TemplateArguments, overridden
 from treadle.gateway.request import CompletionRequest
 from treadle.protocols import Engine
-from treadle.records import Message, Request, Turn, prefill_of
+from treadle.records import Grammar, Message, Request, Turn, prefill_of
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,7 @@ class Completions:
     vocabulary: int
     longest: int
     counts: Counter[str] = field(default_factory=Counter)
+    constrains: bool = True  # Whether the engine takes a grammar. A server would not say which ids it allowed.
 
     def __post_init__(self) -> None:
         self._arguments = TemplateArguments(self.codec)
@@ -58,23 +60,38 @@ class Completions:
 
     def plan(self, asked: CompletionRequest, session: Session | None) -> list[Choice]:
         """The request's choices. It raises for all that can be known to be wrong before anything is sampled."""
-        if asked.output_schema is not None:
-            raise InputError("A format for the output, such as response_format, is not supported.")
         if session:
             self._warn_once(_differing(asked, session.template), "the config's sampling")
         name = secrets.token_hex(12)
         seed = secrets.randbits(63) if asked.seed is None else asked.seed
-        return [
-            Choice(
-                context,
-                reader,
-                self._request(asked, name, seed, at * asked.n + n, context, bool(session)),
-                opening,
-                asked.messages,
-            )
-            for at, (context, reader, opening) in enumerate(self._prompts(asked, session))
-            for n in range(asked.n)
-        ]
+        choices: list[Choice] = []
+        grammar = None
+        for context, reader, opening in self._prompts(asked, session):
+            if not choices:
+                grammar = self._grammar(asked, reader, opening)
+            for _ in range(asked.n):
+                request = self._request(asked, name, seed, len(choices), context, bool(session))
+                choices.append(Choice(context, reader, replace(request, grammar=grammar), opening, asked.messages))
+        return choices
+
+    def _grammar(self, asked: CompletionRequest, reader: ReplyReader, opening: str) -> Grammar | None:
+        """Clients make tools `strict` unasked, so where only that cannot be kept, the request still goes ahead."""
+        if asked.output_schema is None and not any(map(is_strict, reader.tools)):
+            return None
+        try:
+            if not self.constrains:
+                raise InputError("Constrained output needs rollout.engine: builtin.")
+            if asked.continues:
+                raise InputError("A reply that has been begun cannot be constrained.")
+            tokens_of(self.codec.tokenizer, self.vocabulary)
+            return grammar_of(self.codec, asked.output_schema, reader.tools, reader.prompt, opening)
+        except InputError as error:
+            if asked.output_schema is not None:
+                raise
+            if "strict" not in self._warned:
+                self._warned.add("strict")
+                log.warning(f"Some tools are `strict`, but their calls are not constrained. {error}")
+            return None
 
     def count(self, asked: CompletionRequest, session: Session | None) -> int:
         """The tokens of its prompt, even if the context has no room for them."""

@@ -41,7 +41,13 @@ class GatewaySetup:
 
         config, source, settings = self.config, self.source, self.config.gateway
         completions = Completions(
-            engine, self.codec, config.sampling, source.stop_ids, source.config.vocab_size, self.longest
+            engine,
+            self.codec,
+            config.sampling,
+            source.stop_ids,
+            source.config.vocab_size,
+            self.longest,
+            constrains=config.rollout.engine == "builtin",
         )
         routes = Routes(completions, config.model, os.environ.get(KEY, ""), settings.max_requests, services)
         return stack.enter_context(

@@ -162,11 +162,12 @@ class RewardGrader:
     def _submission(self, group: Group, label: str, evaluating: bool) -> Submission:
         """An evaluation never ranks, since the mean of a ranking is the same for any weights."""
         prompt, learned, conversations = group.prompt, self._rewards[label].learned, []
+        place = list(self._rewards).index(label)  # A label may change at a resume.
         assert learned
         for episode in _played(group).values():
             values = styles.values_of(prompt, episode, self._decoder, self._max_tokens)
             conversations.append(conversation(episode.history or prompt.messages, values[learned.reads]))
-        return Submission(prompt, conversations, None if evaluating else f"{self._seed}/{label}/{group.draw}")
+        return Submission(prompt, conversations, None if evaluating else f"{self._seed}/{place}/{group.draw}")
 
     def _with_verdicts(self, group: Group, label: str, verdicts: Sequence[Verdict]) -> Group:
         episodes = list(group.episodes)

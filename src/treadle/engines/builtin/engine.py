@@ -1,6 +1,7 @@
 """The built-in engine's asynchronous face. Between two passes, and only then, requests join and leave."""
 
 import asyncio
+import functools
 import math
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -15,7 +16,7 @@ from treadle.config.roles import WHOLE_ENGINE_SHARE, RolloutConfig
 from treadle.engines.builtin.packed import PackedRunner
 from treadle.engines.builtin.plain import PlainRunner
 from treadle.engines.builtin.scheduler import Leading, Limits, ModelRunner, Scheduler, connect, follow
-from treadle.engines.constraint import Constraints
+from treadle.engines.constraint import Constraint
 from treadle.engines.sample import Detokenize, Sample, check_request
 from treadle.errors import InputError
 from treadle.model.policy import Policy
@@ -55,8 +56,8 @@ class BuiltinEngine:
             limits = Limits(capacity, config.max_running, tokens, config.sleep_level == 0)
             return runner_class(policy, limits, policy.routing if experts else None)
 
-        constraints = None if tokenizer is None else Constraints(tokenizer, self._vocabulary)
-        self._own_scheduler = Scheduler(make_runner, longest, detokenize, config.max_running, constraints)
+        constrain = functools.partial(Constraint, tokenizer=tokenizer, vocabulary=self._vocabulary)
+        self._own_scheduler = Scheduler(make_runner, longest, detokenize, config.max_running, constrain)
         self._scheduler: Scheduler | Leading = self._own_scheduler
         self.passes = 0
         self._follows = False

@@ -18,9 +18,9 @@ import torch
 import torch.distributed as dist
 
 from treadle.engines.builtin.sampler import SampledTokens
-from treadle.engines.constraint import Constraints
+from treadle.engines.constraint import Constraint
 from treadle.engines.sample import Detokenize, Sample
-from treadle.records import FinishReason
+from treadle.records import FinishReason, Request
 
 
 class Limits(NamedTuple):
@@ -55,7 +55,7 @@ class Scheduler:
         longest: int,
         detokenize: Detokenize,
         max_running: int,
-        constraints: Constraints | None = None,
+        constrain: Callable[[Request], Constraint],
     ) -> None:
         """`make_runner` is given the most tokens in a request."""
         self._make_runner = make_runner
@@ -63,14 +63,13 @@ class Scheduler:
         self.runner = make_runner(longest)
         self._detokenize = detokenize
         self._max_running = max_running
-        self._constraints = constraints
+        self._constrain = constrain
         self._waiting: deque[Sample] = deque()
         self._running: list[Sample] = []
 
     def add(self, sample: Sample) -> None:
         if sample.request.grammar:
-            assert self._constraints, "A grammar needs an engine that has its tokenizer."
-            sample.constraint = self._constraints(sample.request)
+            sample.constraint = self._constrain(sample.request)
         self._waiting.append(sample)
         self._longest = max(self._longest, len(sample.request.context) + sample.request.max_tokens)
 
