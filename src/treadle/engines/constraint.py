@@ -77,9 +77,8 @@ class Constraint:
         bits = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
         bits = bits[: self._vocabulary]
         if self._matcher.is_error():
-            log.warning(
-                f"A reply was ended early, since its schema could not be followed: {self._matcher.get_error():.200}"
-            )
+            problem = self._matcher.get_error().splitlines()[0]
+            log.warning(f"A reply was ended early, since its schema could not be followed: {problem}")
             bits[:] = 0
         bits[self._tokens.eos_token] = bits[self._stop_ids] = 0
         bits[self._stop_ids] = self._matcher.is_accepting() or not bits.any()
