@@ -29,7 +29,7 @@ TRIED = {
     "dpo": [
         {"per_device_train_batch_size": 1},
         {"per_device_train_batch_size": 1, "gradient_checkpointing": True},
-        # Two pairs at a time would need about 18 GiB, and would be padded.
+        # One pair at a time already takes 10 GiB.
     ],
 }
 

@@ -162,8 +162,8 @@ def test_with_no_sound_checkpoint_nothing_is_touched(folder):
 
 
 def test_a_newer_format_is_refused_and_not_passed_over(folder):
-    (folder / "checkpoints/step-000003/checkpoint.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(InputError, match="has checkpoint format 2, and this Treadle reads formats up to 1"):
+    (folder / "checkpoints/step-000003/checkpoint.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(InputError, match="has checkpoint format 3, and this Treadle reads formats up to 2"):
         restored(folder)
 
 

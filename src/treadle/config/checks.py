@@ -118,7 +118,8 @@ def _check_recipe(config: Schema, trains: bool) -> None:
         raise KeyProblem("sampling.temperature", "is 0, but the teacher's divergence is measured at that temperature.")
     _check_teachers(config)
     changed = set(algorithm.changed())
-    if not config.rewarded and (idle := changed & {"advantage", "credit", "dynamic_sampling", "overlong_buffer"}):
+    idle = changed & {"advantage", "credit", "dynamic_sampling", "overlong_buffer"}
+    if idle and not config.rewarded and not any(ungraded(config)):  # With nothing to grade by, that is the error.
         raise KeyProblem(f"algorithm.{min(idle)}", "works on rewards, and this run has none.")
     for name in config.data.mixture if algorithm.dynamic_sampling else ():
         if not config.tasks[name].rewarded:
