@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -143,7 +143,26 @@ class TrainConfig(RoleConfig):
         return self.tensor * self.context
 
 
-class CriticConfig(TrainConfig):
+class OwnModel:
+    """For the section of a role that may name its own model. That name alone can stand for the section."""
+
+    if TYPE_CHECKING:
+        model: str | None
+        revision: str | None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_model(cls, given: Any) -> Any:
+        return {"model": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _has_model(self) -> Self:
+        if self.revision and not self.model:
+            raise KeyProblem("revision", "is of this role's own `model`, which is not set.")
+        return self
+
+
+class CriticConfig(OwnModel, TrainConfig):
     """It also takes `train`'s keys, with their own defaults. Where one is `auto`, it follows the policy's trainer."""
 
     model: Text | None = None
@@ -157,17 +176,6 @@ class CriticConfig(TrainConfig):
     optimizer: CriticOptimizerConfig = CriticOptimizerConfig()
     warmup: NonNegativeInt = 0
     """Steps at the start in which only the critic learns."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_model(cls, given: Any) -> Any:
-        return {"model": given} if isinstance(given, str) else given
-
-    @model_validator(mode="after")
-    def _has_model(self) -> Self:
-        if self.revision and not self.model:
-            raise KeyProblem("revision", "is of this role's own `model`, which is not set.")
-        return self
 
     def completed(self, train: TrainConfig) -> Self:
         keys = ("activation_checkpointing", "offload", "micro_batch_tokens")
@@ -245,7 +253,7 @@ class RolloutConfig(EngineConfig):
     """How many steps ahead the engines may sample while the trainer works. They need devices of their own."""
 
 
-class ScorerConfig(EngineConfig):
+class ScorerConfig(OwnModel, EngineConfig):
     model: Text | None = None
     """Of a frozen role that your algorithm asks for, with the same tokens as `model`. `null` is `model` itself."""
     revision: Text | None = None
@@ -253,16 +261,9 @@ class ScorerConfig(EngineConfig):
     devices: PositiveInt | None = None  # type: ignore[assignment]
     """Devices for replicas of it, which take `rollout`'s engine keys. `null` keeps it inside the trainer."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_model(cls, given: Any) -> Any:
-        return {"model": given} if isinstance(given, str) else given
-
     @model_validator(mode="after")
     def _has_replicas(self) -> Self:
         changed = set(self.changed())
-        if self.revision and not self.model:
-            raise KeyProblem("revision", "is of this role's own `model`, which is not set.")
         if not self.workers and (idle := changed - {"model", "revision", "top_k"}):
             raise KeyProblem(min(idle), "is for replicas, but this role is inside the trainer. Set its `devices`.")
         if self.engine == "builtin" and (idle := changed & {"memory", "cache_tokens", "max_running", "tensor"}):
