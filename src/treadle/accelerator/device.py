@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 from collections.abc import Iterator
 
 import psutil
@@ -20,6 +21,16 @@ def pick_device() -> torch.device:
 
 def gpu_count() -> int:
     return torch.cuda.device_count()  # Unlike `is_available`, this does not start CUDA.
+
+
+def visible_gpus() -> tuple[str, ...]:
+    """This process's, by the names that would give them to a child."""
+    names = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return (
+        tuple(name.strip() for name in names.split(","))[: gpu_count()]
+        if names
+        else tuple(map(str, range(gpu_count())))
+    )
 
 
 def use_gpu(index: int) -> None:

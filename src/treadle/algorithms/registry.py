@@ -61,7 +61,7 @@ def make_algorithm(config: Config) -> BaseAlgorithm:
     try:
         send_with_its_code(kind)
         algorithm = kind(config.portable, **args)
-        if config.on_ray:
+        if config.distributed:
             pickled(algorithm)
     except InputError as error:
         raise InputError(f"algorithm.name is {name}: {error}") from None

@@ -10,7 +10,10 @@ def evaluate(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = 
     from treadle.config import load_config
     from treadle.runs.display import eval_summary
     from treadle.runs.folder import to_json
+    from treadle.runtime.torchrun_job import joined
 
-    load_config(config, overrides or (), trains=False)  # Before torch is imported, which takes seconds.
-    for line in treadle.evaluate(config, overrides or ()):
+    with joined():
+        load_config(config, overrides or (), trains=False)  # Before torch is imported, which takes seconds.
+        lines = treadle.evaluate(config, overrides or ())
+    for line in lines:
         print(to_json(line) if as_json else printable(eval_summary(line)))

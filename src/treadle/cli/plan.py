@@ -57,7 +57,8 @@ def _lines(made: dict[str, Any]) -> Iterator[str]:
     batch = made["batch"]
     device = "GPU" if made["device"] == "gpu" else "CPU worker"
     yield "{model}: {parameters:,} parameters, {trained_parameters:,} trained, in {precision}.".format(**made)
-    yield f"\nLayout ({'on Ray' if made['runtime'] == 'ray' else 'in one process'})"
+    where = {"embedded": "in one process", "ray": "on Ray", "torchrun": "on torchrun"}[made["runtime"]]
+    yield f"\nLayout ({where})"
     for pool in made["pools"]:
         yield f"  {' and '.join(pool['roles'])}: {_count(pool['devices'], device)} on {_count(pool['nodes'], 'node')}"
     yield "\nBatches"

@@ -13,6 +13,9 @@ def serve(
     port: Annotated[int, typer.Option(metavar="N", help="0 picks one.")] = 8000,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs, and print the base URL when it is ready."""
-    from treadle.launch import serving
+    from treadle.runtime.torchrun_job import joined
 
-    serving.serve(model, [f"gateway.port={port}", *(overrides or ())])
+    with joined():
+        from treadle.launch import serving
+
+        serving.serve(model, [f"gateway.port={port}", *(overrides or ())])

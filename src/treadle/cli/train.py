@@ -24,10 +24,12 @@ def train(
 ) -> None:
     """Train a model, and write it and its logs to output_dir. Run again, it resumes."""
     from treadle.config import load_config
+    from treadle.runtime.torchrun_job import joined
 
     flags = ["checkpoint.allow_changes=true"] if allow_changes else []
     overrides = [*(overrides or ()), *flags]
-    load_config(config, overrides)  # Before torch is imported, which takes seconds.
-    with imports.without_gc():
-        from treadle import launch
-    launch.train(config, overrides, start_from=start_from, restart=restart)
+    with joined():
+        load_config(config, overrides)  # Before torch is imported, which takes seconds.
+        with imports.without_gc():
+            from treadle import launch
+        launch.train(config, overrides, start_from=start_from, restart=restart)

@@ -207,7 +207,9 @@ def _check_layout(config: Schema) -> None:
                     f"{config.role_table[role].key}.{key} is {value}" for role, value in asked.items()
                 )
                 raise KeyProblem("colocate", f"has roles share devices, but {listing}. Make them equal, or use [].")
-    if config.runtime == "embedded" and config.on_ray:
+    if config.runtime == "torchrun" and config.ray.address is not None:
+        raise KeyProblem("runtime", "is torchrun, but ray.address names a Ray cluster. Keep one of the two.")
+    if config.runtime == "embedded" and config.distributed:
         need = f"needs {config.devices} devices" if config.devices > 1 else "sets ray.address"
         need = "has a server for an engine" if config.servers else need
         need = "trains on Megatron" if config.train.backend == "megatron" else need

@@ -37,6 +37,7 @@ from treadle.config.rollout import (
 )
 from treadle.config.section import OneOrMany, Section, Text
 from treadle.config.tasks import Task, at_revision, entry_point_of, grading_roles
+from treadle.system.processes import under_torchrun
 
 
 class CheckpointConfig(Section):
@@ -118,8 +119,8 @@ class Schema(Section):
     scorers: dict[str, ScorerConfig] = Field({}, max_length=64)
     colocate: tuple[tuple[str, ...], ...] | None = None
     """Lists of roles that share their devices. `null` is `[[train, rollout]]` for equal devices and no staleness."""
-    runtime: Literal["auto", "embedded", "ray"] = "auto"
-    """Where the roles run. `auto` is in this process while one device serves and `ray.address` is not set."""
+    runtime: Literal["auto", "embedded", "ray", "torchrun"] = "auto"
+    """Where the roles run. `auto` is in this process for one device, else on Ray, or on torchrun if that started it."""
     ray: RayConfig = RayConfig()
     sync: SyncConfig = SyncConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -232,12 +233,28 @@ class Schema(Section):
         """The roles whose engine is SGLang or vLLM."""
         return {name: it for name, it in self.roles.items() if isinstance(it, EngineConfig) and it.engine != "builtin"}
 
-    def needs_ray(self, names: Collection[str]) -> bool:
-        """To run these roles."""
+    def launcher_for(self, names: Collection[str]) -> Literal["embedded", "ray", "torchrun"]:
+        """What runs these roles."""
         devices = sum(self.roles[pool[0]].workers for pool in self.pools if set(pool) & set(names))
         megatron = "train" in names and self.train.backend == "megatron"
-        asked = bool(names) and (self.runtime == "ray" or self.ray.address is not None)
-        return devices > 1 or megatron or asked or any(name in self.servers for name in names)
+        asked = bool(names) and (self.runtime in ("ray", "torchrun") or self.ray.address is not None)
+        if not (devices > 1 or megatron or asked or any(name in self.servers for name in names)):
+            return "embedded"
+        if self.runtime == "ray" or self.ray.address is not None:
+            return "ray"
+        return "torchrun" if self.runtime == "torchrun" or under_torchrun() else "ray"
+
+    def needs_ray(self, names: Collection[str]) -> bool:
+        return self.launcher_for(names) == "ray"
+
+    @property
+    def launcher(self) -> str:
+        return self.launcher_for(self.roles)
+
+    @property
+    def distributed(self) -> bool:
+        """Whether the workers are processes of their own."""
+        return self.launcher != "embedded"
 
     @property
     def on_ray(self) -> bool:
@@ -245,6 +262,9 @@ class Schema(Section):
 
     @property
     def joins_a_cluster(self) -> bool:
+        """Whether workers may run on other machines."""
+        if self.launcher == "torchrun":
+            return os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
         return (self.ray.address or os.environ.get("RAY_ADDRESS") or "local") != "local"
 
     @property

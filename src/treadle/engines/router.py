@@ -77,9 +77,8 @@ class ReplicaRouter:
 
     async def _service(self, number: int, replica: _Link) -> Service:
         workers, rank = self._workers, replica.rank
-        service = Service(
-            f"{workers.role}-{number}", f"ray://{workers.pool.host(rank)}", "starting", None, len(replica.open)
-        )
+        address = f"{workers.pool.launcher}://{workers.pool.host(rank)}"
+        service = Service(f"{workers.role}-{number}", address, "starting", None, len(replica.open))
         try:
             if call := workers.send_if_up(rank, workers.lives[rank], Replica.status):
                 return replace(service, **await result(replace(call, timeout=STATUS_SECONDS), "status"))

@@ -18,6 +18,7 @@ from treadle.errors import InputError, RunError, Unavailable
 from treadle.launch.assembly import start_collector
 from treadle.launch.checks import check_engine, check_servers
 from treadle.launch.inputs import Inputs, read_inputs
+from treadle.launch.placement import launched
 from treadle.launch.roles import Roles, model_spec, start_roles
 from treadle.records import Group
 from treadle.rollout.collector import Evaluation
@@ -37,7 +38,7 @@ def evaluate(config: ConfigSource, overrides: Sequence[str] = ()) -> list[dict[s
     config = load_config(config, overrides, trains=False)
     if not config.data.eval_sets:
         raise InputError("data.eval is not set, so there is nothing to evaluate on.")
-    with ExitStack() as stack:
+    with launched(config), ExitStack() as stack:
         stack.callback(release_memory)
         display = stack.enter_context(closing(Display()))
         inputs = read_inputs(config, stack, training=False)

@@ -7,6 +7,7 @@ from treadle.config import Config
 from treadle.config.objects import with_texts
 from treadle.launch.branch import adopt, check_branch, find_parent
 from treadle.launch.inputs import Inputs, read_inputs
+from treadle.launch.placement import check_job_size
 from treadle.launch.revisions import Pinning
 from treadle.runs.display import Display
 from treadle.runs.folder import RunFolder
@@ -23,6 +24,7 @@ def open_run(
     facts = parent.checkpoint.run if parent else {} if restart else folder.facts()
     files = stack.enter_context(closing(PinnedInputs(folder.path, [parent.run] if parent else [])))
     inputs = read_inputs(config, stack, pinning=Pinning(files, facts.get("revisions", {})))
+    check_job_size(inputs.config)
     if parent:
         check_branch(inputs, parent.checkpoint)
     aside = set_aside(folder, files, _named(inputs.config, file)) if restart else None

@@ -23,12 +23,14 @@ from treadle.engines.graders import ClassifierReplica, JudgeReplica
 from treadle.engines.replica import BuiltinReplica, EngineSpec, builtin_engine
 from treadle.engines.router import ReplicaRouter
 from treadle.launch.inputs import Inputs, Lengths
+from treadle.launch.placement import pool_requests
 from treadle.launch.plan import fit, settings
 from treadle.launch.plan.sizes import Machine, this_machine
 from treadle.model.loading import describe
 from treadle.protocols import Replicas, Scorer, WeightSync
 from treadle.runs.folder import SharedFolderCheck
 from treadle.runtime.in_process import InProcess
+from treadle.runtime.torchrun import Torchrun
 from treadle.runtime.workers import Pool, Restarts, Runtime, WorkerGroup
 from treadle.system.threads import Background
 from treadle.trainer.client import RemoteScorer, RemoteTrainer, SleepingTrainer
@@ -67,7 +69,7 @@ def _worker(config: Config, name: str, lengths: Lengths, steps: int) -> tuple[Ca
     """What makes the worker, and its arguments."""
     role = config.role_table[name]
     if role.kind == "trains":
-        on_torch = start_rank if config.on_ray else TrainerRank
+        on_torch = start_rank if config.distributed else TrainerRank
         trainer = trainer_spec(config, steps, name)
         return megatron.start_rank if trainer.train.backend == "megatron" else on_torch, trainer
     if isinstance(role.section, JudgeConfig):
@@ -156,16 +158,17 @@ def start_roles(
     """A trainer needs the `training` inputs. Closing the stack stops everything."""
     roles = Roles(stack.enter_context(closing(Background())))
     placed = [role for role in wanted if role.section.workers]
-    on_ray = config.needs_ray([role.name for role in placed])
+    launcher = config.launcher_for([role.name for role in placed])
+    distributed = launcher != "embedded"
     folder = Path(config.portable.output_dir)
     stack.callback(shutil.rmtree, folder / "sync", ignore_errors=True)
-    check = stack.enter_context(closing(SharedFolderCheck(folder))) if training and on_ray else None
-    pools = _reserve(config, placed, stack.enter_context(closing(_launcher(config, on_ray))))
+    check = stack.enter_context(closing(SharedFolderCheck(folder))) if training and distributed else None
+    pools = _reserve(config, placed, stack.enter_context(closing(_runtime(config, launcher))))
     if training:
-        config = fit(config, training, _machine(config, pools) if on_ray else this_machine(config.precision, 1))
+        config = fit(config, training, _machine(config, pools) if distributed else this_machine(config.precision, 1))
     steps = training.data.steps if training else 0
     for role in placed:
-        if on_ray or role.kind != "generates":  # In one process, the engine reads the trainer's own tensors.
+        if distributed or role.kind != "generates":  # In one process, the engine reads the trainer's own tensors.
             roles.groups[role.name] = start_workers(config, role.name, pools[role.name], lengths, steps, check)
     for role in wanted:  # Scorers load first and engines last, since each that sleeps leaves its devices to the next.
         if role.kind == "grades":
@@ -177,14 +180,16 @@ def start_roles(
             )
     if training:
         for role in config.roles_that("trains")[1:]:
-            roles.other_trainers[role.name] = _other_trainer(roles.groups[role.name], on_ray and config.sleeps(role))
+            roles.other_trainers[role.name] = _other_trainer(
+                roles.groups[role.name], distributed and config.sleeps(role)
+            )
         ranks = roles.groups[config.trainer.name].ready()
         roles.trainer = RemoteTrainer(ranks)
-        roles.facts = {"runtime": "ray" if on_ray else "embedded", **ranks.call(Rank.facts)[0], **settings(config)}
-        if on_ray and config.sleeps(config.trainer):
+        roles.facts = {"runtime": launcher, **ranks.call(Rank.facts)[0], **settings(config)}
+        if distributed and config.sleeps(config.trainer):
             ranks.call(Rank.sleep)
     for role in placed:
-        if role.kind == "generates" and on_ray:
+        if role.kind == "generates" and distributed:
             _connect_replicas(config, roles.groups[role.name].ready(), roles, training, restarts, stack)
         elif role.kind == "generates":
             policy = roles.trainer.ranks.run(_policy_of)[0] if roles.trainer else None
@@ -201,9 +206,11 @@ def _other_trainer(ranks: WorkerGroup[Rank], sleeps: bool) -> RemoteTrainer:
     return SleepingTrainer(ranks)
 
 
-def _launcher(config: Config, on_ray: bool) -> Runtime:
-    if not on_ray:
+def _runtime(config: Config, launcher: str) -> Runtime:
+    if launcher == "embedded":
         return InProcess()
+    if launcher == "torchrun":
+        return Torchrun(config.ray.device)
     from treadle.runtime.ray import Cluster  # Ray takes a second to import.
 
     return Cluster(config.ray.address, device=config.ray.device, wait=config.ray.wait)
@@ -211,11 +218,8 @@ def _launcher(config: Config, on_ray: bool) -> Runtime:
 
 def _reserve(config: Config, placed: Sequence[Role], runtime: Runtime) -> dict[str, Pool]:
     pools: dict[str, Pool] = {}
-    for names in dict.fromkeys(map(config.pool_of, placed)):
-        sharing = [config.roles[name] for name in names]
-        nodes = next((section.nodes for section in sharing if section.nodes != "auto"), None)
-        attached = bool(getattr(sharing[0], "urls", ()))  # Its workers only talk to servers.
-        pools |= dict.fromkeys(names, runtime.reserve(sharing[0].workers, nodes, " with ".join(names), cpu=attached))
+    for ask in pool_requests(config, placed):
+        pools |= dict.fromkeys(ask.roles, runtime.reserve(ask.devices, ask.nodes, ask.name, cpu=ask.attached))
     return pools
 
 

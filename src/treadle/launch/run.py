@@ -10,6 +10,7 @@ from treadle.accelerator.device import release_memory
 from treadle.config import Config, ConfigSource, load_config
 from treadle.errors import InputError, RunError
 from treadle.launch.opening import open_run
+from treadle.launch.placement import launched
 from treadle.launch.training import Training
 from treadle.records import Group, Outcome, Prompt
 from treadle.runs.display import Display
@@ -88,6 +89,7 @@ class Run:
         """Check every input, then load the model. Nothing is left running if that fails."""
         if self._folder is None:
             with ExitStack() as stack:
+                stack.enter_context(launched(self.config))
                 stack.callback(release_memory)
                 display = stack.enter_context(closing(Display()))
                 inputs, folder = open_run(self.config, self._file, self._start_from, self._restart, display, stack)

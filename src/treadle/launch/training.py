@@ -223,7 +223,7 @@ class Training:
         config = inputs.config.updated(self._overrides)
         self.roles = start_roles(config, [*config.role_table.values()], inputs.lengths, self._restarts, stack, inputs)
         facts = self.roles.facts
-        if config.on_ray and facts["device"] != "cpu":  # If its GPUs are lost, a run waits for others.
+        if config.distributed and facts["device"] != "cpu":  # If its GPUs are lost, a run waits for others.
             self._overrides["ray.device"] = "gpu"
         self._display.say(
             f"Training {config.model} on {_layout(config, facts['device'])} in {facts['precision']}: "
@@ -270,4 +270,5 @@ class Training:
 
 def _layout(config: Config, device: str) -> str:
     pools = [f"{config.roles[pool[0]].workers} for {' and '.join(pool)}" for pool in config.pools]
-    return f"Ray ({device}: {', '.join(pools)})" if config.on_ray else device
+    launcher = "Ray" if config.on_ray else config.launcher
+    return f"{launcher} ({device}: {', '.join(pools)})" if config.distributed else device

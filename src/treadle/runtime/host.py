@@ -13,12 +13,12 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import cloudpickle
 import psutil
@@ -46,6 +46,32 @@ class RankInfo:
     visible: str  # All the group's GPUs on this node. The worker's own is the one at its local rank.
     cores: float | None  # What the launcher was told that the node has.
     sharing: int  # How many devices divide the node's cores.
+
+    @classmethod
+    def among(
+        cls,
+        slots: Sequence[tuple[Hashable, str | None]],
+        rank: int,
+        host: str,
+        scratch: str,
+        cores: float | None,
+        sharing: int,
+    ) -> Self:
+        """`slots` has each rank's node and GPU."""
+        nodes = [node for node, _ in slots]
+        here = [gpu for node, gpu in slots if node == nodes[rank]]
+        return cls(
+            rank=rank,
+            size=len(slots),
+            local_rank=nodes[:rank].count(nodes[rank]),
+            local_size=len(here),
+            node_rank=list(dict.fromkeys(nodes)).index(nodes[rank]),
+            host=host,
+            scratch=scratch,
+            visible=",".join(filter(None, here)),
+            cores=cores,
+            sharing=sharing,
+        )
 
 
 @dataclass(frozen=True)
@@ -112,6 +138,7 @@ class Host(logging.Handler):
     ) -> int:
         """Comes before anything touches CUDA. Rank 0 starts the group's store, and returns its port."""
         logging.getLogger("treadle").addHandler(self)
+        own_interface = os.environ.get("GLOO_SOCKET_IFNAME")
         os.environ.update(environment, CUDA_VISIBLE_DEVICES=place.visible, TREADLE_HOST=place.host)
         os.environ.update(RANK=str(place.rank), WORLD_SIZE=str(place.size), GROUP_RANK=str(place.node_rank))
         os.environ.update(LOCAL_RANK=str(place.local_rank), LOCAL_WORLD_SIZE=str(place.local_size))
@@ -133,7 +160,7 @@ class Host(logging.Handler):
         use_gpu(place.local_rank)
         if rehearsing():
             self._mode = MarkHostTensors
-        use_interface_of(place.host)
+        use_interface_of(place.host, own_interface)
         with imports.without_gc():
             self._make_worker = cloudpickle.loads(worker)
         self._timeout = timedelta(seconds=seconds)

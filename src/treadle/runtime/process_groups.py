@@ -5,6 +5,7 @@ dead handle. So the handle is a wrapper, and only the communicator that it forwa
 """
 
 import functools
+import logging
 import os
 import socket
 from collections.abc import Callable, Iterator
@@ -22,6 +23,8 @@ from treadle.compat.glibc import without_name_servers
 from treadle.compat.torch import ForwardingGroup, bare_group, collective_names
 from treadle.errors import InputError
 
+log = logging.getLogger(__name__)
+
 
 def host_store(host: str, timeout: timedelta) -> dist.TCPStore:
     """A store on a socket that is already bound: no other process can take the port, and only `host` is listened on."""
@@ -38,9 +41,19 @@ def reach_store(host: str, port: int, timeout: timedelta) -> dist.TCPStore:
         return dist.TCPStore(host, port, timeout=timeout)
 
 
-def use_interface_of(host: str) -> None:
-    """Left to themselves, gloo and NCCL guess an interface, and may listen on one that faces the world."""
-    for name, addresses in psutil.net_if_addrs().items():
+def use_interface_of(host: str, own: str | None = None) -> None:
+    """Left to themselves, gloo and NCCL guess an interface, and may listen on one that faces the world.
+
+    `own` is the GLOO_SOCKET_IFNAME that this node had before it was given the driver's.
+    """
+    interfaces = psutil.net_if_addrs()
+    named = [names for names in (os.environ.pop("GLOO_SOCKET_IFNAME", None), own) if names]
+    present = [names for names in named if interfaces.keys() >= set(names.split(","))]
+    if present:
+        os.environ["GLOO_SOCKET_IFNAME"] = present[0]
+    elif named:
+        log.warning(f"GLOO_SOCKET_IFNAME is {named[0]}, which the node {host} lacks. gloo uses that address there.")
+    for name, addresses in interfaces.items():
         if any(address.address == host for address in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")

@@ -18,7 +18,7 @@ from treadle.errors import InputError, RunError, Unavailable, summary
 from treadle.runtime.host import CallResult, Host, RankInfo
 from treadle.runtime.private_ray import MARK, private_ray
 from treadle.runtime.waiting import Process
-from treadle.runtime.workers import DEFAULT_TIMEOUT, Pool, WorkerSpec
+from treadle.runtime.workers import DEFAULT_TIMEOUT, Pool, WorkerSpec, forwarded_variables
 from treadle.system.imports import pickled
 
 with contextlib.suppress(ImportError):  # `Cluster` then says what to install.
@@ -27,7 +27,6 @@ with contextlib.suppress(ImportError):  # `Cluster` then says what to install.
 
 PLACE_SECONDS = 5  # Enough for Ray to place what fits, even just after an earlier run let it go.
 _CONNECT_SECONDS = 5
-_FORWARDED = ("TREADLE_", "TRITON_INTERPRET", "NCCL_", "TORCH_NCCL_", "CUDA_DEVICE_MAX_CONNECTIONS")
 
 
 class Cluster:
@@ -46,9 +45,11 @@ class Cluster:
     ) -> None:
         """`wait` is how many seconds devices may take to appear. `files` can be imported on every worker."""
         if importlib.util.find_spec("ray") is None:
-            raise Unavailable("This needs Ray, which is not installed. Install Treadle with its `ray` extra.")
+            raise Unavailable(
+                "Ray is not installed. Install Treadle with its `ray` extra, or launch a run with torchrun."
+            )
         shipped = {Path(file).name: Path(file).read_bytes() for file in files}
-        environment = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+        environment = forwarded_variables()
         address = address or os.environ.get("RAY_ADDRESS")
         with contextlib.ExitStack() as stack:
             if not ray.is_initialized():
@@ -89,6 +90,11 @@ def _connect(address: str) -> None:
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
         ray.init(address, logging_level="error")
+    except ray.exceptions.AuthenticationError as error:
+        raise Unavailable(
+            f"The Ray cluster at `{address}` needs its token. Put the one that its nodes were started with in "
+            f"RAY_AUTH_TOKEN or ~/.ray/auth_token, and set RAY_AUTH_MODE as they do. {summary(error)}"
+        ) from None
     except (OSError, ValueError, OverflowError) as error:
         raise Unavailable(f"No Ray cluster answers at `{address}`. {summary(error)}") from None
 
@@ -116,6 +122,8 @@ class Slot:
 
 
 class RayPool(Pool):
+    launcher = "ray"
+
     def __init__(self, cluster: ClusterState, placement: Any, slots: Sequence[Slot]) -> None:
         super().__init__(len(slots), cluster.gpu, cluster.stack)
         self._cluster = cluster
@@ -140,21 +148,12 @@ class RayPool(Pool):
         return all(self._slots[rank].node in alive for rank in ranks)
 
     def _rank_info(self, rank: int) -> RankInfo:
-        slots, node_id = self._slots, self._slots[rank].node
-        neighbours = [slot for slot in slots if slot.node == node_id]
+        node_id = self._slots[rank].node
         node = self._nodes[node_id]
-        return RankInfo(
-            rank=rank,
-            size=len(slots),
-            local_rank=rank - slots.index(neighbours[0]),
-            local_size=len(neighbours),
-            node_rank=list(dict.fromkeys(slot.node for slot in slots)).index(node_id),
-            host=self.host(rank),
-            scratch=str(Path(node["RayletSocketName"]).parent),
-            visible=",".join(slot.gpu for slot in neighbours if slot.gpu is not None),
-            cores=None if self._cluster.private else node["Resources"].get("CPU"),
-            sharing=self._cluster.held[node_id],
-        )
+        scratch = str(Path(node["RayletSocketName"]).parent)
+        cores = None if self._cluster.private else node["Resources"].get("CPU")
+        slots = [(slot.node, slot.gpu) for slot in self._slots]
+        return RankInfo.among(slots, rank, self.host(rank), scratch, cores, self._cluster.held[node_id])
 
 
 def _require_connection() -> None:

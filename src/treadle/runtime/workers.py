@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -17,11 +18,17 @@ log = logging.getLogger(__name__)
 DEFAULT_TIMEOUT = 1800.0
 DEFAULT_SILENCE = 120.0
 START_SECONDS = 300  # Importing torch from a network file system can be slow, whatever the timeout of a call.
+_FORWARDED = ("TREADLE_", "HF_", "GLOO_", "NCCL_", "TORCH_NCCL_", "TRITON_INTERPRET", "CUDA_DEVICE_MAX_CONNECTIONS")
 
 W = TypeVar("W", covariant=True)  # The workers' class.
 P = ParamSpec("P")
 R = TypeVar("R")
 Method = Callable[Concatenate[W, P], R]  # Such as `Rank.sleep`. It is sent by name, so an override is what runs.
+
+
+def forwarded_variables() -> dict[str, str]:
+    """Those of this process that every worker gets."""
+    return {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
 
 
 class Runtime(Protocol):
@@ -50,6 +57,8 @@ class WorkerSpec:
 
 class Pool(ABC):
     """Devices that a launcher holds. Groups that are started on one pool share them."""
+
+    launcher = "embedded"
 
     def __init__(self, size: int, gpu: bool, stack: contextlib.ExitStack) -> None:
         """`stack` is the launcher's, and closes the groups."""

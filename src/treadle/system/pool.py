@@ -23,7 +23,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from treadle.errors import InputError, RunError, summary
 from treadle.system.imports import pickled
@@ -53,6 +53,22 @@ class ProcessLost(ProcessError):
     """The worker died or froze, which may be no fault of the call."""
 
 
+class Supervised(Protocol):
+    """A `Child`, on this node or another."""
+
+    @property
+    def stopped(self) -> bool: ...
+
+    def kill(self) -> int | None: ...
+
+
+def start_worker(
+    module: str, fd: int, pass_fds: Sequence[int] = (), environment: Mapping[str, str] | None = None, output: int = 2
+) -> Child:
+    """It answers the calls that arrive on `fd`."""
+    return Child([sys.executable, "-Pu", "-m", __name__, module, str(fd)], [fd, *pass_fds], environment, output)
+
+
 class WorkerProcess:
     """One process. `arguments` is a pickled tuple for `module.load`, and `name` starts the messages about it."""
 
@@ -66,10 +82,7 @@ class WorkerProcess:
         environment: Mapping[str, str] | None = None,
         output: int = 2,
     ) -> None:
-        self._connection, theirs = Pipe()
-        with theirs:
-            command = [sys.executable, "-Pu", "-m", __name__, module, str(theirs.fileno())]
-            self._child = Child(command, [theirs.fileno(), *pass_fds], environment, output)
+        self._connection, self._child = self._start(module, pass_fds, environment, output)
         self._name = name
         self._sender = ThreadPoolExecutor(1, "treadle-send")  # A send blocks for as long as the worker does not read.
         self._pending: dict[int, Future[Any]] = {}
@@ -116,9 +129,15 @@ class WorkerProcess:
         self.error = self.error or error
         status = self._child.kill()
         with self._lock:
-            self.error = self.error or ProcessLost(f"{self._name} died, with exit status {status}.")
+            how = "with its parent" if status is None else f"with exit status {status}"
+            self.error = self.error or ProcessLost(f"{self._name} died, {how}.")
             while self._pending:
                 self._pending.popitem()[1].set_exception(self.error)
+
+    def _start(self, module: str, *options: Any) -> tuple[Connection, Supervised]:
+        ours, theirs = Pipe()
+        with theirs:
+            return ours, start_worker(module, theirs.fileno(), *options)
 
     def _frozen(self, silence: float | None) -> bool:
         if silence is None:

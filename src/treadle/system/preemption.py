@@ -10,6 +10,18 @@ from typing import Any, NoReturn
 from treadle.errors import Preempted
 
 _AT_ONCE: dict[int, Any] = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+_asked_elsewhere = threading.Event()
+_repeats_allowed = threading.Event()
+
+
+def ask() -> None:
+    """As a first signal would. For another process of the same job, which may have been the only one to get it."""
+    _asked_elsewhere.set()
+
+
+def allow_repeats() -> None:
+    """Under a launcher that passes on signals, one can arrive twice. That launcher ends what takes too long."""
+    _repeats_allowed.set()
 
 
 class Preemption:
@@ -24,10 +36,12 @@ class Preemption:
         before = {number: signal.getsignal(number) or signal.SIG_DFL for number in wanted}
 
         def receive(number: int, _: object) -> None:
-            self._received = number
-            _install(_AT_ONCE)
+            self._received, notice = number, self._notice
+            if not _repeats_allowed.is_set():
+                _install(_AT_ONCE)
+                notice += " A second signal stops at once."
             with contextlib.suppress(OSError):  # Not through the display, which this may have interrupted.
-                os.write(2, f"\n{self._notice} A second signal stops at once.\n".encode())
+                os.write(2, f"\n{notice}\n".encode())
 
         _install(dict.fromkeys(wanted, receive))
         try:
@@ -37,7 +51,7 @@ class Preemption:
 
     @property
     def asked(self) -> bool:
-        return self._received is not None
+        return self._received is not None or _asked_elsewhere.is_set()
 
     def check(self) -> None:
         if self.asked:

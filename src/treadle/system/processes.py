@@ -23,6 +23,10 @@ _PR_SET_CHILD_SUBREAPER = 36
 _KILL_SECONDS = 10
 
 
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
 class Child:
     """A command and its whole process tree. What it prints goes to `output`, which is our standard error."""
 

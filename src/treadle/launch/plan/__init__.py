@@ -59,7 +59,7 @@ def make_plan(
         "trained_parameters": estimate.work.model.trained,
         "device": "gpu" if on_gpu else "cpu",
         "precision": "bf16" if estimate.machine.itemsize == 2 else "fp32",
-        "runtime": "ray" if config.on_ray else "embedded",
+        "runtime": config.launcher,
         "pools": [
             {
                 "roles": pool,

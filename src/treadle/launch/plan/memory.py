@@ -54,7 +54,7 @@ class Estimate:
             return self._grader(role) if role.kind == "grades" else self._engine(role)
         config = self.config.training_only(role)
         phases = Estimate(config, replace(self.work, model=self.work.scorers[role.name]), self.machine)._trainer()
-        left_out = set() if self.config.on_ray else {"process"}
+        left_out = set() if self.config.distributed else {"process"}
         if role.name in self._trainer_pool:  # The two take turns, so the policy's passes stand for both.
             left_out |= {"activations", "head", "gathered"}
         return {phase: {k: v for k, v in parts.items() if k not in left_out} for phase, parts in phases.items()}
@@ -98,7 +98,7 @@ class Estimate:
         each = {"offloaded": offloaded, "frozen models": sum(self._frozen()), "checkpoint": self._staged}
         graders = (it for it in self.config.roles_that("grades") if it.name in self._trainer_pool)
         each["frozen models"] += sum(self.work.scorers[it.name].parameters for it in graders) * self.machine.itemsize
-        each["processes"] = HOST_PROCESS * (len(self._trainer_pool) if self.config.on_ray else 1)
+        each["processes"] = HOST_PROCESS * (len(self._trainer_pool) if self.config.distributed else 1)
         return {name: size * train.devices / self.nodes(self._trainer_pool) for name, size in each.items()}
 
     @property
@@ -158,7 +158,7 @@ class Estimate:
     @property
     def _sleeps(self) -> bool:
         """Whether the trainer makes way for an engine in another process."""
-        return self.config.on_ray and self.config.sleep_level > 0
+        return self.config.distributed and self.config.sleep_level > 0
 
     @property
     def _staged(self) -> float:
@@ -259,13 +259,13 @@ class Estimate:
         }
 
     def _buckets(self) -> Parts:
-        syncs = self.config.on_ray and self.config.generator
+        syncs = self.config.distributed and self.config.generator
         return {"buckets": 2 * self.config.sync.bucket_bytes(self.machine.device.type)} if syncs else {}
 
     def _grader(self, role: Role) -> dict[str, Parts]:
         """It works at the end of sampling, while the engine still has its cache."""
         machine, model = self.machine, self.work.scorers[role.name]
-        own: Parts = {"process": PROCESS[machine.device.type]} if self.config.on_ray else {}
+        own: Parts = {"process": PROCESS[machine.device.type]} if self.config.distributed else {}
         weights: Parts = {"weights": model.parameters * machine.itemsize}
         each = layer_bytes(model.shape, machine.itemsize)
         if isinstance(role.section, JudgeConfig):
@@ -285,8 +285,8 @@ class Estimate:
         assert isinstance(section, EngineConfig)
         model = self.work.scorers.get(role.name, self.work.model)
         size, sleeps = machine.itemsize / section.tensor, config.sleeps(role)
-        own: Parts = {"process": PROCESS[machine.device.type]} if config.on_ray else {}
-        shares_weights = role.kind == "generates" and not config.on_ray
+        own: Parts = {"process": PROCESS[machine.device.type]} if config.distributed else {}
+        shares_weights = role.kind == "generates" and not config.distributed
         weights: Parts = {} if shares_weights else {"weights": model.parameters * size}
         if role.kind == "scores" and section.engine == "builtin":
             return dict.fromkeys(PHASES, own | weights)
