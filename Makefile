@@ -7,7 +7,7 @@ INSTALL = $(BIN)/python -m pip install --quiet $(PIP_OPTIONS) --constraint const
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart stages distil interview frozen-lake pictures test test-trl test-engines test-environments test-slow test-nodes test-parallel test-oldest bundle rehearse chaos fuzz lint bench bench-offline bench-gpu bench-host bench-growth bench-sync bench-checkpoint bench-agents bench-hostile bench-hybrid bench-data bench-memory bench-sandbox docs
+.PHONY: quickstart stages distil interview frozen-lake pictures test test-trl test-engines test-environments test-s3 test-slow test-nodes test-parallel test-oldest bundle rehearse chaos fuzz lint bench bench-offline bench-gpu bench-host bench-growth bench-sync bench-checkpoint bench-agents bench-hostile bench-hybrid bench-data bench-memory bench-sandbox docs
 
 quickstart: .venv/installed
 	$(BIN)/python examples/quickstart/run.py $(ARGS)
@@ -48,6 +48,11 @@ test-engines: .venv/installed-dev .engines/sglang/installed .engines/vllm/instal
 # In a network of its own, because verifiers' defaults are hosted services.
 test-environments: $(addprefix .venv/installed-,dev gymnasium mcp reasoning-gym) $(ENVIRONMENTS)
 	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh $(BIN)/pytest -q -m environments $(ARGS)
+
+# In a network of its own, so that nothing but our SeaweedFS can be reached. WEED names its program, if it is elsewhere.
+test-s3: .venv/installed-dev .venv/installed-s3 $(if $(WEED),,.engines/seaweedfs/bin/weed)
+	TREADLE_TEST_WEED=$(abspath $(or $(WEED),.engines/seaweedfs/bin/weed)) \
+		unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh $(BIN)/pytest -q -m s3 $(ARGS)
 
 test-oldest: .venv-oldest/installed
 	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
@@ -130,6 +135,9 @@ $(BIN)/python:
 $(ENVIRONMENTS): .engines/%/installed: tests/environments/install.sh
 	PYTHON=$(PYTHON) sh $< $* $(@D)
 	@touch $@
+
+.engines/seaweedfs/bin/weed:
+	micromamba create --yes --quiet --prefix $(abspath .engines/seaweedfs) --channel conda-forge seaweedfs=4.18
 
 .engines/%/installed: tests/real_engines/install.sh tests/real_engines/%/requirements.txt
 	PYTHON=$(PYTHON) sh tests/real_engines/install.sh $* .engines/$*

@@ -1,7 +1,8 @@
 """How long a checkpoint of SmolLM2-135M stalls training, against a plain copy of its state and a synchronous save.
 
 Each figure is a median, and they are measured in turn. The plain copy goes tensor by tensor into host memory that has
-already been touched. The synchronous save is torch's own distributed checkpoint, flushed to the disk.
+already been touched. The synchronous save is torch's own distributed checkpoint, flushed to the disk. Before the
+first save comes one update on 1,024 tokens, which is less than any real step.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import warnings
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 
@@ -21,15 +23,22 @@ from treadle.checkpoint.store import CheckpointStore
 from treadle.config import load_config
 from treadle.launch.roles import trainer_spec
 from treadle.model.loading import describe, find_model
-from treadle.records import Progress
+from treadle.records import Batch, Progress, Turn
 from treadle.runs.folder import Logs
 from treadle.trainer.torch.rank import TrainerRank
+
+TURNS = tuple(Turn((100 + n,), tuple(range(200, 328)), (0.0,) * 128, (0,) * 128, "stop") for n in range(8))
+BATCH = Batch(TURNS, {"weight": np.ones(8 * 128, np.float32)})
 
 
 def rounds(trainer, manager, folder, count):
     state = {shard.name: shard.tensor for shard in trainer.shards()}
     copies = [torch.ones(t.shape, dtype=t.dtype, pin_memory=t.is_cuda) for t in state.values()]
     print(f"{sum(copy.nbytes for copy in copies) / 1e6:.0f} MB in {len(copies)} tensors")
+    start = time.perf_counter()
+    trainer.prepare()  # As a run does when it starts.
+    print(f"The start takes {(time.perf_counter() - start) * 1e3:.0f} ms longer.")
+    trainer.update(BATCH, lambda scores, _: scores.logprob, 1)
     for step in range(1, count + 2):
         start = time.perf_counter()
         for copy, tensor in zip(copies, state.values(), strict=True):

@@ -43,6 +43,10 @@ class OutOfMemory(WorkerLost):
         self.remedy = remedy  # Keys of `train`.
 
 
+class Superseded(RunError):
+    """Another command has taken over the place where this one keeps its checkpoints."""
+
+
 class Preempted(Exception):
     """The run has been asked to save and stop."""
 

@@ -7,8 +7,9 @@ import copy
 import json
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from pydantic import JsonValue, TypeAdapter, ValidationError
@@ -38,6 +39,7 @@ class Loop:
     weight_sync: WeightSync | None  # None if there is no engine.
     checkpoints: CheckpointManager
     record: Recorder
+    export: Callable[[Path, bool], None] | None = None  # Writes the model, where the trainer cannot.
     progress: Progress = field(default_factory=Progress)  # At the end of the last step.
     sampled: list[Sampled] = field(default_factory=list)  # In the step that is under way.
     learned: list[tuple[Sequence[Group], Outcome]] = field(default_factory=list)
@@ -121,7 +123,9 @@ class Loop:
         self._evaluate(True)
         self.checkpoints.finish()
         self._release()
-        return self.record.finish(self.progress.step, self.models.learner.export, self.checkpoints.best())
+        return self.record.finish(
+            self.progress.step, self.export or self.models.learner.export, self.checkpoints.best()
+        )
 
     def _release(self) -> None:
         if self.weight_sync and self._serving is not None:

@@ -20,6 +20,7 @@ from treadle.records import (
     Turn,
     Update,
 )
+from treadle.system.urls import Location
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -108,14 +109,17 @@ class Learner(Scorer, Protocol):
 class State(Protocol):
     """A trainer's weights and optimizer, on their way to and from a checkpoint."""
 
+    def prepare(self) -> None:
+        """Get the memory for the copy ready, so that the first `stage` takes no longer than the others."""
+
     def stage(self) -> None:
         """Copy them, so that training can go on."""
 
-    def write(self, folder: Path, seconds: float, silence: float) -> None:
+    def write(self, folder: Location, seconds: float, silence: float, storage: bytes | None) -> None:
         """Write that copy durably, or raise. It is called from another thread, while the trainer works or sleeps."""
 
     def stop_writing(self) -> None:
         """End the writers. The next write starts new ones."""
 
-    def load(self, folder: Path) -> str | None:
+    def load(self, folder: Location, storage: bytes | None) -> str | None:
         """Returns what is corrupt, if anything is. The trainer is then of no use until another load."""

@@ -82,6 +82,16 @@ def test_what_is_saved_is_the_state_when_it_was_staged(trainer, tmp_path):
     assert load_file(tmp_path / "checkpoints/step-000002/rank-00000.safetensors")["w1"].unique().tolist() == [2]
 
 
+def test_a_run_that_saves_midway_has_its_buffer_before_the_first_save(tmp_path):
+    with closing(Trainer()) as trainer:
+        manager = manager_of(trainer, tmp_path, every=5)
+        for manager.steps, early in ((5, False), (6, True)):
+            manager.restore()
+            assert bool(buffer := trainer._staging) == early
+        trainer.stage()
+        assert trainer._staging is buffer and buffer.buffer.bytes[:8000].view(torch.float32).unique().tolist() == [1]
+
+
 def test_a_failed_save_is_reported_and_loses_nothing_and_the_next_works(trainer, tmp_path, caplog):
     save(manager := manager_of(trainer, tmp_path, keep=1), trainer, 1)
     trainer.stop_writing()

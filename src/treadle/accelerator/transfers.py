@@ -54,12 +54,13 @@ class Download:
 class SharedBuffer:
     """Host memory that a child can read through a file descriptor. It has no name, so it cannot be left behind."""
 
-    def __init__(self, size: int, source: torch.device) -> None:
-        """It is pinned if `source`, the device that fills it, is a GPU."""
-        self.descriptor = _in_memory(size) if hasattr(os, "memfd_create") else _on_disk(size)
-        pages = mmap.mmap(self.descriptor, size, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
-        self.bytes = torch.frombuffer(pages, dtype=torch.uint8)
+    def __init__(self, size: int, source: torch.device, lazy: bool = False) -> None:
+        """It is pinned if `source`, the device that fills it, is a GPU. Else, if `lazy`, its pages come later."""
         self._pinned = source.type == "cuda"
+        lazy = lazy and not self._pinned
+        self.descriptor = _in_memory(size) if hasattr(os, "memfd_create") else _on_disk(size)
+        pages = mmap.mmap(self.descriptor, size, mmap.MAP_SHARED | (0 if lazy else getattr(mmap, "MAP_POPULATE", 0)))
+        self.bytes = torch.frombuffer(pages, dtype=torch.uint8)
         if self._pinned:
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self.bytes.data_ptr(), size, _PORTABLE))
 

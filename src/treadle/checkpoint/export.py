@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from treadle.checkpoint.store import NAME, Checkpoint, CheckpointStore, Corrupt, open_checkpoint
+from treadle.checkpoint.store import NAME, BaseStore, Checkpoint, Corrupt, open_checkpoint
 from treadle.checkpoint.tensors import Shape, Stored, as_bytes, header
 from treadle.errors import InputError, RunError
 from treadle.system.files import replacing
@@ -68,11 +68,10 @@ def weights_of(stored: Stored) -> tuple[Specs, Callable[[str], Tensor]]:
     return specs, lambda name: stored.whole(WEIGHTS + name)
 
 
-def export(run: Path, step: int | None, to: Path, write: Write) -> int:
+def export(run: Path, store: BaseStore, step: int | None, to: Path, write: Write) -> int:
     """Export a checkpoint, given a run's folder or one checkpoint's. Returns the step."""
     if to.exists() and (not to.is_dir() or any(to.iterdir())):
         raise InputError(f"{to} already exists, and is never overwritten. Choose another with --to.")
-    store = CheckpointStore(run)
     single = run if (run / NAME).exists() else None
     if not single and not store.steps():
         raise InputError(f"{run} holds no checkpoints." if run.is_dir() else f"There is no folder {run}.")

@@ -3,21 +3,22 @@
 import contextlib
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from treadle.checkpoint.store import Checkpoint, CheckpointStore, Corrupt, seal
+from treadle.checkpoint.store import BaseStore, Checkpoint, Corrupt, seal
 from treadle.config.schema import CheckpointConfig
-from treadle.errors import RunError, WorkerFailed, WorkerLost
+from treadle.errors import RunError, Superseded, WorkerFailed, WorkerLost
 from treadle.protocols import State
 from treadle.records import Progress
-from treadle.system.files import write_files
+from treadle.system.urls import write_all
 
 log = logging.getLogger(__name__)
 
 ATTEMPTS = 2  # A writer that has died is only noticed by the first.
+REMOTE_ATTEMPTS = 5
 NOTE_SECONDS = 30
 
 
@@ -27,6 +28,16 @@ class RunLogs(Protocol):
 
     def held_out(self) -> Mapping[int, float]:
         """The reward at each step that was evaluated."""
+
+
+class RunMirror(Protocol):
+    """The copy of the run's folder that lies beside checkpoints at a URL. Both methods may raise `Superseded`."""
+
+    def reach(self, seconds: float, given_up: Callable[[], bool]) -> None:
+        """Wait until the store answers, or raise `OSError`."""
+
+    def send(self) -> None:
+        """Bring it up to date, or raise `OSError`."""
 
 
 @dataclass(frozen=True)
@@ -41,27 +52,36 @@ class Contents:
 class CheckpointManager:
     config: CheckpointConfig
     silence: float
-    store: CheckpointStore
+    store: BaseStore
     state: State
     contents: Contents
     logs: RunLogs
     saved: int = 0  # The step of the newest checkpoint.
+    steps: int = 0  # Of the whole run.
+    mirror: RunMirror | None = None
+    storage: bytes | None = None  # The factory of `checkpoint.storage`, pickled.
 
     def __post_init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "treadle-checkpoint")
         self._saving: Future[None] | None = None
         self._staged: Progress | None = None
         self._closed = False
+        self.failed = False  # Whether the latest save did.
 
     def restore(self) -> Progress:
         """Load the newest sound checkpoint into the trainer. Without any, the run is at its start."""
-        progress = self.store.newest(self._load) or Progress()
+        try:
+            progress = self.store.newest(self._load) or Progress()
+            self.store.tidy(progress.step)
+        except OSError as error:
+            raise RunError(f"{error.filename} cannot be reached: {error.strerror}. The same command resumes.") from None
         self.saved = progress.step
-        self.store.tidy(self.saved)
+        if self.config.keep and (self.config.best or 0 < self.config.every < self.steps):
+            self.state.prepare()  # The last step's alone can have the memory that training has done with.
         return progress
 
     def _load(self, checkpoint: Checkpoint) -> Progress:
-        if problem := self.state.load(checkpoint.path):
+        if problem := self.state.load(checkpoint.path, self.storage):
             raise Corrupt(problem)
         return checkpoint.progress
 
@@ -84,11 +104,19 @@ class CheckpointManager:
     def finish(self) -> None:
         """After the last evaluation, which can change the best checkpoint."""
         self.wait()
-        self._retain()
+        try:
+            if self.mirror:
+                self.mirror.send()
+        except OSError as error:
+            log.warning(f"The last lines of the logs did not reach {error.filename}: {error.strerror}.")
+        else:
+            self._retain()
 
     def best(self) -> int | None:
         """With `checkpoint.best`, the step of the checkpoint that did best in evaluation."""
-        return self.store.best(self.logs.held_out()) if self.config.best else None
+        with contextlib.suppress(OSError):  # It is only for a note at the end.
+            return self.store.best(self.logs.held_out()) if self.config.best else None
+        return None
 
     def close(self) -> None:
         """Whatever is still being written is given up, once the trainer goes."""
@@ -105,17 +133,21 @@ class CheckpointManager:
 
     def _save(self, progress: Progress) -> None:
         deadline = time.monotonic() + self.config.timeout
-        for attempt in range(1, ATTEMPTS + 1):
+        self.failed = True
+        attempts = REMOTE_ATTEMPTS if self.mirror else ATTEMPTS
+        for attempt in range(1, attempts + 1):
             try:
+                if self.mirror:
+                    self.mirror.reach(deadline - time.monotonic(), lambda: self._closed)
                 self._attempt(progress, deadline - time.monotonic())
-                self.saved = progress.step
+                self.saved, self.failed = progress.step, False
                 return self._retain()
-            except WorkerLost:
+            except (WorkerLost, Superseded):
                 raise
             except (RunError, OSError) as error:
                 if self._closed:
                     return None
-                again = attempt < ATTEMPTS and time.monotonic() < deadline
+                again = attempt < attempts and time.monotonic() < deadline
                 cause = error.cause if isinstance(error, WorkerFailed) else str(error)
                 cause = " ".join(cause.split()).rstrip(".")
                 outcome = "It is tried again." if again else "Training goes on, and earlier checkpoints are kept."
@@ -129,18 +161,21 @@ class CheckpointManager:
 
     def _attempt(self, progress: Progress, seconds: float) -> None:
         with self.store.adding(progress.step) as draft:
-            write_files(draft / "model", self.contents.description)
+            write_all(draft / "model", self.contents.description)
             try:
-                self.state.write(draft, seconds, self.silence)
+                self.state.write(draft, seconds, self.silence, self.storage)
             except WorkerLost:
                 raise
             except RunError:
                 self.state.stop_writing()  # All of them: the others may be waiting for the one that failed.
                 raise
             self.logs.sync()  # Or a crash could lose lines of steps that will not be run again.
+            if self.mirror:
+                self.mirror.send()
             seal(draft, progress, self.contents.run)
 
     def _retain(self) -> None:
         if self.config.keep:
             with contextlib.suppress(OSError):  # The next save tries again.
-                self.store.keep_only({*self.store.steps()[-self.config.keep :], self.best() or 0})
+                best = self.store.best(self.logs.held_out()) if self.config.best else None
+                self.store.keep_only({*self.store.steps()[-self.config.keep :], best or 0})

@@ -4,15 +4,19 @@ Each has a manifest, `checkpoint.json`: what the run was, where it stood, and a 
 """
 
 import contextlib
+import errno
+import functools
 import hashlib
 import itertools
 import json
 import logging
-import os
 import re
 import secrets
 import shutil
-from collections.abc import Callable, Container, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
@@ -20,11 +24,15 @@ from typing import Any, TypeVar
 from treadle.errors import InputError
 from treadle.records import Position, Progress
 from treadle.system.files import flush
+from treadle.system.urls import Location, file_sizes, read_range
 
 log = logging.getLogger(__name__)
 
 FORMAT = 2  # It adds a folder for each other role that trains, and score heads.
 NAME = "checkpoint.json"
+INDEX = "tensors.json"
+PLUGIN = "storage"  # The folder that `checkpoint.storage` writes in.
+_THREADS = 8  # For files that are far away.
 
 
 class Corrupt(Exception):
@@ -33,7 +41,7 @@ class Corrupt(Exception):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    path: Path
+    path: Location
     progress: Progress
     run: Mapping[str, Any]  # `config`, a fingerprint of the `data`, and the trainer's `backend`.
     files: tuple[str, ...]
@@ -48,24 +56,45 @@ class Checkpoint:
         return {name.removeprefix("model/"): (self.path / name).read_bytes() for name in names}
 
 
-def seal(folder: Path, progress: Progress, run: Mapping[str, Any]) -> None:
+def seal(folder: Location, progress: Progress, run: Mapping[str, Any]) -> None:
     """Write the manifest of what the folder holds, and make all of it durable."""
-    files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
+    sizes = file_sizes(folder)
+    if missing := _chunk_files(folder, sizes) - sizes.keys():
+        raise FileNotFoundError(errno.ENOENT, f"{min(missing)} was written, but is not in {folder}")
+    with ThreadPoolExecutor(_THREADS) as threads:
+        measured = dict(
+            zip(sizes, threads.map(functools.partial(_measure, folder), sizes, sizes.values()), strict=True)
+        )
     manifest = {
         "format": FORMAT,
         "step": progress.step,
         "position": {"cursor": progress.position.cursor, "pending": list(progress.position.pending)},
         **({"state": progress.state} if progress.state else {}),
         "run": run,
-        "files": {path.relative_to(folder).as_posix(): _measure(path) for path in files},
+        "files": measured,
     }
-    (folder / NAME).write_text(json.dumps({**manifest, "sha256": _digest(manifest)}, indent=1) + "\n")
-    flush(*folder.rglob("*"), folder)
+    (folder / NAME).write_bytes(json.dumps({**manifest, "sha256": _digest(manifest)}, indent=1).encode() + b"\n")
+    if isinstance(folder, Path):
+        flush(*folder.rglob("*"), folder)
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
+def _chunk_files(folder: Location, names: Iterable[str]) -> set[str]:
+    """Those that the indexes name."""
+    indexes = {name: json.loads((folder / name).read_bytes()) for name in names if PurePosixPath(name).name == INDEX}
+    return {
+        name.removesuffix(INDEX) + chunk["file"]
+        for name, index in indexes.items()
+        for tensor in index.values()
+        for chunk in tensor.get("chunks", ())
+    }
+
+
+def open_checkpoint(path: Location) -> Checkpoint:
     """Checks all but the tensors' bytes, which are checked as they are read."""
     try:
+        sizes = file_sizes(path)
+        if NAME not in sizes:
+            raise Corrupt(f"{NAME} is missing")
         manifest = json.loads((path / NAME).read_bytes())
         if manifest["format"] > FORMAT:
             raise InputError(
@@ -74,13 +103,12 @@ def open_checkpoint(path: Path) -> Checkpoint:
             )
         if manifest.pop("sha256") != _digest(manifest):
             raise Corrupt(f"{NAME} does not match its own checksum")
-        for name, expected in manifest["files"].items():
-            _verify(path, name, expected)
+        files = manifest["files"]
+        with ThreadPoolExecutor(_THREADS) as threads:
+            list(threads.map(lambda name: _verify(path, name, sizes.get(name), files[name]), files))
         position = Position(manifest["position"]["cursor"], tuple(manifest["position"]["pending"]))
         progress = Progress(manifest["step"], position, manifest.get("state", {}))
-        return Checkpoint(path, progress, manifest["run"], tuple(manifest["files"]))
-    except FileNotFoundError as error:
-        raise Corrupt(f"{os.path.relpath(error.filename, path)} is missing") from None
+        return Checkpoint(path, progress, manifest["run"], tuple(files))
     except InputError:
         raise
     except OSError as error:  # It may well be sound, so do not pass it over.
@@ -89,23 +117,25 @@ def open_checkpoint(path: Path) -> Checkpoint:
         raise Corrupt(f"{NAME} is not a manifest") from None
 
 
-def _verify(folder: Path, name: str, expected: Mapping[str, Any]) -> None:
+def _verify(folder: Location, name: str, size: int | None, expected: Mapping[str, Any]) -> None:
     if name.startswith("/") or ".." in PurePosixPath(name).parts:
         raise Corrupt(f"{NAME} names {name}, which is outside the checkpoint")
-    size = (folder / name).stat().st_size
+    if size is None:
+        raise Corrupt(f"{name} is missing")
     if size != expected["bytes"]:
         raise Corrupt(f"{name} has {size} bytes, not {expected['bytes']}")
-    if _measure(folder / name) != expected:
+    if _measure(folder, name, size) != expected:
         raise Corrupt(f"{name} does not match its checksum")
 
 
-def _measure(path: Path) -> dict[str, Any]:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        # Of a tensor file, the header alone: each chunk has its own checksum, so that no rank need read them all.
-        covered = 8 + int.from_bytes(file.read(8), "little") if path.suffix == ".safetensors" else size
-        file.seek(0)
-        return {"bytes": size, "sha256": hashlib.sha256(file.read(min(covered, size, 1 << 30))).hexdigest()}
+def _measure(folder: Location, name: str, size: int) -> dict[str, Any]:
+    """Of a tensor file, the start alone: each chunk has its own checksum, so that no rank need read them all."""
+    covered = 1 << 30
+    if PLUGIN in PurePosixPath(name).parts[:-1]:
+        covered = 1 << 20
+    elif name.endswith(".safetensors"):
+        covered = min(covered, 8 + int.from_bytes(read_range(folder / name, 0, min(8, size)), "little"))
+    return {"bytes": size, "sha256": hashlib.sha256(read_range(folder / name, 0, min(covered, size))).hexdigest()}
 
 
 def _digest(manifest: Mapping[str, Any]) -> str:
@@ -115,16 +145,24 @@ def _digest(manifest: Mapping[str, Any]) -> str:
 T = TypeVar("T")
 
 
-class CheckpointStore:
-    def __init__(self, run: Path) -> None:
-        self._folder = run / "checkpoints"
-
-    def path(self, step: int) -> Path:
-        return self._folder / f"step-{step:06}"
-
+class BaseStore(ABC):
+    @abstractmethod
     def steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d{6}|[1-9]\d{6,})", path.name) for path in self._folder.glob("step-*"))
-        return sorted(int(name[1]) for name in names if name)
+        """Of those that are whole, in order."""
+
+    @abstractmethod
+    def path(self, step: int) -> Location: ...
+
+    @abstractmethod
+    def adding(self, step: int) -> AbstractContextManager[Location]:
+        """An empty folder, to fill and then to seal. It is the step's checkpoint unless the block raises."""
+
+    @abstractmethod
+    def tidy(self, step: int) -> None:
+        """Prepare to resume from `step`: set later checkpoints aside as corrupt, and delete unfinished ones."""
+
+    @abstractmethod
+    def keep_only(self, steps: Container[int]) -> None: ...
 
     def best(self, rewards: Mapping[int, float]) -> int | None:
         """Of the steps that have a checkpoint and a reward, the one with the highest."""
@@ -146,8 +184,21 @@ class CheckpointStore:
             raise InputError(" ".join([*problems, "No earlier one is left. To start over, choose another output_dir."]))
         return None
 
+
+class CheckpointStore(BaseStore):
+    """On a disk, where a rename is the commit."""
+
+    def __init__(self, run: Path) -> None:
+        self._folder = run / "checkpoints"
+
+    def path(self, step: int) -> Path:
+        return self._folder / f"step-{step:06}"
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d{6}|[1-9]\d{6,})", path.name) for path in self._folder.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
     def tidy(self, step: int) -> None:
-        """Prepare to resume from `step`: rename later checkpoints, which are corrupt, and delete unfinished ones."""
         for path in (self.path(later) for later in self.steps() if later > step):
             names = (path.with_name(f"corrupt-{number}-{path.name}") for number in itertools.count(1))
             path.rename(next(name for name in names if not name.exists()))
@@ -156,7 +207,6 @@ class CheckpointStore:
 
     @contextlib.contextmanager
     def adding(self, step: int) -> Iterator[Path]:
-        """A temporary folder, which becomes the step's checkpoint unless the block raises."""
         draft = self._draft()
         try:
             draft.mkdir(parents=True)

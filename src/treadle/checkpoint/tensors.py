@@ -15,10 +15,11 @@ from torch.distributed.checkpoint import ChunkStorageMetadata, TensorStorageMeta
 from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from treadle.checkpoint.store import Corrupt
+from treadle.checkpoint.store import INDEX, Corrupt
 from treadle.errors import InputError
+from treadle.system.urls import Location, read_range
 
-INDEX = "tensors.json"
+_BLOCK = 64 << 20
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -74,10 +75,11 @@ def short_name(name: str) -> str:
 class Stored:
     """Reads the tensors of a checkpoint that `open_checkpoint` has verified."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Location) -> None:
+        self.folder = folder
         self._index = json.loads((folder / INDEX).read_bytes())
         self.specs = {name: (tuple(it["shape"]), DTYPES[it["dtype"]]) for name, it in self._index.items()}
+        self.has_chunks = all("chunks" in it for it in self._index.values())
         self._by_short_name = {short_name(name): name for name in self.specs}
         self._has_tower = any(".visual." in name for name in self.specs)
 
@@ -87,17 +89,25 @@ class Stored:
         self.fill(shard)
         return shard.tensor
 
+    def check_shape(self, shard: Shard) -> None:
+        shape, _ = self.specs.get(shard.name, (None, None))
+        if shape != shard.shape:
+            found = "has no such tensor" if shape is None else f"has one of {shape}"
+            raise InputError(f"The model needs {shard.name} of {shard.shape}, but {self.folder} {found}.")
+
     @torch.no_grad()
-    def fill(self, shard: Shard) -> None:
-        """Load a shard from the chunks that overlap it, however the ranks that saved them were laid out."""
+    def fill(self, *shards: Shard) -> None:
+        """Load each from the chunks that overlap it, however the ranks that saved them were laid out."""
+        for shard in shards:
+            self._fill(shard)
+
+    def _fill(self, shard: Shard) -> None:
         if shard.name not in self.specs:
             if shard.name.startswith("weights/model.visual.") and not self._has_tower:
                 return
             shard = replace(shard, name=self._by_short_name.get(short_name(shard.name), shard.name))
-        shape, dtype = self.specs.get(shard.name, (None, torch.float32))
-        if shape != shard.shape:
-            found = "has no such tensor" if shape is None else f"has one of {shape}"
-            raise InputError(f"The model needs {shard.name} of {shard.shape}, but {self._folder} {found}.")
+        self.check_shape(shard)
+        _, dtype = self.specs[shard.name]
         chunks = self._index[shard.name]["chunks"]
         boxes = [ChunkStorageMetadata(torch.Size(chunk["offsets"]), torch.Size(chunk["sizes"])) for chunk in chunks]
         saved = TensorStorageMetadata(TensorProperties(dtype), torch.Size(shard.shape), boxes)
@@ -109,11 +119,22 @@ class Stored:
     def _read(self, name: str, chunk: dict[str, Any], dtype: torch.dtype) -> Tensor:
         values = torch.empty(chunk["sizes"], dtype=dtype)
         data = as_bytes(values)
-        with (self._folder / Path(chunk["file"]).name).open("rb") as file:
-            file.seek(chunk["start"])
-            if file.readinto(data) != len(data) or zlib.crc32(data) != chunk["crc32"]:
-                raise Corrupt(f"{name} in {chunk['file']} does not match its checksum")
+        count = _read_into(data, self.folder / Path(chunk["file"]).name, chunk["start"])
+        if count != len(data) or zlib.crc32(data) != chunk["crc32"]:
+            raise Corrupt(f"{name} in {chunk['file']} does not match its checksum")
         return values
+
+
+def _read_into(data: memoryview, file: Location, start: int) -> int:
+    if isinstance(file, Path):
+        with file.open("rb") as opened:
+            opened.seek(start)
+            return opened.readinto(data)
+    count = 0
+    while block := read_range(file, start + count, min(_BLOCK, len(data) - count)):
+        data[count : count + len(block)] = block
+        count += len(block)
+    return count
 
 
 def _box(tensor: Tensor, offsets: Iterable[int], sizes: Iterable[int]) -> Tensor:

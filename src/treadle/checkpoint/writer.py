@@ -7,6 +7,8 @@ that the shards tile each tensor. Only its storage is ours, to stream, to checks
 import contextlib
 import gc
 import json
+import math
+import mmap
 import os
 import signal
 import warnings
@@ -15,19 +17,22 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.storage import WriteResult
 
+from treadle.checkpoint import plugin
 from treadle.checkpoint.saver import WriteJob
-from treadle.checkpoint.tensors import CODES, INDEX, header
-from treadle.errors import summary
+from treadle.checkpoint.store import INDEX
+from treadle.checkpoint.tensors import CODES, Shard, header
 from treadle.runtime.process_groups import reach_store
+from treadle.system.files import flush
+from treadle.system.urls import Location
 
 _BLOCK = 4 << 20
 
@@ -38,13 +43,8 @@ class _Planner(dcp.DefaultSavePlanner):
         self._job = job
 
     def create_local_plan(self) -> dcp.SavePlan:
-        items = []
-        for staged in self._job.staged:
-            chunk = dcp.ChunkStorageMetadata(torch.Size(staged.offsets), torch.Size(staged.sizes))
-            data = TensorWriteData(chunk, TensorProperties(staged.dtype), torch.Size(staged.shape))
-            index = MetadataIndex(staged.name, staged.offsets)
-            items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
-        return dcp.SavePlan(items)
+        staged = self._job.staged
+        return dcp.SavePlan([plugin.write_item(it.name, it.shape, it.offsets, it.sizes, it.dtype) for it in staged])
 
 
 class _Storage(dcp.StorageWriter):
@@ -69,8 +69,7 @@ class _Storage(dcp.StorageWriter):
                     crc = zlib.crc32(block, crc)
                 place = {"offsets": staged.offsets, "sizes": staged.sizes, "file": path.name, "start": start}
                 results.append(WriteResult(index, staged.end - staged.start, place | {"crc32": crc}))
-            file.flush()
-            os.fsync(file.fileno())
+        _flush(path)
         done = torch.futures.Future[list[WriteResult]]()
         done.set_result(results)
         return done
@@ -82,10 +81,8 @@ class _Storage(dcp.StorageWriter):
         }
         for result in (result for of_rank in results for result in of_rank):
             index[result.index.fqn]["chunks"].append(result.storage_data)
-        with (self._job.folder / INDEX).open("w") as file:
-            json.dump(index, file, separators=(",", ":"))
-            file.flush()
-            os.fsync(file.fileno())
+        (self._job.folder / INDEX).write_bytes(json.dumps(index, separators=(",", ":")).encode())
+        _flush(self._job.folder / INDEX)
 
     def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
         return plan
@@ -104,12 +101,32 @@ class _Storage(dcp.StorageWriter):
         return True
 
 
+def _flush(file: Location) -> None:
+    if isinstance(file, Path):  # Here, since another node's cache is out of the driver's reach.
+        flush(file)
+
+
+def _mapped(job: WriteJob, buffer: int) -> list[Shard]:
+    """Each has a storage of its own, or `torch.save` would write the whole buffer for it."""
+    pages = mmap.mmap(buffer, 0)
+    shards = []
+    for it in job.staged:
+        count = math.prod(it.sizes)
+        values = (
+            torch.frombuffer(pages, dtype=it.dtype, count=count, offset=it.start)
+            if count
+            else torch.empty(0, dtype=it.dtype)
+        )
+        shards.append(Shard(it.name, it.shape, it.offsets, values.view(it.sizes)))
+    return shards
+
+
 @contextlib.contextmanager
 def _group(job: WriteJob) -> Iterator[None]:
     """A CPU group of the writers alone, on the trainer's store. It is new for each save, since a writer may be too."""
     timeout = timedelta(seconds=job.seconds)
     store = reach_store(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout)
-    dist.init_process_group("gloo", None, timeout, job.size, job.rank, dist.PrefixStore(job.folder.name, store))
+    dist.init_process_group("gloo", None, timeout, job.size, job.rank, dist.PrefixStore(str(job.folder), store))
     try:
         yield
     finally:
@@ -120,11 +137,12 @@ def _save(job: WriteJob, buffer: int) -> str:
     """Returns what went wrong, or nothing."""
     try:
         with _group(job) if job.size > 1 else contextlib.nullcontext():
-            dcp.save({}, storage_writer=_Storage(job, buffer), planner=_Planner(job))
-    except dcp.CheckpointException as error:
-        return summary(next(iter(error.failures.values()))[0])
-    except Exception as error:
-        return summary(error)
+            if job.storage:
+                plugin.save(job.storage, job.folder, _mapped(job, buffer), job.rank == 0)
+            else:
+                dcp.save({}, storage_writer=_Storage(job, buffer), planner=_Planner(job))
+    except (Exception, dcp.CheckpointException) as error:
+        return plugin.first_failure(error)
     finally:
         gc.collect()
     return ""

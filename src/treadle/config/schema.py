@@ -47,8 +47,12 @@ class CheckpointConfig(Section):
     """How many of the newest to keep. With 0, none is ever written."""
     best: bool = False
     """Save at each evaluation too, and also keep the checkpoint with the highest mean reward over `data.eval`."""
+    to: Text | None = None
+    """An fsspec URL for the checkpoints and a copy of the logs, such as `s3://bucket/run`. `null` is `output_dir`."""
+    storage: Text | None = None
+    """`file.py:factory`, which gives a writer and a reader of torch's distributed checkpoint in place of Treadle's."""
     timeout: PositiveFloat = 1800
-    """Seconds for one save."""
+    """Seconds for one save, with any wait for its store."""
     allow_changes: bool = False
     """Resume although the settings or the data have changed, and record how. `--allow-changes` sets it."""
 

@@ -9,6 +9,7 @@ from typing import Any
 from treadle.errors import InputError
 from treadle.images import MAX_BYTES, data_url
 from treadle.records import Message
+from treadle.system.urls import Location, Url, is_url
 
 Part = dict[str, Any]
 _TAGS = re.compile(r"(<image>|<img>[^<>\s]+</img>)")
@@ -16,7 +17,11 @@ _KEYS = ("bytes", "image", "image_url", "url", "path")  # Of an object that hold
 _BARE_BASE64 = re.compile(r"(iVBOR|/9j/|R0lGO|UklGR)[\w+/=\s]{40,}")  # Of a PNG, JPEG, GIF or WebP file.
 
 
-def with_images(messages: Sequence[Message], listed: Any, folder: Path) -> list[Message]:
+def folder_of(file: str) -> Location:
+    return Url.parse(file.partition("?")[0].rpartition("/")[0]) if is_url(file) else Path(file).expanduser().parent
+
+
+def with_images(messages: Sequence[Message], listed: Any, folder: Location) -> list[Message]:
     """`listed` is the row's column of images, or None if it has none: `<image>` is then only text.
 
     They fill the tags and the empty image parts in order. If there are none, they open the first user message.
@@ -61,13 +66,13 @@ def _held(value: Any) -> Any:
     return value
 
 
-def _normal(part: Part, folder: Path) -> Part:
+def _normal(part: Part, folder: Location) -> Part:
     if "text" in part:
         return {"type": "text", "text": part["text"]}
     return {"type": "image_url", "image_url": {"url": _url(_held(part["image"]), folder)}}
 
 
-def _url(image: Any, folder: Path) -> str:
+def _url(image: Any, folder: Location) -> str:
     if not (isinstance(image, str) and image) or image.startswith(("b'", 'b"')):  # As other bytes are stored.
         raise InputError(f"an image is a path, a data URL or an image file's bytes, but this row has {image!r:.60}.")
     if image.startswith("data:"):
@@ -79,11 +84,11 @@ def _url(image: Any, folder: Path) -> str:
     return data_url(_file(image.removeprefix("file://"), folder))
 
 
-def _file(name: str, folder: Path) -> bytes:
+def _file(name: str, folder: Location) -> bytes:
     """A relative path starts at the data file's folder or, failing that, at the working one."""
     try:
         path = Path(name).expanduser()
-        with (folder / path if (folder / path).exists() else path).open("rb") as file:
+        with _beside(folder, path).open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except FileNotFoundError:
         raise InputError(f"there is no image {name:.200}, beside the data file or in the working folder.") from None
@@ -92,6 +97,13 @@ def _file(name: str, folder: Path) -> bytes:
     if len(data) > MAX_BYTES:
         raise InputError(f"the image {name} is larger than the limit of {MAX_BYTES >> 20} MiB.")
     return data
+
+
+def _beside(folder: Location, path: Path) -> Location:
+    if isinstance(folder, Path):
+        return folder / path if (folder / path).exists() else path
+    inside = not path.is_absolute() and ".." not in path.parts
+    return folder / str(path) if inside and (folder / str(path)).is_file() else path
 
 
 def hashed(value: Any) -> Any:

@@ -7,7 +7,6 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ import numpy as np
 from treadle.chat.answers import last_box, untagged
 from treadle.chat.messages import text_of
 from treadle.config.data import Columns, DataConfig
-from treadle.data.images import with_images
+from treadle.data.images import folder_of, with_images
 from treadle.errors import InputError
 from treadle.records import Message
 
@@ -166,7 +165,7 @@ def illustrated(messages: list[Message], row: Row, file: str) -> list[Message]:
     ):
         return messages
     listed: Any = next(filter(None, (column(row, name) for name in names)), []) if names else None
-    return with_images(messages, listed, Path(file).expanduser().parent)
+    return with_images(messages, listed, folder_of(file))
 
 
 def prompt_column(row: Row, columns: Columns) -> str | None:
@@ -210,7 +209,7 @@ def teacher_messages(row: Row, messages: list[Message], file: str = "") -> list[
     last = max(at for at, message in enumerate(messages) if message["role"] == "user")
     own = {**messages[last], "content": as_text(prompt)}
     if isinstance(parts := messages[last]["content"], list):
-        (own,) = with_images([own], [part for part in parts if "image_url" in part], Path(file).parent)
+        (own,) = with_images([own], [part for part in parts if "image_url" in part], folder_of(file))
     return [*messages[:last], own, *messages[last + 1 :]]
 
 

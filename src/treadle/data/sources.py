@@ -1,10 +1,11 @@
-"""What a source names (a file, a folder, a pattern or a hub data set), and the reader that each file needs.
+"""What a source names (a file, a folder, a pattern, a URL or a hub data set), and the reader that each file needs.
 
 A file's first bytes say what it is, since names often lie.
 """
 
 import glob
 import re
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from treadle.data.tables import read_delimited
 from treadle.data.workbooks import read_workbook
 from treadle.errors import InputError, summary
 from treadle.system.files import no_such_file, open_bytes, open_text
+from treadle.system.urls import Url, copy_file, file_sizes, is_url
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx")
 _REFUSED = {
@@ -79,12 +81,15 @@ class Source:
         """Where there are several splits, the first of `splits` that is there is read."""
         if self.place.startswith(generated.PREFIX) and not _exists(self.place):
             return [(self.place, generated.generate(self.place, self.count, data.seed, splits == HELD_OUT))]
+        if is_url(self.place):
+            return [(str(url), _read_url(url, data, sheet)) for url, sheet in _at_url(self.place, splits)]
         place, _, inner = self.place.rpartition(":")
         if _exists(self.place) or not _exists(place):
             place, inner = self.place, ""
         path = Path(place).expanduser()
         if path.is_dir():
-            return [(str(file), read_file(file, data)) for file in _in_folder(path, splits, inner)]
+            names = [file.relative_to(path) for file in sorted(path.rglob("*"))]
+            return [(str(path / it), read_file(path / it, data)) for it in _in_folder(path, names, splits, inner)]
         if _exists(place):
             return [(place, read_file(path, data, inner or None))]
         if matches := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207
@@ -115,10 +120,44 @@ def read_hub(name: str, subset: str | None, splits: tuple[str, ...], legacy: boo
     yield from rows_of(found[split].data.to_batches(1024), legacy)
 
 
-def _in_folder(folder: Path, splits: tuple[str, ...], named: str) -> list[Path]:
-    inside = [file.relative_to(folder) for file in sorted(folder.rglob("*"))]
+def _at_url(text: str, splits: tuple[str, ...]) -> list[tuple[Url, str | None]]:
+    """Each file, with any sheet that is named. On the web, a URL is one file, whatever it looks like."""
+    if text.startswith(("http://", "https://")):
+        return [(Url.parse(text), None)]
+    place, inner = (found[1], found[2]) if (found := re.fullmatch(r"(.+://.+/[^/]*):([^/:]+)", text)) else (text, "")
+    try:
+        if Url.parse(text).is_file():
+            return [(Url.parse(text), None)]
+        if (url := Url.parse(place)).is_file():
+            return [(url, inner or None)]
+        if names := sorted(map(Path, file_sizes(url))):
+            return [(url / str(name), None) for name in _in_folder(url, names, splits, inner)]
+        if matches := Url.parse(text).matches():
+            return [(match, None) for match in matches]
+    except OSError as error:
+        raise InputError(f"{text} cannot be read: {error.strerror}.") from None
+    raise InputError(f"{text}: there is no such file.")
+
+
+def _read_url(url: Url, data: DataConfig, sheet: str | None) -> Iterator[tuple[int, Row]]:
+    """From a copy, since the readers go back and forth in a file."""
+    with tempfile.TemporaryDirectory(prefix="treadle-") as scratch:
+        copy = Path(scratch, url.name.partition("?")[0][-100:] or "data")
+        try:
+            copy_file(url, copy)
+            yield from read_file(copy, data, sheet)
+        except FileNotFoundError:
+            raise InputError(f"{url}: there is no such file.") from None
+        except OSError as error:
+            raise InputError(f"{url} cannot be read: {error.strerror}.") from None
+        except InputError as error:
+            raise InputError(str(error).replace(str(copy), str(url))) from None
+
+
+def _in_folder(folder: Path | Url, inside: list[Path], splits: tuple[str, ...], named: str) -> list[Path]:
+    """Which of the paths `inside` it to read."""
     files = {
-        folder / file: set(re.split(r"[\W_\d]+", str(file).lower()))
+        file: set(re.split(r"[\W_\d]+", str(file).lower()))
         for file in inside
         if not any(part.startswith((".", "~$", "cache-")) for part in file.parts)
         and file.name.lower().removesuffix(".gz").endswith(SUFFIXES)

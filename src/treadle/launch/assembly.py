@@ -1,5 +1,6 @@
 """The parts that stay in the driver, put together around the running roles: the collector, and the whole `Loop`."""
 
+import functools
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from importlib.metadata import version
@@ -9,11 +10,12 @@ from typing import Any
 from treadle.algorithms.models import Models
 from treadle.checkpoint.description import HAS_TEMPLATE, tokenizer_files, with_dtype
 from treadle.checkpoint.manager import CheckpointManager, Contents
-from treadle.checkpoint.store import CheckpointStore
 from treadle.config.serialize import as_yaml, resolved
 from treadle.data.mixture import Curriculum
+from treadle.launch.export import export_last
 from treadle.launch.inputs import Inputs
 from treadle.launch.roles import Roles
+from treadle.launch.stores import own_store
 from treadle.loop import Loop
 from treadle.protocols import Environment
 from treadle.records import Ids, Prompt
@@ -89,8 +91,17 @@ def make_loop(
     contents = Contents(run, description)
     state = JointState(roles.trainer, roles.other_trainers)
     checkpoints = CheckpointManager(
-        config.checkpoint, config.recovery.silence, CheckpointStore(folder.path), state, contents, folder.logs
+        config.checkpoint,
+        config.recovery.silence,
+        own_store(folder),
+        state,
+        contents,
+        folder.logs,
+        steps=steps,
+        mirror=folder.mirror,
+        storage=inputs.storage,
     )
+    from_checkpoint = functools.partial(export_last, folder.path, checkpoints, config.export.dtype)
     stack.callback(checkpoints.close)
     health = Health(
         steps=steps,
@@ -126,4 +137,5 @@ def make_loop(
             {**adapter, "model": with_dtype(description, config.export.dtype)},
             sources,
         ),
+        export=None if roles.share_folder else from_checkpoint,
     )

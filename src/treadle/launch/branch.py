@@ -1,20 +1,24 @@
 """`--from`: a new run that starts with a copy of another's checkpoint, and from then on resumes like any other."""
 
-import shutil
+import functools
+import tempfile
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from treadle.checkpoint.store import NAME, Checkpoint, CheckpointStore, Corrupt, open_checkpoint
-from treadle.checkpoint.tensors import INDEX, Stored
+from treadle.checkpoint.plugin import open_tensors
+from treadle.checkpoint.store import INDEX, NAME, Checkpoint, Corrupt, open_checkpoint
 from treadle.config import Config, load_config
 from treadle.config.roles import TrainConfig
 from treadle.errors import InputError
 from treadle.launch.inputs import Inputs
 from treadle.launch.references import RunReference
+from treadle.launch.stores import as_folder, own_store
 from treadle.model.loading import find_model
 from treadle.runs.folder import RunFolder
 from treadle.runs.pinned import without_run
-from treadle.system.files import flush
+from treadle.system.files import flush, write_files
+from treadle.system.urls import copy_file, is_url
 
 _ARCHITECTURE = (
     "model_type",
@@ -32,29 +36,39 @@ _ARCHITECTURE = (
 class Parent:
     run: Path  # Or the checkpoint's own folder, if that stands alone.
     checkpoint: Checkpoint
+    name: str  # Its URL, or else that folder.
 
 
-def find_parent(start_from: str, folder: RunFolder, restart: bool) -> Parent | None:
+def find_parent(
+    start_from: str, folder: RunFolder, restart: bool, storage: bytes | None, stack: ExitStack
+) -> Parent | None:
     """None if the folder holds that branch already, whatever has become of its parent."""
     asked, facts = RunReference.parse(start_from), {} if restart else folder.facts()
-    if (known := facts.get("parent")) and known["run"] == str(asked.path) and asked.step in (None, known["step"]):
+    name = start_from.removesuffix(f"@{asked.step}").rstrip("/") if is_url(start_from) else str(asked.path)
+    if (known := facts.get("parent")) and known["run"] == name and asked.step in (None, known["step"]):
         return None
     if "steps" in facts:
         held = f"a branch of {known['run']}@{known['step']}" if known else f"a run that is no branch of {start_from}"
+        if folder.mirror and folder.mirrored:
+            raise InputError(
+                f"checkpoint.to: {folder.mirror.url} holds {held}. Choose another URL and output_dir for the new "
+                "branch, or leave --from out to resume that run."
+            )
         raise InputError(
             f"output_dir: {folder.name} holds {held}. Choose another output_dir for the new branch, "
             "add --restart to set that run aside, or leave --from out to resume it."
         )
     try:
-        return Parent(asked.path, asked.checkpoint(_read_through))
+        asked = RunReference.parse(stack.enter_context(as_folder(start_from)))
+        return Parent(asked.path, asked.checkpoint(functools.partial(_read_through, storage)), name)
     except (InputError, OSError) as error:
         raise InputError(f"--from: {error}") from None
 
 
-def _read_through(checkpoint: Checkpoint) -> Checkpoint:
+def _read_through(storage: bytes | None, checkpoint: Checkpoint) -> Checkpoint:
     """Tensors are checked only as they are read, and a branch would have no earlier checkpoint to fall back on."""
-    for index in (checkpoint.path / name for name in checkpoint.files if Path(name).name == INDEX):
-        stored = Stored(index.parent)
+    for index in (name for name in checkpoint.files if Path(name).name == INDEX):
+        stored = open_tensors(checkpoint.path / index.removesuffix(INDEX), storage)
         for name in stored.specs:
             stored.whole(name)
     return checkpoint
@@ -63,16 +77,19 @@ def _read_through(checkpoint: Checkpoint) -> Checkpoint:
 def check_branch(inputs: Inputs, checkpoint: Checkpoint) -> None:
     """Refuses the changes that the checkpoint's tensors would not fit."""
     before, now = load_config(checkpoint.run["config"]), inputs.unpinned
-    shape = find_model(str(checkpoint.path / "model"), now.trust_remote_code, needs_tokenizer=False).config
+    with tempfile.TemporaryDirectory(prefix="treadle-") as scratch:
+        write_files(Path(scratch), checkpoint.description())
+        shape = find_model(scratch, now.trust_remote_code, needs_tokenizer=False).config
     theirs, ours = (
         {f"the model's {key}": getattr(it, key, None) for key in _ARCHITECTURE} | _what_trains(config)
         for it, config in ((shape, before), (inputs.source.config, now))
     )
     if changed := [key for key in ours if key in theirs and ours[key] != theirs[key]]:
         differences = "".join(f"  {key} was {theirs[key]} and is {ours[key]}\n" for key in changed)
+        weights = checkpoint.path if isinstance(checkpoint.path, Path) else "its `treadle export`"
         raise InputError(
             f"--from: a branch goes on with its parent's weights and optimizer, but\n{differences}"
-            f"To start a new run from the weights alone, leave --from out and set model={checkpoint.path}."
+            f"To start a new run from the weights alone, leave --from out and set model={weights}."
         )
     if checkpoint.step > inputs.data.steps:
         raise InputError(f"steps is {inputs.data.steps}, but it counts the {checkpoint.step} of the parent too.")
@@ -101,18 +118,24 @@ def _what_trains(config: Config) -> dict[str, object]:
 def adopt(parent: Parent, folder: RunFolder, moved_to: Path | None = None) -> None:
     """Copy the checkpoint, and the logs up to it. A parent in this very folder has been `moved_to` another."""
     run, source, step = parent.run, parent.checkpoint.path, parent.checkpoint.step
-    if moved_to and source.is_relative_to(here := folder.path.resolve()):
-        run, source = (moved_to / path.relative_to(here) for path in (run, source))
-    store = CheckpointStore(folder.path)
+    if moved_to and run.is_relative_to(here := folder.path.resolve()):
+        run = moved_to / run.relative_to(here)
+        if isinstance(source, Path):
+            source = moved_to / source.relative_to(here)
+    store = own_store(folder)
     try:
+        if folder.mirror:
+            folder.mirror.send()  # Checkpoints without a run.json would not be taken for ours.
         store.keep_only(())  # Of an attempt that never began.
         with store.adding(step) as draft:
             for name in (*parent.checkpoint.files, NAME):
-                (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source / name, draft / name)
-            flush(*draft.rglob("*"), draft)
+                copy_file(source / name, draft / name)
+            if isinstance(draft, Path):
+                flush(*draft.rglob("*"), draft)
             open_checkpoint(draft)
         folder.inherit_logs(run, step)
-        folder.reserve(folder.facts() | {"parent": {"run": str(parent.run), "step": step}})
+        folder.reserve(folder.facts() | {"parent": {"run": parent.name, "step": step}})
+        if folder.mirror:
+            folder.mirror.send()
     except (OSError, Corrupt) as error:  # A parent that is still going may have pruned it meanwhile.
         raise InputError(f"--from: {source} cannot be copied to {folder.name}: {error}.") from None

@@ -9,10 +9,13 @@ from torch import Tensor
 
 from treadle.checkpoint import export as files
 from treadle.checkpoint.description import HAS_TEMPLATE, tokenizer_files, with_dtype, with_template
-from treadle.checkpoint.store import Checkpoint, CheckpointStore
-from treadle.checkpoint.tensors import Stored, short_name
+from treadle.checkpoint.manager import CheckpointManager
+from treadle.checkpoint.plugin import open_tensors
+from treadle.checkpoint.store import Checkpoint, Corrupt, open_checkpoint
+from treadle.checkpoint.tensors import short_name
 from treadle.config.roles import LoraConfig
-from treadle.errors import InputError
+from treadle.errors import InputError, RunError
+from treadle.launch.stores import store_of
 from treadle.model import lora, quantize
 from treadle.model.loading import find_model, load_model
 from treadle.model.names import checkpoint_parts, stored_tensors
@@ -25,15 +28,37 @@ from treadle.system.files import write_files
 log = logging.getLogger(__name__)
 
 
-def export(run: Path, step: int | None, to: Path, adapter: bool = False, dtype: str = "fp32") -> int:
+def export(
+    run: Path, step: int | None, to: Path, adapter: bool = False, dtype: str = "fp32", storage: bytes | None = None
+) -> int:
     """Returns the step."""
-    return files.export(run, step, to, functools.partial(_write_adapter if adapter else _write_model, dtype=dtype))
+    return files.export(run, store_of(run), step, to, functools.partial(_write, run, adapter, dtype, storage))
+
+
+def export_last(run: Path, checkpoints: CheckpointManager, dtype: str, folder: Path, adapter: bool) -> None:
+    """A run's `model/` or `adapter/`, where the trainer's node cannot write it."""
+    if checkpoints.failed:
+        raise RunError("The model is made from the last step's checkpoint, which failed. The same command carries on.")
+    path = checkpoints.store.path(checkpoints.saved)
+    try:
+        _write(run, adapter, "fp32" if adapter else dtype, checkpoints.storage, open_checkpoint(path), folder)
+    except Corrupt as problem:
+        raise RunError(f"The checkpoint {path} is corrupt: {problem}. The same command carries on.") from None
+
+
+def _write(run: Path, adapter: bool, dtype: str, storage: bytes | None, checkpoint: Checkpoint, folder: Path) -> None:
+    if isinstance(checkpoint.path, Path):
+        run = checkpoint.path.resolve().parent.parent
+    if "base" in checkpoint.run:  # One that the run has pinned goes where the run goes.
+        checkpoint = replace(checkpoint, run={**checkpoint.run, "base": relocated(checkpoint.run["base"], run)})
+    weights = files.weights_of(open_tensors(checkpoint.path, storage))
+    (_write_adapter if adapter else _write_model)(checkpoint, *weights, folder, dtype)
 
 
 def best_step(run: Path) -> int:
     """Of the checkpoints that the run has kept, the one that did best in evaluation."""
     rewards = Logs(run).held_out()
-    best = CheckpointStore(run).best(rewards)
+    best = store_of(run).best(rewards)
     if best is None:
         raise InputError(f"--best needs a run's folder with a checkpoint that was evaluated, and {run} has none.")
     if (better := max(rewards, key=rewards.__getitem__)) and rewards[better] > rewards[best]:
@@ -41,25 +66,23 @@ def best_step(run: Path) -> int:
     return best
 
 
-def _write_adapter(checkpoint: Checkpoint, folder: Path, dtype: str) -> None:
+def _write_adapter(checkpoint: Checkpoint, specs: Specs, get: Getter, folder: Path, dtype: str) -> None:
     if not (config := _lora(checkpoint)):
         raise InputError(f"--adapter needs a run with train.lora, and {checkpoint.path} trained all its weights.")
-    specs, get = files.weights_of(Stored(checkpoint.path))
     decoder = checkpoint.run.get("decoder", "model")
     names = {exported: name for name, exported in lora.exported_names(specs, decoder).items()}
     write_files(folder, tokenizer_files(_description(checkpoint)))
-    write_files(folder, lora.adapter_config(_base(checkpoint), config, specs, decoder))
+    write_files(folder, lora.adapter_config(checkpoint.run["base"], config, specs, decoder))
     renamed = files.in_dtype({name: specs[stored] for name, stored in names.items()}, dtype)
     files.write_adapter(folder, renamed, lambda name: get(names[name]))
 
 
-def _write_model(checkpoint: Checkpoint, folder: Path, dtype: str) -> None:
+def _write_model(checkpoint: Checkpoint, specs: Specs, get: Getter, folder: Path, dtype: str) -> None:
     write_files(folder, with_dtype(_description(checkpoint), dtype))
-    specs, get = files.weights_of(Stored(checkpoint.path))
     if config := _lora(checkpoint):
         specs, get = _merged(checkpoint, config, specs, get)
     if count := checkpoint.run.get("never_loaded"):
-        base = _base(checkpoint)
+        base = checkpoint.run["base"]
         if len(never_loaded(base, specs)) == count:
             specs, get = completed(base, specs, get)
         else:
@@ -69,7 +92,7 @@ def _write_model(checkpoint: Checkpoint, folder: Path, dtype: str) -> None:
 
 def _merged(checkpoint: Checkpoint, config: LoraConfig, factors: Specs, get: Getter) -> tuple[Specs, Getter]:
     try:
-        source = find_model(_base(checkpoint), checkpoint.run["config"]["trust_remote_code"])
+        source = find_model(checkpoint.run["base"], checkpoint.run["config"]["trust_remote_code"])
     except InputError as error:
         raise InputError(f"Merging needs the base model, and --adapter does not. {error}") from None
     bits = checkpoint.run["config"]["train"].get("quantize")
@@ -114,11 +137,6 @@ def _description(checkpoint: Checkpoint) -> dict[str, bytes]:
     if file := settings.get("chat_template"):
         log.warning(f"This checkpoint does not hold the run's chat template, so that is read from {file} as it is now.")
     return described
-
-
-def _base(checkpoint: Checkpoint) -> str:
-    """One that the run has pinned goes where the run goes."""
-    return relocated(checkpoint.run["base"], checkpoint.path.resolve().parent.parent)
 
 
 def _lora(checkpoint: Checkpoint) -> LoraConfig | None:

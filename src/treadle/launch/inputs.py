@@ -54,6 +54,7 @@ class Inputs:
     data: Data
     lengths: Lengths
     revisions: Revisions
+    storage: bytes | None = None  # The factory of `checkpoint.storage`, pickled.
 
     @property
     def unpinned(self) -> Config:

@@ -11,9 +11,10 @@ from typing import Self
 
 from huggingface_hub import snapshot_download
 
-from treadle.checkpoint.store import NAME, Checkpoint, CheckpointStore, Corrupt, open_checkpoint
+from treadle.checkpoint.store import NAME, Checkpoint, Corrupt, open_checkpoint
 from treadle.errors import InputError
 from treadle.launch.export import export
+from treadle.launch.stores import store_of
 from treadle.model import lora
 from treadle.model.adapter_files import SETTINGS, read_settings
 from treadle.model.loading import find_model
@@ -21,6 +22,7 @@ from treadle.model.original import file_of, split_revision, tensor_files
 from treadle.model.saving import save_merged
 from treadle.runs.folder import read_facts
 from treadle.runs.pinned import PinnedInputs
+from treadle.system.files import write_files
 
 _ADAPTER_FILES = ["adapter_*", "*token*", "*.jinja", "vocab.*", "merges.txt"]
 
@@ -47,7 +49,7 @@ class RunReference:
 
     @property
     def exists(self) -> bool:
-        return (self.path / NAME).is_file() or is_run(self.path) or bool(CheckpointStore(self.path).steps())
+        return (self.path / NAME).is_file() or is_run(self.path) or bool(store_of(self.path).steps())
 
     @property
     def finished(self) -> bool:
@@ -57,14 +59,14 @@ class RunReference:
         facts = read_facts(self.path)
         if self.step is None:
             return bool(facts.get("finished"))
-        pruned = self.step not in CheckpointStore(self.path).steps()
+        pruned = self.step not in store_of(self.path).steps()
         return pruned and bool(facts.get("finished")) and facts["steps"] == self.step
 
     def checkpoint(self, check: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint) -> Checkpoint:
         """Without a step, the newest sound one. `check` may look further than the manifest, and raise `Corrupt`."""
         if not self.exists:
             raise InputError(f"{self.path} is not a run's folder or a checkpoint's.")
-        store, single = CheckpointStore(self.path), (self.path / NAME).is_file()
+        store, single = store_of(self.path), (self.path / NAME).is_file()
         if not single and not store.steps():
             raise InputError(f"{self.path} holds no checkpoints.")
         if not single and self.step is None and (newest := store.newest(check)):
@@ -93,8 +95,10 @@ def model_folder(name: str, pins: PinnedInputs, trust_remote_code: bool, weights
     if run and run.finished:
         return pins.copy("model", run.path / "model")
     if run:
-        newest = run.checkpoint().path  # An export passes over one whose tensors turn out to be corrupt.
-        return pins.add("model", functools.partial(export, run.path, run.step)) if weights else newest / "model"
+        newest = run.checkpoint()  # An export passes over one whose tensors turn out to be corrupt.
+        if weights:
+            return pins.add("model", functools.partial(export, run.path, run.step))
+        return pins.add("model", functools.partial(write_files, files=newest.description()))
     if not (adapter := _adapter_named(name)):
         return None
     settings = read_settings(adapter)
@@ -118,7 +122,7 @@ def adapter_folder(name: str, pins: PinnedInputs) -> Path:
     if run:
         if run.finished or not (checkpoint := run.checkpoint()).run["config"]["train"]["lora"]:
             raise InputError(f"the run {name} trained all its weights, so it has no adapter. Give it as `model`.")
-        return pins.add("adapter", functools.partial(export, checkpoint.path, None, adapter=True))
+        return pins.add("adapter", functools.partial(export, run.path, checkpoint.step, adapter=True))
     if not (adapter := _adapter_named(name)):
         raise InputError(f"{name} is not a LoRA run, one of its checkpoints, or a peft adapter with an {SETTINGS}.")
     if not (adapter / lora.TENSORS).is_file():

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from treadle.chat.tokenizer import ChatTokenizer
-from treadle.checkpoint.store import CheckpointStore
 from treadle.config import load_config
 from treadle.config.data import LegacyData
 from treadle.config.objects import with_texts
@@ -13,6 +12,7 @@ from treadle.errors import InputError
 from treadle.launch.branch import check_branch
 from treadle.launch.data import read_data
 from treadle.launch.inputs import Inputs, usable_context
+from treadle.launch.stores import own_store
 from treadle.runs.folder import RunFolder
 from treadle.runs.pinned import without_run
 
@@ -23,7 +23,7 @@ def check_resume(inputs: Inputs, folder: RunFolder) -> bool:
     facts: Mapping[str, Any] = folder.facts()
     where = config.output_dir
     finished = facts["steps"] if facts.get("finished") and (folder.path / "model").is_dir() else 0
-    checkpoint = CheckpointStore(folder.path).newest(lambda checkpoint: checkpoint) if finished != steps else None
+    checkpoint = own_store(folder).newest(lambda checkpoint: checkpoint) if finished != steps else None
     begun = (folder.path / "config.yaml").exists()
     inherited = checkpoint and checkpoint.step == facts.get("parent", {}).get("step")  # It has its parent's settings.
     if checkpoint and inherited:
@@ -38,10 +38,15 @@ def check_resume(inputs: Inputs, folder: RunFolder) -> bool:
     differences += _data_changes(inputs, facts, folder)
     if differences and not (config.checkpoint.allow_changes or (inherited and not begun)):
         carry_on = "carry it on" if checkpoint or finished else "start it again"
+        listed = "".join(f"  {difference}\n" for difference in differences)
+        if checkpoint and config.checkpoint.to:
+            raise InputError(
+                f"checkpoint.to: {config.checkpoint.to} holds a run that differs from this one:\n{listed}"
+                "Choose another URL and output_dir, or add --allow-changes to carry it on with these changes."
+            )
         raise InputError(
-            f"output_dir: {where} holds a run that differs from this one:\n"
-            + "".join(f"  {difference}\n" for difference in differences)
-            + f"Choose another output_dir, or add --allow-changes to {carry_on} with these changes. "
+            f"output_dir: {where} holds a run that differs from this one:\n{listed}"
+            f"Choose another output_dir, or add --allow-changes to {carry_on} with these changes. "
             "--restart sets that run aside, and begins anew."
         )
     folder.changes |= dict.fromkeys(differences, "changed_setting")

@@ -28,11 +28,13 @@ from treadle.launch.plan import fit, settings
 from treadle.launch.plan.sizes import Machine, this_machine
 from treadle.model.loading import describe
 from treadle.protocols import Replicas, Scorer, WeightSync
-from treadle.runs.folder import SharedFolderCheck
+from treadle.runs.pinned import is_pinned
+from treadle.runs.sharing import SharedFolderCheck
 from treadle.runtime.in_process import InProcess
 from treadle.runtime.torchrun import Torchrun
 from treadle.runtime.workers import Pool, Restarts, Runtime, WorkerGroup
 from treadle.system.threads import Background
+from treadle.system.urls import Url
 from treadle.trainer.client import RemoteScorer, RemoteTrainer, SleepingTrainer
 from treadle.trainer.megatron import start as megatron
 from treadle.trainer.rank import Rank, TrainerSpec
@@ -51,7 +53,7 @@ def start_workers(
     # Workers that are in no process group can be replaced one by one.
     joined = trains or (name not in config.servers and role.section.tensor > 1)
     group = pool.start(
-        functools.partial(check.before, make) if check else make,
+        functools.partial(check.before, bool(trains), make) if check else make,
         *args,
         role=name,
         backend="auto" if joined else None,
@@ -145,6 +147,7 @@ class Roles:
     weight_sync: WeightSync | None = None  # Its first `publish` makes the engine serve.
     groups: dict[str, WorkerGroup[Any]] = field(default_factory=dict)  # By role.
     facts: dict[str, Any] = field(default_factory=dict)  # What was chosen for the run, beyond its config.
+    share_folder: bool = True  # Whether the trainer's first rank sees the run's folder.
 
 
 def start_roles(
@@ -162,7 +165,7 @@ def start_roles(
     distributed = launcher != "embedded"
     folder = Path(config.portable.output_dir)
     stack.callback(shutil.rmtree, folder / "sync", ignore_errors=True)
-    check = stack.enter_context(closing(SharedFolderCheck(folder))) if training and distributed else None
+    check = stack.enter_context(closing(_folder_check(config, folder))) if training and distributed else None
     pools = _reserve(config, placed, stack.enter_context(closing(_runtime(config, launcher))))
     if training:
         config = fit(config, training, _machine(config, pools) if distributed else this_machine(config.precision, 1))
@@ -185,6 +188,7 @@ def start_roles(
             )
         ranks = roles.groups[config.trainer.name].ready()
         roles.trainer = RemoteTrainer(ranks)
+        roles.share_folder = not (check and config.checkpoint.to) or ranks.run(check.seen)[0]
         roles.facts = {"runtime": launcher, **ranks.call(Rank.facts)[0], **settings(config)}
         if distributed and config.sleeps(config.trainer):
             ranks.call(Rank.sleep)
@@ -197,6 +201,18 @@ def start_roles(
             roles.engine = roles.weight_sync = SharedEngine(engine, roles.background)
     stack.callback(roles.background.cancel_all)  # While what its tasks talk to is still there.
     return roles
+
+
+def _folder_check(config: Config, folder: Path) -> SharedFolderCheck:
+    if not config.checkpoint.to:
+        return SharedFolderCheck(folder)
+    adapters = [getattr(getattr(role.section, "lora", None), "init", None) or "" for role in config.namings]
+    need = None
+    if any(map(is_pinned, [*adapters, *(role.model for role in config.namings)])):
+        need = "the workers load a model from its pinned/"
+    elif config.sync.transport == "disk" or config.rollout.urls:
+        need = "the weights reach the engines through it"
+    return SharedFolderCheck(folder, Url.parse(config.checkpoint.to), need)
 
 
 def _other_trainer(ranks: WorkerGroup[Rank], sleeps: bool) -> RemoteTrainer:

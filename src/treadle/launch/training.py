@@ -12,13 +12,13 @@ from typing import Any, NoReturn, TypeVar
 
 from treadle.algorithms.grpo import Algorithm
 from treadle.checkpoint.description import HAS_TEMPLATE, with_image_processor, with_template
-from treadle.checkpoint.store import CheckpointStore
 from treadle.config import Config
 from treadle.errors import InputError, OutOfMemory, Preempted, RunError, WorkerLost
 from treadle.launch.assembly import make_loop, start_collector, users_code
 from treadle.launch.inputs import Inputs
 from treadle.launch.resume import check_resume
 from treadle.launch.roles import Roles, start_roles
+from treadle.launch.stores import own_store, reaching
 from treadle.loop import Loop, checked_state
 from treadle.model.loading import describe
 from treadle.records import Group, Outcome, Prompt
@@ -60,12 +60,15 @@ class Training:
     def start(self) -> None:
         """Load the model, unless the run has already finished."""
         inputs, steps = self._inputs, self._inputs.data.steps
-        if check_resume(inputs, self._folder):
+        with reaching():
+            finished = check_resume(inputs, self._folder)
+        if finished:
             done = f"The run in {self._folder.name} has already finished its {steps} steps."
             self._display.say(f"{done} To extend it, ask for more.", "bold")
             self._note_stale_result()
             self.result = self._folder.result()
         else:
+            self._folder.take_over()
             self._description = with_template(describe(inputs.source), inputs.config.data.template)
             if inputs.config.data.image and (reader := inputs.codec.image_reader):
                 self._description = with_image_processor(self._description, reader.settings)
@@ -221,6 +224,9 @@ class Training:
     def _start_workers(self) -> Loop:
         inputs, stack = self._inputs, self._stack
         config = inputs.config.updated(self._overrides)
+        if mirror := self._folder.mirror:
+            with reaching():
+                mirror.reach(config.checkpoint.timeout, lambda: bool(self._preemption.asked))
         self.roles = start_roles(config, [*config.role_table.values()], inputs.lengths, self._restarts, stack, inputs)
         facts = self.roles.facts
         if config.distributed and facts["device"] != "cpu":  # If its GPUs are lost, a run waits for others.
@@ -261,7 +267,9 @@ class Training:
         self._exit()
 
     def _exit(self) -> NoReturn:
-        saved = max(CheckpointStore(self._folder.path).steps(), default=0)
+        saved = self.loop.checkpoints.saved if self.loop else 0
+        with contextlib.suppress(OSError):
+            saved = max(own_store(self._folder).steps(), default=0)
         message = f"Stopped. The same command {f'resumes after step {saved}' if saved else 'starts again'}."
         self._display.say(message, "bold")
         self._folder.events.add("preempted", message)

@@ -9,9 +9,7 @@ import logging
 import math
 import os
 import re
-import secrets
 import shutil
-import socket
 import statistics
 import threading
 from collections import defaultdict
@@ -23,8 +21,10 @@ from typing import Any
 import filelock
 
 from treadle.errors import InputError, RunError
+from treadle.runs.mirror import Mirror
 from treadle.runs.pinned import PINNED
 from treadle.system.files import flush, replace_text, replacing, write_files
+from treadle.system.urls import Location, Url
 
 log = logging.getLogger(__name__)
 
@@ -168,7 +168,7 @@ class Result:
     evals: list[dict[str, Any]]  # The lines of eval.jsonl.
 
 
-def read_facts(folder: Path) -> dict[str, Any]:
+def read_facts(folder: Location) -> dict[str, Any]:
     path = folder / "run.json"
     try:
         facts = json.loads(path.read_bytes())
@@ -210,13 +210,29 @@ class RunFolder:
         self.logs = Logs(self.path)
         self.events = Events(self.logs)
         self.changes: dict[str, str] = {}  # What a resume lets through, with its event, until its step is known.
+        self.mirror: Mirror | None = None
+        self.mirrored: dict[str, Any] = {}  # The mirror's run.json, until this command takes that run over.
 
     def _refusal(self, obstacle: str) -> InputError:
         return InputError(f"output_dir: {self.name} {obstacle}. Choose another with output_dir=...")
 
     def facts(self) -> dict[str, Any]:
-        """What run.json says, which is nothing in a new folder."""
-        return read_facts(self.path) if (self.path / "run.json").exists() else {}
+        """What run.json says. A new folder has that of its mirror, or nothing."""
+        return read_facts(self.path) if (self.path / "run.json").exists() else self.mirrored
+
+    def take_over(self) -> None:
+        """Of a run at a URL, once it is known to be this one: stop any other command that has it, and get its logs."""
+        if not self.mirror:
+            return
+        try:
+            self.mirror.claim()
+            if self.mirrored:
+                self._set_facts(self.facts())
+                self.mirror.fetch_logs()
+                self.mirror.fetch_folder(THUMBNAILS)
+        except OSError as error:
+            raise InputError(f"checkpoint.to: {error.filename} cannot be used: {error.strerror}.") from None
+        self.mirrored = {}
 
     def reserve(self, facts: Mapping[str, Any]) -> None:
         """Mark the folder as that of a run that has yet to begin. Such a run.json has no `steps`."""
@@ -268,27 +284,9 @@ class RunFolder:
             self.path.rmdir()
 
     def _set_facts(self, facts: Mapping[str, Any]) -> None:
-        replace_text(self.path / "run.json", json.dumps(facts, indent=2) + "\n")
+        where = {"checkpoints": str(self.mirror.url)} if self.mirror else {}
+        replace_text(self.path / "run.json", json.dumps({**facts, **where}, indent=2) + "\n")
 
 
-class SharedFolderCheck:
-    """Until it is closed, a token in the folder lets a worker tell that its node sees the same one."""
-
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / TOKEN
-        self._token = secrets.token_hex(16).encode()
-        self._path.write_bytes(self._token)
-        flush(self._path)
-
-    def before(self, make: Callable[..., Any], *args: Any) -> Any:
-        """On a worker: look for the token, and only then call `make`."""
-        if not (os.access(self._path, os.R_OK) and self._path.read_bytes() == self._token):
-            node = os.environ.get("TREADLE_HOST") or socket.gethostname()
-            raise InputError(
-                f"The node {node} does not see the same output_dir, {self._path.parent}. "
-                "Use a folder that every node mounts at one path."
-            )
-        return make(*args)
-
-    def close(self) -> None:
-        self._path.unlink(missing_ok=True)
+def mirror_of(folder: Path, url: Url) -> Mirror:
+    return Mirror(folder, url, [f"{name}.jsonl" for name in (*_BY_STEP, "events")], (PINNED, THUMBNAILS))

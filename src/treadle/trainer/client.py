@@ -15,6 +15,7 @@ from treadle.protocols import Loss
 from treadle.records import LOGPROBS_ONLY, Batch, HeadOutputs, Scores, Turn, Update
 from treadle.runtime.waiting import RemoteCall, wait
 from treadle.runtime.workers import WorkerGroup
+from treadle.system.urls import Location
 from treadle.trainer.rank import Rank
 
 
@@ -57,18 +58,21 @@ class RemoteTrainer:
         if error := self.ranks.call(Rank.export, folder, adapter)[0]:
             raise error
 
+    def prepare(self) -> None:
+        self.ranks.call(Rank.prepare)
+
     def stage(self) -> None:
         wait(self.ranks.send(Rank.stage), "the staging of a checkpoint")
 
-    def write(self, folder: Path, seconds: float, silence: float) -> None:
-        calls = self.ranks.send(Rank.write_aside, folder, seconds, silence)
+    def write(self, folder: Location, seconds: float, silence: float, storage: bytes | None = None) -> None:
+        calls = self.ranks.send(Rank.write_aside, folder, seconds, silence, storage)
         wait([replace(call, timeout=seconds + call.timeout) for call in calls], "the writing of a checkpoint")
 
     def stop_writing(self) -> None:
         wait(self.ranks.send(Rank.stop_writing_aside), "the writing of a checkpoint")
 
-    def load(self, folder: Path) -> str | None:
-        problems = wait(self.ranks.send(Rank.load, folder), "the loading of a checkpoint")
+    def load(self, folder: Location, storage: bytes | None = None) -> str | None:
+        problems = wait(self.ranks.send(Rank.load, folder, storage), "the loading of a checkpoint")
         return next(filter(None, problems), None)
 
 
@@ -93,13 +97,17 @@ class SleepingTrainer(RemoteTrainer):
         with self._awake():
             super().export(folder, adapter)
 
+    def prepare(self) -> None:
+        with self._awake():
+            super().prepare()
+
     def stage(self) -> None:
         with self._awake():
             super().stage()
 
-    def load(self, folder: Path) -> str | None:
+    def load(self, folder: Location, storage: bytes | None = None) -> str | None:
         with self._awake():
-            return super().load(folder)
+            return super().load(folder, storage)
 
 
 @dataclass(frozen=True)
@@ -113,24 +121,29 @@ class JointState:
     def _by_folder(self) -> dict[str, RemoteTrainer]:
         return {"": self.policy, **self.others}
 
+    def prepare(self) -> None:
+        for trainer in self._by_folder.values():
+            trainer.prepare()
+
     def stage(self) -> None:
         for trainer in self._by_folder.values():
             trainer.stage()
 
-    def write(self, folder: Path, seconds: float, silence: float) -> None:
+    def write(self, folder: Location, seconds: float, silence: float, storage: bytes | None = None) -> None:
         deadline = time.monotonic() + seconds
         for name, trainer in self._by_folder.items():
-            (folder / name).mkdir(exist_ok=True)
-            trainer.write(folder / name, deadline - time.monotonic(), silence)
+            if isinstance(folder, Path):
+                (folder / name).mkdir(exist_ok=True)
+            trainer.write(folder / name, deadline - time.monotonic(), silence, storage)
 
     def stop_writing(self) -> None:
         for trainer in self._by_folder.values():
             trainer.stop_writing()
 
-    def load(self, folder: Path) -> str | None:
+    def load(self, folder: Location, storage: bytes | None = None) -> str | None:
         """A role that the checkpoint's run lacked starts afresh."""
-        stored = {name: trainer for name, trainer in self._by_folder.items() if (folder / name).is_dir()}
-        return next(filter(None, (trainer.load(folder / name) for name, trainer in stored.items())), None)
+        stored = {name: trainer for name, trainer in self._by_folder.items() if not name or (folder / name).is_dir()}
+        return next(filter(None, (trainer.load(folder / name, storage) for name, trainer in stored.items())), None)
 
 
 def _scatter(

@@ -30,6 +30,7 @@ from treadle.model.original import completed, never_loaded
 from treadle.protocols import Loss
 from treadle.records import LOGPROBS_ONLY, Batch, HeadOutputs, PackedBatch, Scores, Turn, Update
 from treadle.runtime.process_groups import World
+from treadle.system.urls import Location
 from treadle.trainer.backend import ModelBackend, NamedTensors, Optimizer
 from treadle.trainer.scorer import LocalScorer, offloaded
 from treadle.weight_sync.channels import Spec
@@ -208,13 +209,17 @@ class Rank(WeightSender, CheckpointSaver):
     def loaded(self) -> None:
         self.optimizer.loaded()
 
+    def prepare(self) -> None:
+        with self.resident():
+            super().prepare()
+
     def stage(self) -> None:
         with self.resident():
             super().stage()
 
-    def load(self, folder: Path) -> str | None:
+    def load(self, folder: Location, storage: bytes | None = None) -> str | None:
         with self.resident():
-            return super().load(folder)
+            return super().load(folder, storage)
 
     def release_gradients(self) -> None:
         """Until `wake`. With them goes all that torch's allocator has kept of the update."""
