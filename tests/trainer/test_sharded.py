@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -84,6 +85,16 @@ def test_uneven_and_empty_ranks_give_stock_gradients(ranks, build, model_of, fam
     assert relative_error(lopsided_gradients(ranks), theirs) < 1e-4
     norm = torch.cat([gradient.flatten() for gradient in theirs.values()]).norm().item()
     assert learner.update(Batch((), {"weight": WEIGHTS[:0]}), logprob, 1).grad_norm == pytest.approx(norm, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_cannot_be_sliced_is_handed_out_by_rank_0(ranks, build, model_of, tmp_path, caplog):
+    folder = shutil.copytree(model_of("qwen3"), tmp_path / "pickled", ignore=shutil.ignore_patterns("*.safetensors"))
+    stored = tiny.stock(model_of("qwen3")).state_dict()
+    torch.save(stored, folder / "pytorch_model.bin")
+    build("qwen3", f"model={folder}", "train.lora={}")
+    assert "Rank 0 loads all of" in caplog.text
+    torch.testing.assert_close(ranks.run(lambda holder: dict(holder.stream()))[-1], dict(stored), atol=0, rtol=0)
 
 
 def test_a_model_without_layers_is_refused():

@@ -1,5 +1,6 @@
 """What depends on transformers' private names and on how it lays its models out."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -38,6 +39,23 @@ def convert_as_if_loaded(model: Any, names: Iterable[str]) -> None:
     for name in names:
         rename_source_key(name, renamings, converters)
     model._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
+
+
+def computed_buffers(empty: Any) -> dict[str, Tensor]:
+    """Those that no checkpoint holds, such as RoPE's frequencies, as loading computes them. It changes the model."""
+    for name, buffer in list(empty.named_non_persistent_buffers(remove_duplicate=False)):
+        owner, _, attribute = name.rpartition(".")
+        setattr(empty.get_submodule(owner), attribute, torch.empty_like(buffer, device="cpu"))
+    empty.initialize_weights()
+    return dict(empty.named_non_persistent_buffers(remove_duplicate=False))
+
+
+def keep_in_fp32(empty: Any, dtype: torch.dtype) -> None:
+    """The tensors that loading in `dtype` would leave in fp32."""
+    patterns = [pattern.replace("*", ".*") for pattern in empty._get_dtype_plan(dtype)]
+    for name, tensor in empty.state_dict(keep_vars=True).items():
+        if any(re.search(pattern, name) for pattern in patterns):
+            tensor.data = tensor.data.float()
 
 
 @dataclass(frozen=True)

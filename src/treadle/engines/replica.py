@@ -24,6 +24,7 @@ from treadle.errors import InputError, RunError
 from treadle.model.loading import find_model, load_policy
 from treadle.model.names import boxes, checkpoint_parts, stored_tensors
 from treadle.model.policy import Policy
+from treadle.model.shards import load_split_policy
 from treadle.protocols import Engine
 from treadle.records import Request, Turn
 from treadle.runtime.host import compute, compute_thread
@@ -134,8 +135,11 @@ def builtin_engine(spec: EngineSpec, executor: Executor, policy: Policy | None =
     if policy is None:
         device = prepare_device()
         mesh = _tensor_mesh(spec.section.tensor, device)
-        split = functools.partial(parallelize, tensor=mesh, expert=mesh) if mesh else None
-        policy = load_policy(source, pick_dtype(spec.model.precision, device), device, split)
+        dtype = pick_dtype(spec.model.precision, device)
+        if mesh:
+            policy = load_split_policy(source, dtype, device, functools.partial(parallelize, tensor=mesh, expert=mesh))
+        else:
+            policy = load_policy(source, dtype, device)
     detokenize = functools.partial(verbatim, source.tokenizer)
     engine = BuiltinEngine(
         policy, detokenize, spec.section, spec.longest, executor, None, spec.experts, spec.context, source.tokenizer

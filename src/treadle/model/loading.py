@@ -243,7 +243,7 @@ def load_model(source: ModelSource, dtype: torch.dtype | str, mapped: bool = Fal
     except Exception as error:  # safetensors, the hub and torch each have their own kinds.
         raise InputError(f"model: the weights of {source.name} cannot be loaded. {summary(error)}") from None
     if source.scalar:
-        add_score_layer(model, _stored_score(source))
+        add_score_layer(model, stored_score(source))
     if missing := sorted(name for name in report["missing_keys"] if not source.scalar or name in model.state_dict()):
         raise InputError(f"model: {source.name} lacks {len(missing)} of its weights, such as {missing[0]}.")
     for parameter in model.parameters():
@@ -252,7 +252,7 @@ def load_model(source: ModelSource, dtype: torch.dtype | str, mapped: bool = Fal
     return model.eval()
 
 
-def _stored_score(source: ModelSource) -> torch.Tensor | None:
+def stored_score(source: ModelSource) -> torch.Tensor | None:
     if SCORE not in tensor_files(source.reference):
         return None
     weight = tensor_reader(source.reference)(SCORE)

@@ -87,8 +87,8 @@ def _owner(weight: str) -> str:
     return weight.rpartition(".")[0]
 
 
-def adapt(model: Any, config: LoraConfig, seed: int, tower: bool = False) -> None:
-    """Freeze a model that is on the CPU or the meta device, and add fp32 adapters. New ones change nothing yet."""
+def adapt(model: Any, config: LoraConfig, seed: int, tower: bool = False) -> dict[str, Tensor]:
+    """Freeze a model that is on the CPU or the meta device, and add fp32 adapters. Returns their first values."""
     weights, initial = targets(model, config, tower), initial_factors(model, config, seed, tower)
     model.requires_grad_(False)
     if layers := [_owner(name) for name in weights if not is_fused(name)]:
@@ -102,6 +102,7 @@ def adapt(model: Any, config: LoraConfig, seed: int, tower: bool = False) -> Non
     for name, tensor in adapter_tensors(model).items():
         tensor.detach().copy_(initial.get(name, tensor))
         tensor.requires_grad_()
+    return initial
 
 
 def _inject(model: Any, layers: list[str], config: LoraConfig) -> None:

@@ -23,6 +23,7 @@ Box = tuple[tuple[int, ...], Tensor]  # Where it starts, and a view of it.
 class Part:
     name: str  # In the checkpoint.
     geometry: Geometry
+    stored: bool = True  # False if the checkpoint has it only in a form that transformers must convert.
 
     @classmethod
     def whole(cls, name: str, tensor: Tensor) -> "Part":
@@ -52,6 +53,10 @@ class Part:
             if dim is not None:
                 sizes[dim], offsets[dim], strides[dim] = end - first, first, step * box.stride(axis)
         return tuple(offsets), box.as_strided(sizes, strides, int(box.storage_offset()) + at)
+
+
+def within_box(whole: Tensor, start: Sequence[int], sizes: Sequence[int]) -> Tensor:
+    return whole[tuple(slice(at, at + size) for at, size in zip(start, sizes, strict=True))]
 
 
 def boxes(tensors: Mapping[str, Tensor], parts: Mapping[str, Sequence[Part]]) -> Iterator[tuple[Part, Box]]:
@@ -85,7 +90,9 @@ def checkpoint_parts(model: Any) -> dict[str, list[Part]]:
         parts[name] = [Part(*pair) for pair in zip(converted, found, strict=False)]
     uses = Counter(part.name for group in parts.values() for part in group)
     return {
-        name: group if group and all(uses[part.name] == 1 for part in group) else [Part(name, _whole(shapes[name]))]
+        name: group
+        if group and all(uses[part.name] == 1 for part in group)
+        else [Part(name, _whole(shapes[name]), stored=False)]
         for name, group in parts.items()
     }
 

@@ -7,12 +7,13 @@ from treadle.checkpoint.export import WEIGHTS
 from treadle.config.roles import ModelSpec, TrainConfig
 from treadle.model import lora
 from treadle.model.loading import find_model
+from treadle.model.shards import mapped_reader
 from treadle.runtime.process_groups import World
 from treadle.trainer.backend import recompute
 from treadle.trainer.megatron.adapters import adapt
 from treadle.trainer.megatron.backend import MegatronBackend
 from treadle.trainer.megatron.optimizer import MegatronOptimizer
-from treadle.trainer.megatron.state import MegatronState, fill, reading
+from treadle.trainer.megatron.state import MegatronState, fill
 from treadle.trainer.rank import Rank, TrainerSpec, frozen_models
 
 
@@ -25,8 +26,7 @@ class MegatronRank(Rank):
 
         def load(model: ModelSpec, frozen: bool = True) -> MegatronBackend:
             backend = MegatronBackend(find_model(model.name), train, dtype, device, world)
-            with reading(model.name) as whole:
-                fill(backend.shards() if frozen else backend.tower_shards(), whole)
+            fill(backend.shards() if frozen else backend.tower_shards(), mapped_reader(model.name))
             return backend
 
         backend = load(spec.model, frozen=bool(train.lora))
@@ -39,9 +39,9 @@ class MegatronRank(Rank):
             recompute(backend.model.decoder.layers)
         optimizer = MegatronOptimizer(backend.model, adapters or backend.held, spec.optimizer, world)
         backend.wrapped = optimizer.ddp
-        with reading(spec.model.name) as whole:  # Into the masters, so that none of the checkpoint's digits are lost.
-            masters = [shard for shard in optimizer.shards() if shard.name.startswith(WEIGHTS)]
-            fill(masters, (lambda shard: initial[shard.name.removeprefix(WEIGHTS)]) if initial else whole)
+        # Into the masters, so that none of the checkpoint's digits are lost.
+        masters = [shard for shard in optimizer.shards() if shard.name.startswith(WEIGHTS)]
+        fill(masters, (lambda name, _: initial[name]) if initial else mapped_reader(spec.model.name))
         optimizer.loaded()
         factors = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in initial.items()}
         state = MegatronState(backend, adapters, optimizer, train.lora, factors)

@@ -67,13 +67,13 @@ def _source(model: ModelSpec) -> ModelSource:
     return replace(find_model(model.name, model.trust_remote_code), scalar=model.scalar)
 
 
-def _choose_what_trains(train: TrainConfig, seed: int, model: Any) -> None:
-    if train.lora:
-        lora.adapt(model, train.lora, seed, tower=train.trains_tower)
-    elif train.vision == "frozen":
+def _choose_what_trains(train: TrainConfig, seed: int, model: Any) -> dict[str, Tensor]:
+    adapters = lora.adapt(model, train.lora, seed, tower=train.trains_tower) if train.lora else {}
+    if train.vision == "frozen" and not train.lora:
         freeze_tower(model)
     if train.quantize:
         quantize(model, train.quantize)
+    return adapters
 
 
 def start_rank(spec: TrainerSpec) -> TrainerRank:

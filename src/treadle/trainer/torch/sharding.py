@@ -5,6 +5,7 @@ Ranks that are next to each other share a tensor-parallel group, and those group
 
 import math
 import os
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,17 +16,18 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from treadle.accelerator.matmul import use_fastest
-from treadle.accelerator.transfers import local
-from treadle.checkpoint.tensors import Shard
-from treadle.compat.torch import corner, reset_fsdp
+from treadle.compat.torch import reset_fsdp
 from treadle.compat.transformers import declared_layers, parallelize
 from treadle.config.roles import TrainConfig
 from treadle.errors import InputError
 from treadle.model.context import NO_CONTEXT_PARALLEL, ContextParallel
-from treadle.model.loading import Adapt, ModelSource, load_model, load_policy, named_skeleton
+from treadle.model.loading import ModelSource, load_policy, named_skeleton
 from treadle.model.lora import tensor_parallel_parts
 from treadle.model.policy import Policy, probe
+from treadle.model.shards import ShardLoader
 from treadle.runtime.process_groups import World
+
+Prepare = Callable[[Any], Mapping[str, Tensor]]  # Chooses what trains, and returns the tensors that it has added.
 
 
 class Ranks:
@@ -50,7 +52,7 @@ class Ranks:
         """Reshard the parameters that a forward pass gathered, if no backward pass follows."""
 
     def load(
-        self, source: ModelSource, dtype: torch.dtype, device: torch.device, trains: bool, adapt: Adapt | None = None
+        self, source: ModelSource, dtype: torch.dtype, device: torch.device, trains: bool, adapt: Prepare | None = None
     ) -> Policy:
         """Load a policy that computes in `dtype`. Weights that never train are stored in that dtype alone."""
         policy = load_policy(source, dtype, device, adapt)
@@ -96,16 +98,17 @@ class ShardedRanks(Ranks):
                 module.reshard()
 
     def load(
-        self, source: ModelSource, dtype: torch.dtype, device: torch.device, trains: bool, adapt: Adapt | None = None
+        self, source: ModelSource, dtype: torch.dtype, device: torch.device, trains: bool, adapt: Prepare | None = None
     ) -> Policy:
-        """Rank 0 reads the checkpoint into host memory and broadcasts it. No device ever holds more than its shard."""
+        """Each rank reads its own shards."""
         stored = torch.float32 if trains else dtype
+
+        def prepare(model: Any) -> Mapping[str, Tensor]:
+            model.requires_grad_(trains)
+            return adapt(model) if adapt else {}
+
         model = named_skeleton(source, stored)
-        loaded = load_model(source, stored) if self.first else None
-        for copy in filter(None, (model, loaded)):
-            copy.requires_grad_(trains)
-            if adapt:
-                adapt(copy)
+        given = prepare(model)
         precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for experts in parallelize(model, self._tensor, self._expert, tensor_parallel_parts):
             sharded: Any = fully_shard(experts, mesh=self._expert_shards, mp_policy=precision)
@@ -117,21 +120,15 @@ class ShardedRanks(Ranks):
         # The root keeps the embeddings and the head gathered after its forward pass, which is when the head runs.
         fully_shard(model, mesh=self._mesh, mp_policy=precision, reshard_after_forward=False)
         model.to_empty(device=self._device)
-        self._fill(model, loaded)
+        loader = ShardLoader(source, stored)
+        if loader.unreadable:
+            loader.fill_from_first_rank(model, prepare)
+        else:
+            loader.fill(model, given)
         use_fastest(model)
         capabilities = probe(model, dtype, recover=lambda: reset_fsdp(model))
         self.settle(model)
         return Policy(model, capabilities, dtype)
-
-    @torch.no_grad()
-    def _fill(self, model: Any, loaded: Any) -> None:
-        values = dict([*loaded.named_parameters(), *loaded.named_buffers()]) if loaded else {}
-        for name, target in [*model.named_parameters(), *model.named_buffers()]:
-            whole = torch.empty(target.shape, dtype=target.dtype, device=self._device)
-            if loaded:
-                whole.copy_(values[name])
-            dist.broadcast(whole, 0)
-            local(target).copy_(whole[Shard(name, (), corner(target), local(target)).box])
 
 
 def _layers(model: Any) -> list[nn.Module]:
