@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,6 +19,7 @@ import floor
 import numpy as np
 import ours
 import torch
+from torch.profiler import ProfilerActivity, profile
 from workloads import Workload
 
 from treadle.accelerator.device import pick_device, pick_dtype, synchronize
@@ -53,6 +54,20 @@ PRECISION = "bf16" if DTYPE.itemsize == 2 else "fp32"
 def now():
     synchronize(DEVICE)
     return time.perf_counter()
+
+
+@contextmanager
+def profiled(options):
+    """With --profile, prints the kernels that took the most time inside."""
+    if not options.profile:
+        yield
+        return
+    with profile(activities=[ProfilerActivity.CUDA if DEVICE.type == "cuda" else ProfilerActivity.CPU]) as profiler:
+        yield
+    kernels = sorted(profiler.key_averages(), key=lambda it: -it.device_time_total)
+    print(f"{sum(it.device_time_total for it in kernels) / 1e3:10.1f} ms on the device")
+    for it in kernels[:25]:
+        print(f"{it.device_time_total / 1e3:10.1f} ms {it.count:7} x {it.key[:150]}")
 
 
 def model(options, size):
@@ -93,10 +108,12 @@ def decode(options, size, samples, sharing=1):
         scheduler.add(sample)
     while len(running[-1].ids) < warm:
         scheduler.step(0)
-    start = now()
-    for _ in range(timed):
-        assert not scheduler.step(0), "A sample ended early."
-    seconds, sizes = (now() - start) / timed, measure(source)
+    with profiled(options):
+        start = now()
+        for _ in range(timed):
+            assert not scheduler.step(0), "A sample ended early."
+        seconds = (now() - start) / timed
+    sizes = measure(source)
     own = sum(len(sample.ids) - timed / 2 for sample in running)
     moved = (sizes.parameters + (len(prompts) * prompt + own) * sizes.cached) * DTYPE.itemsize
     return (
@@ -125,12 +142,19 @@ def update(options):
     rank = TrainerRank(trainer_spec(config, 2))
     contexts = [ids(rng, prompt) for _ in range(prompts)]
     turns = [Turn(context, ids(rng, workload.tokens), (), (), "stop") for context in contexts for _ in range(GROUP)]
-    for some in (turns[:GROUP], turns):  # The first warms up.
+
+    def timed(some):
         weights, start = np.full(len(some) * workload.tokens, 1e-6, np.float32), now()
         rank.update(Batch(tuple(some), {"weight": weights}), lambda scores, _: scores.logprob, 1)
-    seconds, sizes, tokens = now() - start, measure(source), prompts * prompt + len(weights)
+        return now() - start
+
+    timed(turns[:GROUP])  # This warms up.
+    with profiled(options):
+        seconds = timed(turns)
+    sizes, sampled = measure(source), len(turns) * workload.tokens
+    tokens = prompts * prompt + sampled
     attention = length * sizes.shape.num_attention_heads * sizes.shape.head_dim * sizes.layers
-    flops = 6 * ((sizes.parameters - sizes.ends + attention) * tokens + sizes.head * len(weights))
+    flops = 6 * ((sizes.parameters - sizes.ends + attention) * tokens + sizes.head * sampled)
     return (
         f"{len(turns)} samples of {length:,} tokens: {tokens / seconds:,.0f} tokens a second, "
         f"{flops / seconds / rate:.0%} of {rate / 1e12:.3g} TFLOP/s, with {json.dumps(settings(config) | rank.facts())}"
@@ -173,7 +197,8 @@ PARTS = {
 
 
 def run_part(name, options):
-    command = [sys.executable, __file__, name, "--folder", options.folder, *["--tiny"] * options.tiny]
+    command = [sys.executable, __file__, name, "--folder", options.folder]
+    command += [f"--{flag}" for flag in ("tiny", "profile") if getattr(options, flag)]
     start = time.monotonic()
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=options.seconds)
@@ -183,6 +208,8 @@ def run_part(name, options):
     result = f"failed:\n{done.stderr[-1500:]}" if done.returncode else done.stdout.splitlines()[-1]
     notes = dict.fromkeys(f"\n  {line}" for line in done.stderr.splitlines() if line.startswith("Note: "))
     print(f"{name} ({time.monotonic() - start:.0f} s): {result}{''.join(notes)}", flush=True)
+    if options.profile:
+        print(*done.stdout.splitlines()[:-1], sep="\n", flush=True)
     return not done.returncode
 
 
@@ -190,6 +217,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}")
     parser.add_argument("--tiny", action="store_true", help="rehearse on toy sizes, whose figures mean nothing")
+    parser.add_argument("--profile", action="store_true", help="list the kernels of a pass or an update, by their time")
     parser.add_argument("--seconds", type=int, default=240, help="for each part")
     parser.add_argument("--folder", type=Path, help="run one part in this process, and keep its models here")
     options = parser.parse_args()

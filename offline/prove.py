@@ -7,6 +7,7 @@ they are. With no GPU it rehearses: Triton's kernels are interpreted, and the be
 import argparse
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -18,6 +19,7 @@ HERE = Path(__file__).resolve().parent
 PARTS = ("doctor", "tests", "benchmark")
 CHECKING = 0.3  # The share of the time that the doctor and the tests may take, if the benchmark is to follow.
 MARKS = "gpu and not engines"  # SGLang and vLLM are not in the bundle.
+ON_A_GPU = re.compile(r"mark\.gpu|kernel_device")  # Other files may import what the bundle lacks.
 TAIL = 40_000  # Characters of each part's output.
 REHEARSAL = {"TREADLE_KERNELS": "triton", "TRITON_INTERPRET": "1"}
 
@@ -76,7 +78,7 @@ def main():
         run(1, install=[*pip, "--target", f"{folder}/site", *HERE.glob("wheels/*.whl")])
         probe = [sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]
         rehearsal = subprocess.run(probe, timeout=options.seconds).returncode != 0
-        files = sorted(path for path in HERE.glob("tests/**/test_*.py") if "mark.gpu" in path.read_text())
+        files = sorted(path for path in HERE.glob("tests/**/test_*.py") if ON_A_GPU.search(path.read_text()))
         workers = str(max(1, min(8, os.cpu_count() // 2)))
         checks = {
             "doctor": ["-m", "treadle", "doctor"],

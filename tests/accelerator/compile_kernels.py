@@ -1,4 +1,4 @@
-"""Compiles every kernel for a GPU that need not be there, as its own wrapper launches it. Usage: CAPABILITY DTYPE.
+"""Compiles every kernel for a GPU that need not be there, as its own wrapper launches it. Usage: ARCHITECTURE DTYPE.
 
 It prints a JSON line for each: its name, its shared memory, and whether it moves 16 bytes at a time.
 """
@@ -13,6 +13,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from treadle.accelerator.kernels import head, layers, paged_attention, sampling
+
+WIDE = r"(ld|st)\.global\S*\.v4\.b32|cp\.async\S* .*, (16|0x10)\b"
 
 
 def launch_everything(dtype):
@@ -46,12 +48,14 @@ def launch_everything(dtype):
         head.to_gradient(empty(9, 4096), ids(9), form, empty(4, 9, dtype=torch.float32))
 
 
-def main(capability, dtype):
-    target, run = GPUTarget("cuda", int(capability), 32), triton.JITFunction.run
+def main(architecture, dtype):
+    amd, run = architecture.startswith("gfx"), triton.JITFunction.run
+    target = GPUTarget("hip", architecture, 64) if amd else GPUTarget("cuda", int(architecture), 32)
+    assembly, moves = ("amdgcn", r"(load|store)_dwordx4") if amd else ("ptx", WIDE)
 
     def compile_only(self, *args, warmup, **options):
         kernel = run(self, *args, warmup=True, **options)
-        wide = re.search(r"(ld|st)\.global\S*\.v4\.b32|cp\.async\S* .*, (16|0x10)\b", kernel.asm["ptx"])
+        wide = re.search(moves, kernel.asm[assembly])
         print(json.dumps({"name": self.__name__, "shared": kernel.metadata.shared, "wide": bool(wide)}))
 
     absent = SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)

@@ -56,6 +56,7 @@ def test_triton_is_not_required(monkeypatch, caplog):
     [
         (90, "bfloat16"),
         *(pytest.param(*it, marks=pytest.mark.slow) for it in [(80, "bfloat16"), (100, "bfloat16"), (90, "float32")]),
+        pytest.param("gfx942", "bfloat16", marks=pytest.mark.slow),
     ],
 )
 def test_every_kernel_compiles(capability, dtype, tmp_path):
@@ -67,7 +68,8 @@ def test_every_kernel_compiles(capability, dtype, tmp_path):
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     sources = "".join(path.read_text() for path in Path(choice.__file__).parent.glob("kernels/*.py"))
     assert {kernel["name"] for kernel in kernels} == set(re.findall(r"^ +(_\w+)\[", sources, re.MULTILINE))
-    assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY or not kernel["wide"]] == []
+    shared = 64 << 10 if capability == "gfx942" else SHARED_MEMORY
+    assert [kernel for kernel in kernels if kernel["shared"] > shared or not kernel["wide"]] == []
 
 
 @pytest.mark.parametrize("variable", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])

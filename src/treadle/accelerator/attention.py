@@ -17,7 +17,7 @@ def fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, sca
         repeats = query.shape[1] // key.shape[1]  # CUDA's fused kernels take a mask or shared heads, but not both.
         key, value = (it.repeat_interleave(repeats, dim=1) if repeats > 1 else it for it in (key, value))
         return insist(F.scaled_dot_product_attention(query, key, value, _aligned(mask), scale=scale))
-    if query.dtype == torch.bfloat16:  # There, the bf16 kernel's backward pass takes twice as long.
+    if query.itemsize == 2:  # There, the 16-bit kernel's backward pass takes twice as long.
         return fused_attention(query.float(), key.float(), value.float(), mask.float(), scale).to(query.dtype)
     return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
 
@@ -33,7 +33,7 @@ def has_ragged_attention(query: Tensor, value: Tensor) -> bool:
     width = query.shape[-1]
     return (
         query.is_cuda
-        and query.dtype == torch.bfloat16
+        and query.itemsize == 2
         and width == value.shape[-1] <= 256
         and width % 8 == 0
         and torch.cuda.get_device_capability(query.device) >= (8, 0)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from treadle.accelerator.kinds import accelerator
 from treadle.errors import InputError, summary
 
 log = logging.getLogger(__name__)
@@ -15,7 +16,7 @@ Results = Sequence[Tensor]
 
 
 def use_triton(device: torch.device, dtype: torch.dtype) -> bool:
-    """True on a GPU, unless `TREADLE_KERNELS` says otherwise. Import `accelerator.kernels` only if it is true."""
+    """True on CUDA and ROCm, unless `TREADLE_KERNELS` says otherwise. Only then import `accelerator.kernels`."""
     forced = os.environ.get("TREADLE_KERNELS") or None
     if forced not in (None, "triton", "torch"):
         raise InputError(f"TREADLE_KERNELS is `{forced}`, but should be triton or torch.")
@@ -29,9 +30,9 @@ def use_triton(device: torch.device, dtype: torch.dtype) -> bool:
     import triton
 
     interpreted = triton.knobs.runtime.interpret
-    if interpreted and device.type == "cuda":
-        raise InputError("TRITON_INTERPRET is for a CPU. Unset it, or hide the GPU with CUDA_VISIBLE_DEVICES=.")
-    if not interpreted and device.type != "cuda":
+    if interpreted and device.type != "cpu":
+        raise InputError(f"TRITON_INTERPRET is for a CPU. Unset it, or hide the GPU with {accelerator().visible}=.")
+    if not interpreted and device.type == "cpu":
         raise InputError("TREADLE_KERNELS is triton, but there is no GPU. Set TRITON_INTERPRET=1 to run them on a CPU.")
     if interpreted and dtype == torch.bfloat16:
         raise InputError("Triton's interpreter has no bf16. Use precision=fp32.")

@@ -81,7 +81,7 @@ def _pack(weight: Tensor) -> Tensor:
 
 
 def _can_pack(dtype: torch.dtype) -> bool:
-    return choice() != "default" and (dtype == torch.float32 or onednn_has_bf16())
+    return choice() != "default" and (dtype == torch.float32 or (dtype == torch.bfloat16 and onednn_has_bf16()))
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:

@@ -32,7 +32,9 @@ def shareable(*shape: int, device: torch.device) -> Tensor:
 
 def upload(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
     tensor = torch.as_tensor(values, device="cpu")
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    if device.type in ("cpu", "mps"):  # These have no pinned memory, which alone outlives a copy that is under way.
+        return tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True)
 
 
 class Download:
@@ -40,7 +42,8 @@ class Download:
 
     def __init__(self, *tensors: Tensor) -> None:
         self._copies = [tensor.detach().to("cpu", non_blocking=True, copy=True) for tensor in tensors]
-        self._arrived = torch.cuda.current_stream().record_event() if any(it.is_cuda for it in tensors) else None
+        on_host = all(it.is_cpu for it in tensors)
+        self._arrived = None if on_host else torch.accelerator.current_stream().record_event()
 
     def tensors(self) -> list[Tensor]:
         if self._arrived is not None and not self._arrived.query():
@@ -55,7 +58,7 @@ class SharedBuffer:
     """Host memory that a child can read through a file descriptor. It has no name, so it cannot be left behind."""
 
     def __init__(self, size: int, source: torch.device, lazy: bool = False) -> None:
-        """It is pinned if `source`, the device that fills it, is a GPU. Else, if `lazy`, its pages come later."""
+        """It is pinned if CUDA or ROCm is the `source` that fills it. Else, if `lazy`, its pages come later."""
         self._pinned = source.type == "cuda"
         lazy = lazy and not self._pinned
         self.descriptor = _in_memory(size) if hasattr(os, "memfd_create") else _on_disk(size)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treadle.accelerator.device import precise
 from treadle.algorithms.models import FrozenModel
 from treadle.records import Batch, HeadOutputs, Scores, Turn
 
@@ -49,7 +50,7 @@ class Divergence:
 
     def _whole(self, logprobs: Tensor, known: Tensor) -> Tensor:
         """[P, K] log-probabilities of some ids, made into a distribution."""
-        logprobs = logprobs.double().masked_fill(~known, -1e4)  # A probability of 0, with a finite logarithm.
+        logprobs = precise(logprobs).masked_fill(~known, -1e4)  # A probability of 0, with a finite logarithm.
         if self.renormalize:
             return logprobs.log_softmax(1)
         rest = (1 - logprobs.exp().sum(1, keepdim=True)).clamp(min=MIN_REST)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import Tensor
 
+from treadle.accelerator.device import precise
 from treadle.accelerator.transfers import Download
 from treadle.errors import InputError
 from treadle.protocols import Loss
@@ -30,7 +31,7 @@ class ReportingLoss:
         for name, values in result[1].items():
             if not isinstance(values, Tensor | int | float) or getattr(values, "shape", ()) not in ((), weight.shape):
                 raise InputError(f"The loss's metric `{name}` should be a number, or a tensor of one for each token.")
-            total = torch.stack([(weight * values).detach().double().sum(), weight.double().sum()])
+            total = torch.stack([precise((weight * values).detach()).sum(), precise(weight).sum()])
             self._totals[name] = total + self._totals.get(name, 0)
         return result[0]
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from treadle.accelerator.device import PRECISIONS
 from treadle.checkpoint.store import NAME, BaseStore, Checkpoint, Corrupt, open_checkpoint
 from treadle.checkpoint.tensors import Shape, Stored, as_bytes, header
 from treadle.errors import InputError, RunError
@@ -16,7 +17,6 @@ from treadle.system.files import replacing
 WEIGHTS = "weights/"  # How the names of the model's own tensors start, in a checkpoint.
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _ROUTER_BIAS = ("e_score_correction_bias", "expert_bias")
-PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16}
 FILE_BYTES = 5 * 10**9
 Specs = Mapping[str, tuple[Shape, torch.dtype]]
 Write = Callable[[Checkpoint, Path], None]

@@ -339,5 +339,5 @@ class SyncConfig(Section):
     """MiB of weights that travel at a time. `auto` is 512 on a GPU and 64 on a CPU."""
 
     def bucket_bytes(self, device: str) -> int:
-        usual = 512 if device == "cuda" else 64
+        usual = 64 if device == "cpu" else 512
         return int((usual if self.bucket_mb == "auto" else self.bucket_mb) * 2**20)

@@ -46,7 +46,7 @@ def machine(folder: Path) -> str:
     device = pick_device()
     if device.type == "cpu" and gpu_count():
         raise Failed(f"there is a GPU, but torch {torch.__version__} cannot use it. See that its CUDA suits the driver")
-    name = f"{gpu_count()} x {gpu_name()}" if device.type == "cuda" else "no GPU"
+    name = "no GPU" if device.type == "cpu" else f"{gpu_count()} x {gpu_name()}"
     versions = ", ".join(f"{library} {metadata.version(library)}" for library in ("treadle", "torch", "transformers"))
     kernels = f"Triton {metadata.version('triton')}" if use_triton(device, torch.float32) else "no Triton kernels"
     return f"{name}, {total_memory(device) / 2**30:.0f} GiB; Python {platform.python_version()}, {versions}; {kernels}"
@@ -54,7 +54,7 @@ def machine(folder: Path) -> str:
 
 def gpu() -> torch.device:
     device = pick_device()
-    if device.type != "cuda":
+    if device.type == "cpu":
         raise Skipped("there is no GPU")
     return device
 
@@ -64,9 +64,9 @@ def _dtype(precision: str) -> torch.dtype:
     if (
         precision == "bf16"
         and pick_dtype("auto", device) != torch.bfloat16
-        and (device.type == "cuda" or use_triton(device, torch.float32))
+        and (device.type != "cpu" or use_triton(device, torch.float32))
     ):
-        raise Skipped("this GPU has no bf16" if device.type == "cuda" else "Triton's interpreter has no bf16")
+        raise Skipped("this GPU has no bf16" if device.type != "cpu" else "Triton's interpreter has no bf16")
     return pick_dtype(precision, device)
 
 
@@ -143,6 +143,15 @@ def compiled(folder: Path) -> str:
     return gradients("qwen3", precision, folder, ("train.compile=true", "train.activation_checkpointing=true"))
 
 
+def half_precision(folder: Path) -> str:
+    """fp16, whose loss is scaled, against fp32."""
+    gpu()
+    ours, exact = (train(tiny_run(folder, it), [f"precision={it}", "steps=1"]).metrics[0] for it in ("fp16", "fp32"))
+    gap = within("the gap between engine and trainer", ours["logprob_gap"], 0.01)
+    error = abs(ours["grad_norm"] / exact["grad_norm"] - 1)
+    return f"{gap}, and {within('the relative error of the norm of the gradient', error, 0.2)}"
+
+
 def quantized(bits: int, folder: Path) -> str:
     """The device's decoding against the CPU's, and then a run whose engine and trainer must agree."""
     if not all(map(importlib.util.find_spec, ("bitsandbytes", "peft"))):
@@ -203,6 +212,8 @@ print(rebuild(*arguments).sum().item())
 
 def cuda_ipc(folder: Path) -> str:
     """As a colocated engine reads the trainer's buckets."""
+    if gpu().type != "cuda":
+        raise Skipped("this device shares its weights through host memory")
     channel = Shared(TransferSettings("shared", 1 << 20, folder, SECONDS), gpu())
     ticket = pickle.dumps(channel.offer())
     channel.buffer(0).fill_(1)
@@ -292,6 +303,7 @@ CHECKS: dict[str, Check] = {
     **{f"images in {family}": partial(image_inputs, family) for family in images.FAMILIES},
     "constrained decoding": constrained,
     "compiled layers": compiled,
+    "a step in fp16": half_precision,
     **{f"a base in {bits} bits": partial(quantized, bits) for bits in (4, 8)},
     "offload": offload,
     "a whole run": whole_run,

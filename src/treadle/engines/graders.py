@@ -22,7 +22,12 @@ from treadle.model.loading import find_model, load_model, load_policy
 from treadle.records import Ids, Request, Turn
 from treadle.system.threads import Background
 
-BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}  # In one pass of a classifier, padding included.
+
+def batch_tokens(device: torch.device) -> int:
+    """In one pass of a classifier, padding included."""
+    return 2048 if device.type == "cpu" else 16384
+
+
 JUDGE_RUNNING = 64  # Verdicts that are decoded at once.
 
 
@@ -60,7 +65,7 @@ class ClassifierReplica(GraderReplica):
         with torch.no_grad(), self.awake():
             while waiting:
                 # Without a padding token, transformers cannot tell where a shorter sequence ends.
-                count = 1 if self._pad is None else max(BATCH_TOKENS[self._device.type] // len(waiting[0]), 1)
+                count = 1 if self._pad is None else max(batch_tokens(self._device) // len(waiting[0]), 1)
                 batch, waiting = waiting[:count], waiting[count:]
                 found |= zip(batch, self._forward(batch), strict=True)
         return [found[ids] for ids in sequences]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from treadle.accelerator.device import PRECISIONS
 from treadle.checkpoint import export as files
 from treadle.checkpoint.description import HAS_TEMPLATE, tokenizer_files, with_dtype, with_template
 from treadle.checkpoint.manager import CheckpointManager
@@ -99,7 +100,7 @@ def _merged(checkpoint: Checkpoint, config: LoraConfig, factors: Specs, get: Get
     if bits:
         quantize.check_installed()
     # Where the run's base was not the stored one, it depends on the run's precision.
-    dtype = files.PRECISIONS[checkpoint.run["precision"]] if bits or source.quantization else "auto"
+    dtype = PRECISIONS[checkpoint.run["precision"]] if bits or source.quantization else "auto"
     model = load_model(replace(source, scalar=SCORE in factors), dtype, mapped=True)
     tensors, quantized = stored_tensors(model), quantize.quantizable(model) if bits else {}
     parts = {part.name: (name, part) for name, group in checkpoint_parts(model).items() for part in group}

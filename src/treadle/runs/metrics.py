@@ -137,7 +137,7 @@ def _transcript(turn: Turn, prefill: str, codec: ChatTokenizer) -> dict[str, Any
     }
 
 
-GAP_LIMITS = {"fp32": 1e-3, "bf16": 0.1}
+GAP_LIMITS = {"fp32": 1e-3, "bf16": 0.1, "fp16": 0.03}
 PATIENCE = 3  # Steps in a row, for something that has never worked.
 LATER_PATIENCE = 10  # For something that once did.
 

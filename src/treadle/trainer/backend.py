@@ -118,8 +118,8 @@ def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 class Optimizer(Protocol):
     """An optimizer on fp32 master weights."""
 
-    def step(self, lr: float) -> float:
-        """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
+    def step(self, lr: float, loss_scale: float = 1.0) -> float:
+        """Returns the gradient's norm, unscaled and before clipping. If that is not finite, nothing changes."""
 
     def allocate_gradients(self) -> None:
         """Before the passes of an update."""
@@ -149,3 +149,8 @@ class NamedTensors(Protocol):
 
     def exact(self, adapter: bool) -> tuple[Specs, Stream]:
         """The same from the master weights, or else the adapters alone."""
+
+
+def clipping(norm: float, most: float | None) -> float:
+    """What a gradient of that norm is multiplied by."""
+    return most / norm if most and norm > most else 1.0

@@ -19,6 +19,7 @@ DEFAULTS: dict[str, Any] = {
     "output_dir": str,
     "seed": 42,
     "bf16": bool,
+    "fp16": bool,
     "torch_dtype": str,
     # Data
     "dataset": list,
@@ -178,7 +179,6 @@ ONLY: dict[str, tuple[Any, str]] = {
     "packing": (False, "rows are always packed, but a batch counts rows and never packs. Raise the batch size instead"),
     "label_smoothing": (0, "dpo's labels are never smoothed"),
     "whiten_rewards": (False, "only advantages are whitened"),
-    "fp16": (False, "use bf16 or fp32"),
 }
 
 

@@ -34,7 +34,10 @@ def convert(
     for key in ("model", "output_dir", "seed"):
         get.put(key, get(key))
     get.put("precision", {True: "bf16", False: "fp32"}.get(get("bf16")))
-    get.put("precision", {"bfloat16": "bf16", "float32": "fp32"}.get(dtype := get("torch_dtype"), dtype))
+    get.put("precision", "fp16" if get("fp16") else None)
+    get.put(
+        "precision", {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}.get(dtype := get("torch_dtype"), dtype)
+    )
     _data(get, kind)
     _images(get)
     _batches(get, kind)

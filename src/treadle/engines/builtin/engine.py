@@ -174,7 +174,7 @@ def _allowed_cache_tokens(config: RolloutConfig, policy: Policy, longest: int) -
         values = 2 * shape.hidden_size * getattr(shape, "num_hidden_layers", 1)  # An estimate.
     total = total_memory(policy.device)
     room = config.share() * total
-    if config.memory == "auto" and policy.device.type == "cuda":  # Beside a trainer, the plan has set `cache_tokens`.
+    if config.memory == "auto" and policy.device.type != "cpu":  # Beside a trainer, the plan has set `cache_tokens`.
         room = max(WHOLE_ENGINE_SHARE * total - sum(local(it).nbytes for it in policy.parameters()), 0)
     allowed = config.cache_tokens or int(room) // (values * policy.dtype.itemsize)
     if allowed < longest:

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
+from treadle.accelerator.device import precise
 from treadle.accelerator.transfers import upload
 from treadle.engines.sample import Sample
 from treadle.errors import RunError
@@ -59,7 +60,7 @@ def draw(logits: Tensor, requests: Sequence[Request], positions: Sequence[int]) 
         greedy = logits.argmax(1)
         tokens = tokens.where(_column(temperatures, bool, logits)[:, 0], greedy) if any(temperatures) else greedy
     # One transfer, which is where the host waits for a GPU's pass.
-    return checked(torch.stack([tokens.double(), logprobs.gather(1, tokens[:, None])[:, 0].double()]).numpy(force=True))
+    return checked(torch.stack([precise(tokens), precise(logprobs.gather(1, tokens[:, None])[:, 0])]).numpy(force=True))
 
 
 def checked(drawn: NDArray[np.float64]) -> tuple[list[int], list[float]]:

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from treadle.accelerator.kinds import accelerator
 from treadle.engines.servers.api import HttpClient, Launch, ServerApi
 from treadle.engines.servers.installed import own_environment, python_of
 from treadle.errors import InputError, RunError
@@ -74,7 +75,7 @@ class ServerProcess:
         }
         flags = with_args(flags, launch.spec.section.args)
         environment = own_environment() | _QUIET | api.environment()
-        environment |= {"CUDA_VISIBLE_DEVICES": gpus or "-1", "PYTHONPATH": os.pathsep.join(_GUESTS)}
+        environment |= {accelerator().visible: gpus or "-1", "PYTHONPATH": os.pathsep.join(_GUESTS)}
         environment |= {"PYTHONUNBUFFERED": "1", "PATH": f"{Path(python).parent}:{os.environ.get('PATH', '')}"}
         if not launch.cuda:
             environment |= {"OMP_NUM_THREADS": str(torch.get_num_threads()), "TORCHDYNAMO_DISABLE": "1"}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from treadle.accelerator.device import pick_dtype
+from treadle.accelerator.kinds import accelerator
 from treadle.engines.replica import EngineSpec
 from treadle.engines.servers.api import HttpClient, Launch, ServerApi
 from treadle.engines.servers.installed import check_installed
@@ -107,8 +108,12 @@ def start_server(spec: EngineSpec, source: ModelSource, device: torch.device) ->
         )
     if local_rank % role.span:
         return None
+    if device.type not in ("cpu", "cuda"):
+        raise InputError(
+            f"{spec.key}: Treadle cannot launch {role.engine} on {device.type}. Start it, and give `urls`."
+        )
     check_installed(spec.key, role)
-    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[local_rank : local_rank + role.span]
+    gpus = os.environ.get(accelerator().visible, "").split(",")[local_rank : local_rank + role.span]
     log = spec.logs / f"{spec.name}-{rank // role.span}.log"
     process = ServerProcess(SERVER_APIS[role.engine], launch, ",".join(gpus), log, spec.timeout)
     return Server(process.api, process)

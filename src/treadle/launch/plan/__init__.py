@@ -58,7 +58,9 @@ def make_plan(
         "parameters": estimate.work.model.parameters,
         "trained_parameters": estimate.work.model.trained,
         "device": "gpu" if on_gpu else "cpu",
-        "precision": "bf16" if estimate.machine.itemsize == 2 else "fp32",
+        "precision": {2: "bf16", 4: "fp32"}[estimate.machine.itemsize]
+        if config.precision == "auto"
+        else config.precision,
         "runtime": config.launcher,
         "pools": [
             {

@@ -11,14 +11,15 @@ from treadle.config import Config
 from treadle.config.learned import JudgeConfig
 from treadle.config.roles import EngineConfig, Role
 from treadle.engines.builtin.kv_cache import PREFILL_TOKENS
-from treadle.engines.graders import BATCH_TOKENS, JUDGE_RUNNING
+from treadle.engines.graders import JUDGE_RUNNING, batch_tokens
 from treadle.launch.plan.sizes import Machine, Sizes
 from treadle.model.quantize import stored_bytes
 from treadle.trainer.backend import Budget, fitting, layer_bytes, token_bytes
 
 PHASES = ("sampling", "training", "sync")
 MIB = 1 << 20
-PROCESS = {"cpu": 480 * MIB, "cuda": 1024 * MIB}  # Python and its libraries, or a CUDA context and its communicators.
+CPU_PROCESS = 480 * MIB  # Python and its libraries.
+GPU_PROCESS = 1024 * MIB  # A CUDA context and its communicators.
 HOST_PROCESS = 2048 * MIB  # Beside a GPU: Python, and CUDA's libraries.
 Parts = dict[str, float]  # Bytes, by what they hold.
 
@@ -144,7 +145,11 @@ class Estimate:
 
     @property
     def on_gpu(self) -> bool:
-        return self.machine.device.type == "cuda"
+        return self.machine.device.type != "cpu"
+
+    @property
+    def _process(self) -> int:
+        return GPU_PROCESS if self.on_gpu else CPU_PROCESS
 
     @property
     def step_tokens(self) -> int:
@@ -206,7 +211,7 @@ class Estimate:
         config, machine = self.config, self.machine
         beside = [role for role in self._placed if role != config.trainer and role.name in self._trainer_pool]
         engines = sum(sum(self._other(role)["training"].values()) for role in beside)
-        occupied = PROCESS["cuda"] + sum((self._in_passes() | self._beside_activations()).values()) + engines
+        occupied = GPU_PROCESS + sum((self._in_passes() | self._beside_activations()).values()) + engines
         memory = int(share * activation_memory(machine.device, int(occupied), machine.memory))
         return fitting(
             config.train, token_bytes(config.train, self.work.model.shape, machine.itemsize), machine.device, memory
@@ -239,7 +244,7 @@ class Estimate:
 
     def _trainer(self) -> dict[str, Parts]:
         config, frozen = self.config, self._frozen()
-        always: Parts = {"process": PROCESS[self.machine.device.type]}
+        always: Parts = {"process": self._process}
         last: Parts = {}
         working, idle = {"activations": self._activations()} | self._beside_activations(), self._in_passes()
         if config.train.backend == "torch" or self._sleeps:
@@ -265,7 +270,7 @@ class Estimate:
     def _grader(self, role: Role) -> dict[str, Parts]:
         """It works at the end of sampling, while the engine still has its cache."""
         machine, model = self.machine, self.work.scorers[role.name]
-        own: Parts = {"process": PROCESS[machine.device.type]} if self.config.distributed else {}
+        own: Parts = {"process": self._process} if self.config.distributed else {}
         weights: Parts = {"weights": model.parameters * machine.itemsize}
         each = layer_bytes(model.shape, machine.itemsize)
         if isinstance(role.section, JudgeConfig):
@@ -276,7 +281,7 @@ class Estimate:
                 "passes": PREFILL_TOKENS * each + logits,
             }
         else:
-            working = {"passes": max(BATCH_TOKENS[machine.device.type], self.work.longest) * each}
+            working = {"passes": max(batch_tokens(machine.device), self.work.longest) * each}
         idle = own if self.on_gpu and self.config.sleeps(role) else own | weights
         return dict.fromkeys(PHASES, idle) | {"sampling": own | weights | working}
 
@@ -285,7 +290,7 @@ class Estimate:
         assert isinstance(section, EngineConfig)
         model = self.work.scorers.get(role.name, self.work.model)
         size, sleeps = machine.itemsize / section.tensor, config.sleeps(role)
-        own: Parts = {"process": PROCESS[machine.device.type]} if config.distributed else {}
+        own: Parts = {"process": self._process} if config.distributed else {}
         shares_weights = role.kind == "generates" and not config.distributed
         weights: Parts = {} if shares_weights else {"weights": model.parameters * size}
         if role.kind == "scores" and section.engine == "builtin":

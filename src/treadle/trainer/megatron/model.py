@@ -137,6 +137,7 @@ def _config(shape: Any, train: TrainConfig, dtype: torch.dtype, device: torch.de
         params_dtype=dtype,
         pipeline_dtype=dtype,
         bf16=dtype == torch.bfloat16,
+        fp16=dtype == torch.float16,
         tensor_model_parallel_size=train.tensor,
         sequence_parallel=train.tensor > 1,
         pipeline_model_parallel_size=train.pipeline,

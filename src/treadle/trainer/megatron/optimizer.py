@@ -14,6 +14,7 @@ from treadle.checkpoint.tensors import Shard
 from treadle.compat.megatron import copy_masters_to_model, shard_start
 from treadle.config.optimizer import OptimizerConfig
 from treadle.runtime.process_groups import World
+from treadle.trainer.backend import clipping
 from treadle.trainer.megatron.layout import LocalParameter
 
 _ROW = 1024  # One fp32 sum over a whole embedding would lose the fourth digit.
@@ -34,7 +35,7 @@ class MegatronOptimizer:
             adam_beta2=config.betas[1],
             adam_eps=config.eps,
             clip_grad=0.0,
-            bf16=model.config.bf16,
+            bf16=model.config.params_dtype != torch.float32,  # Its `fp16` would only add a loss scale of its own.
             params_dtype=model.config.params_dtype,
             use_distributed_optimizer=True,
         )
@@ -60,17 +61,17 @@ class MegatronOptimizer:
                 yield held, shard_start(part, held.parameter), master, state
 
     @torch.no_grad()
-    def step(self, lr: float) -> float:
+    def step(self, lr: float, loss_scale: float = 1.0) -> float:
         finalize_model_grads([self.ddp])
         self._chain.prepare_grads()
         gradients = [(held, master.grad) for held, _, master, _ in self._masters if master.grad is not None]
         rows = [it for held, gradient in gradients if not held.repeated for it in _in_rows(gradient)]
         squares = sum(torch.linalg.vector_norm(it, dim=-1).double().square().sum() for it in rows)
-        norm = math.sqrt(self._world.combine(float(squares)))
+        norm = math.sqrt(self._world.combine(float(squares))) / loss_scale
         if math.isfinite(norm):
-            if self._max_norm and norm > self._max_norm:
+            if (factor := clipping(norm, self._max_norm) / loss_scale) != 1:
                 for _, gradient in gradients:
-                    gradient.mul_(self._max_norm / norm)
+                    gradient.mul_(factor)
             for group in self._chain.param_groups:
                 group["lr"] = lr
             self._chain.step_with_ready_grads()

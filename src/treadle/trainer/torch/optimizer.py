@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from treadle.accelerator.device import precise
 from treadle.accelerator.transfers import local
 from treadle.checkpoint.export import MOMENTS, WEIGHTS, Specs
 from treadle.checkpoint.tensors import Shard
@@ -19,7 +20,7 @@ from treadle.model import lora
 from treadle.model.names import Part, boxes, checkpoint_parts, stored_tensors
 from treadle.model.policy import Policy
 from treadle.model.quantize import codecs
-from treadle.trainer.backend import Stream
+from treadle.trainer.backend import Stream, clipping
 from treadle.trainer.torch.muon import ShardedMuon
 from treadle.trainer.torch.sharding import SINGLE_RANK, Ranks
 
@@ -65,8 +66,7 @@ class TorchOptimizer:
             tensor.grad = None
 
     @torch.no_grad()
-    def step(self, lr: float) -> float:
-        """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
+    def step(self, lr: float, loss_scale: float = 1.0) -> float:
         for master in self.masters.values():
             # AdamW passes over a missing gradient, and then a skipped forward pass would change the result.
             if master.grad is None:
@@ -74,11 +74,11 @@ class TorchOptimizer:
         gradients = [local(master.grad) for master in self.masters.values() if master.grad is not None]
         copies = [self._ranks.copies(master) for master in self.masters.values()]
         squares = torch.stack([_sum_of_squares(it) / n for it, n in zip(gradients, copies, strict=True)]).sum().item()
-        norm = math.sqrt(self._ranks.sum(squares))
+        norm = math.sqrt(self._ranks.sum(squares)) / loss_scale
         if math.isfinite(norm):
-            if self._max_norm and norm > self._max_norm:
+            if (factor := clipping(norm, self._max_norm) / loss_scale) != 1:
                 for gradient in gradients:
-                    gradient.mul_(self._max_norm / norm)
+                    gradient.mul_(factor)
             for group in self._adamw.param_groups:
                 group["lr"] = lr
             self._adamw.step()
@@ -120,7 +120,7 @@ def _accumulate_into(master: Tensor, parameter: Tensor) -> None:
 
 def _sum_of_squares(gradient: Tensor) -> Tensor:
     # Row by row, because one fp32 sum over a whole embedding loses the fourth digit.
-    return torch.linalg.vector_norm(gradient, dim=-1).double().square().sum()
+    return precise(torch.linalg.vector_norm(gradient, dim=-1)).square().sum()
 
 
 class TorchState:
