@@ -39,6 +39,7 @@ class Prompt:
     teacher_ids: Ids | None = None  # What a teacher reads in place of `ids`.
     episodes: tuple[Episode, ...] = ()  # The row's own: a chat's assistant turns, or a pair's chosen and rejected.
     source: str = ""  # Its name, in a mixture.
+    index: int | None = field(default=None, compare=False)  # Among the rows of its file, from 0.
 
     @property
     def prefill(self) -> str:

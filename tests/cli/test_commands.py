@@ -45,7 +45,9 @@ def test_train_prints_plain_lines_when_piped_and_eval_scores_the_result():
     assert "u:What is 0 + 0?</s>a:\nIts gold answer: 0\n" in done.stderr
     assert "\nstep 2/2  reward " in done.stderr and "\x1b" not in done.stderr
     scored = treadle("eval", "c.yaml", "model=run/model", "--json")
-    assert json.loads(scored.stdout) == tiny.read_rows(Path("run/eval.jsonl"))[-1] | {"step": 0}
+    line = json.loads(scored.stdout)
+    assert (line.pop("model"), line.pop("sampling")["temperature"]) == ("run/model", 0)
+    assert line == tiny.read_rows(Path("run/eval.jsonl"))[-1] | {"step": 0}
 
 
 def test_a_terminal_gets_a_live_bar():

@@ -104,3 +104,10 @@ def test_cosine(reply, length, score):
 )
 def test_repetition(text, score):
     assert repetition(text) == score
+
+
+@pytest.mark.parametrize("asked", ["23 + 37", "6 * 10", "120 / 2", r"$6 \times 10$"])
+def test_the_sum_that_was_asked_is_not_its_own_answer(asked):
+    messages = [{"role": "user", "content": f"What is {asked}?"}]
+    scores = [math(reply, "60", messages) for reply in (f"What is {asked}?", f"{asked} = 60", "60", "59 + 1")]
+    assert scores == [0, 1, 1, 1]

@@ -4,7 +4,24 @@ import sys
 
 import typer
 
-from treadle.cli import convert, data, doctor, evaluate, export, init, plan, report, schema, score, serve, status, train
+from treadle.cli import (
+    audit,
+    compare,
+    convert,
+    data,
+    doctor,
+    evaluate,
+    export,
+    init,
+    plan,
+    report,
+    schema,
+    score,
+    serve,
+    status,
+    sweep,
+    train,
+)
 from treadle.errors import InputError, RunError, printable
 
 app = typer.Typer(
@@ -13,8 +30,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (doctor.doctor, init.init, data.data, score.score, plan.plan, train.train, status.status, report.report):
+for command in (doctor.doctor, init.init, data.data, score.score, audit.audit, plan.plan):
     app.command()(command)
+for running in (train.train, sweep.sweep, status.status, report.report, compare.compare):
+    app.command()(running)
 app.command("eval")(evaluate.evaluate)
 for other in (export.export, serve.serve, convert.convert, schema.schema):
     app.command()(other)

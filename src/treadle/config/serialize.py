@@ -1,14 +1,15 @@
 """A config written out: as JSON, as YAML, as its differences from another, and as a JSON Schema."""
 
+import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import yaml
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
-from treadle.config.checks import Config
+from treadle.config.checks import Config, InferenceConfig
 from treadle.config.learned import FREE_ARGS, LEARNED
 from treadle.config.rollout import FROM_SAMPLING
 
@@ -39,6 +40,13 @@ def changes(before: Config, now: Config) -> list[str]:
         for key in old | new
         if old.get(key, "null") != new.get(key, "null") and not _FREE.fullmatch(key)
     ]
+
+
+def settings_of(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored config by dotted keys, with the defaults of those that are newer than it."""
+    with contextlib.suppress(ValueError):
+        stored = resolved(InferenceConfig.model_validate(stored))
+    return {key: json.loads(value) for key, value in _leaves(json.loads(json.dumps(stored, default=str)), "")}
 
 
 def _text(value: Any) -> str:

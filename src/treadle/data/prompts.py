@@ -1,10 +1,11 @@
 """Rows as a set of prompts, and the order that training draws them in."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -65,7 +66,14 @@ class PromptReader:
     def one(self, index: int) -> Prompt:
         file, line = self.rows.place(index)
         with at_line(file, line):
-            return replace(self._prompt(self.rows.read(index), file, line), source=self.source)
+            prompt = self._prompt(self.rows.read(index), file, line)
+        return replace(prompt, source=self.source, index=self.rows.index_in_file(index))
+
+    def untokenised(self, index: int) -> Prompt:
+        """Much quicker, for a row of plain prompts. One id stands in for all."""
+        row, (file, line) = self.rows.read(index), self.rows.place(index)
+        messages, answer = layouts.understand(row, self.data, file)
+        return Prompt((0,), hashed(messages), answer, row, file, line, source=self.source)
 
     def given(self, row: object, number: int) -> Prompt:
         """From a row that a user's loop supplies. Text stands for a row with just that prompt."""
@@ -186,6 +194,19 @@ class TrainingSet:
                 log.warning(f"{error} It is left out, which makes {self._skipped} so far.", extra={"event": "data"})
             return None
         return None if _identity(prompt) in self._held_out else prompt
+
+    def untokenised(self) -> Iterator[Prompt]:
+        """Every prompt, also of a large set. There, one that cannot be read is passed over, as it is when drawn."""
+        if not self._large:
+            yield from self.checked
+            return
+        reader = self.reader
+        plain = reader.data.layout == "prompts" and not reader.may_lack_prompt
+        for index in counted(map(int, self._indices), "checking", len(self._indices)):
+            with contextlib.suppress(InputError):
+                prompt = reader.untokenised(index) if plain else reader.one(index)
+                if _identity(prompt) not in self._held_out:
+                    yield prompt
 
     def whole(self, checked: Prompt) -> Prompt:
         if not (checked.episodes or has_images(checked.ids + (checked.teacher_ids or ()))):

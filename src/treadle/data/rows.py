@@ -52,7 +52,13 @@ class Rows:
         return self._digest.digest()
 
     def place(self, index: int) -> tuple[str, int]:
-        return self._files[bisect.bisect(self._files, index, key=lambda file: file[0]) - 1][1], self._lines[index]
+        return self._file_of(index)[1], self._lines[index]
+
+    def index_in_file(self, index: int) -> int:
+        return index - self._file_of(index)[0]
+
+    def _file_of(self, index: int) -> tuple[int, str]:
+        return self._files[bisect.bisect(self._files, index, key=lambda file: file[0]) - 1]
 
     def read(self, index: int) -> Row:
         """`index` is one of `chosen`."""

@@ -1,6 +1,7 @@
 """`treadle eval`: the held-out sets on the config's own engine, with no trainer."""
 
 import itertools
+import json
 import logging
 import os
 import tempfile
@@ -13,7 +14,9 @@ from typing import Any
 from treadle.accelerator.device import gpu_count, release_memory
 from treadle.algorithms.updates import Metrics
 from treadle.config import Config, ConfigSource, load_config
-from treadle.config.serialize import as_yaml
+from treadle.config.rollout import SamplingConfig
+from treadle.config.serialize import as_yaml, resolved
+from treadle.config.tasks import at_revision
 from treadle.errors import InputError, RunError, Unavailable
 from treadle.launch.assembly import start_collector
 from treadle.launch.checks import check_engine, check_servers
@@ -25,16 +28,22 @@ from treadle.rollout.collector import Evaluation
 from treadle.runs.display import Display
 from treadle.runs.folder import EVALUATIONS, to_json
 from treadle.runs.metrics import always_fails, by_source, describe_eval, transcripts
+from treadle.runs.scores import score_line
 from treadle.runtime.workers import Restarts
-from treadle.system.files import write_files
+from treadle.system.files import replace_text, write_files
 from treadle.trainer.scorer import LocalScorer
 from treadle.trainer.torch.rank import ScorerReplica
 
 log = logging.getLogger(__name__)
 
 
-def evaluate(config: ConfigSource, overrides: Sequence[str] = ()) -> list[dict[str, Any]]:
-    """Score the config's model on `data.eval`. Returns a line for each set, as in eval.jsonl."""
+def evaluate(
+    config: ConfigSource, overrides: Sequence[str] = (), *, to: str | os.PathLike[str] | None = None
+) -> list[dict[str, Any]]:
+    """Score the config's model on `data.eval`. Returns a line for each set, as in eval.jsonl.
+
+    The file `to` gets every sample as a line of JSON, with the row that it came from.
+    """
     config = load_config(config, overrides, trains=False)
     if not config.data.eval_sets:
         raise InputError("data.eval is not set, so there is nothing to evaluate on.")
@@ -42,12 +51,16 @@ def evaluate(config: ConfigSource, overrides: Sequence[str] = ()) -> list[dict[s
         stack.callback(release_memory)
         display = stack.enter_context(closing(Display()))
         inputs = read_inputs(config, stack, training=False)
-        folder = _destination(config, overrides)
+        file = None if to is None else _checked_file(Path(to).expanduser())
+        folder = _destination(config, overrides, quiet=bool(file))
         inputs.show_first_prompt(display)
         display.phase("eval")
-        sets = _sample(inputs, display)
+        sets = sample_sets(inputs, display)
         measured = _measured(inputs, sets) if inputs.algorithm.measures_held_out else {}
         lines = [describe_eval(0, name, groups, config.eval, measured.get(name, {})) for name, groups in sets.items()]
+        if file:
+            _write_samples(file, sets, inputs, sampled_with(config))
+            display.say(f"Every sample is in {file}", "bold")
         if folder:
             display.say(f"The scores and samples are in {_write(folder, lines, sets, inputs)}", "bold")
     for groups in by_source(group for held_out in sets.values() for group in held_out).values():
@@ -57,7 +70,49 @@ def evaluate(config: ConfigSource, overrides: Sequence[str] = ()) -> list[dict[s
     return lines
 
 
-def _destination(config: Config, overrides: Sequence[str]) -> Path | None:
+def sampled_with(config: Config) -> dict[str, Any]:
+    """The model, and all that decides its samples."""
+    keys = {*SamplingConfig.model_fields, "samples"}
+    sampling = config.evaluation.model_dump(mode="json", include=keys) | {"seed": config.seed}
+    return {"model": at_revision(config.model, config.revision), "sampling": sampling}
+
+
+def _checked_file(file: Path) -> Path:
+    """An earlier evaluation is replaced, but no other file."""
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=file.parent).close()
+        if file.exists() and not (file.is_file() and (not file.stat().st_size or _is_ours(file))):
+            raise InputError(f"--to: {file} exists, and is not what an evaluation wrote. Choose another name.")
+    except OSError as error:
+        raise InputError(f"--to: {file} cannot be written: {error.strerror}.") from None
+    return file
+
+
+def _is_ours(file: Path) -> bool:
+    with file.open("rb") as opened, suppress(ValueError, TypeError, RecursionError):
+        return {"set", "row", "sampling", "config"} <= set(json.loads(opened.readline()))
+    return False
+
+
+def _write_samples(file: Path, sets: Mapping[str, Sequence[Group]], inputs: Inputs, labels: Mapping[str, Any]) -> None:
+    """The first line also has the whole config, for `treadle compare`."""
+    config = {"config": resolved(inputs.revisions.with_names(inputs.config))}
+    lines: list[str] = []
+    for name, group in ((name, group) for name, groups in sets.items() for group in groups):
+        prompt = group.prompt
+        source = {"index": prompt.index, "file": prompt.file, "line": prompt.line, "row": dict(prompt.row)}
+        for episode in transcripts([group], inputs.codec):
+            images = {"images": list(episode["images"])} if "images" in episode else {}
+            line = {"set": name, **source, **episode, **images, **labels, "step": 0, **({} if lines else config)}
+            lines.append(f"{to_json(line)}\n")
+    try:
+        replace_text(file, "".join(lines))
+    except OSError as error:
+        raise RunError(f"{file} cannot be written: {error.strerror}.") from None
+
+
+def _destination(config: Config, overrides: Sequence[str], quiet: bool) -> Path | None:
     """The `output_dir` of a config that can train is that run's, so only an override makes it the evaluation's."""
     given = "output_dir" in config.model_fields_set
     overridden = any(override.partition("=")[0].strip() == "output_dir" for override in overrides)
@@ -70,10 +125,10 @@ def _destination(config: Config, overrides: Sequence[str]) -> Path | None:
         except OSError as error:
             raise InputError(f"output_dir: {path} cannot be used as a folder: {error.strerror}.") from None
         return path / EVALUATIONS
-    if given or "samples" in config.log.model_fields_set:
+    if not quiet and (given or "samples" in config.log.model_fields_set):
         log.warning(
             "Nothing is written, so output_dir and log.samples have no effect. To keep the scores and samples, "
-            "add the override output_dir=DIR, with a folder that holds no training run."
+            "add --to FILE, or the override output_dir=DIR, with a folder that holds no training run."
         )
     return None
 
@@ -86,6 +141,7 @@ def _write(parent: Path, lines: list[dict[str, Any]], sets: Mapping[str, Sequenc
         for episode in itertools.islice(transcripts(groups, inputs.codec), inputs.config.log.limit)
     ]
     logs = {"eval.jsonl": lines, "eval_samples.jsonl": samples}
+    logs["eval_scores.jsonl"] = [score_line(0, name, groups) for name, groups in sets.items()]
     files = {name: "".join(f"{to_json(line)}\n" for line in it).encode() for name, it in logs.items()}
     try:
         folder = _new_folder(parent)
@@ -104,7 +160,7 @@ def _new_folder(parent: Path) -> Path:
             return folder
 
 
-def _sample(inputs: Inputs, display: Display) -> dict[str, list[Group]]:
+def sample_sets(inputs: Inputs, display: Display) -> dict[str, list[Group]]:
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="treadle-"))
         config = inputs.config.updated({"output_dir": scratch, "colocate": ()})

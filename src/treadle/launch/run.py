@@ -9,6 +9,7 @@ from typing import Any, Self
 from treadle.accelerator.device import release_memory
 from treadle.config import Config, ConfigSource, load_config
 from treadle.errors import InputError, RunError
+from treadle.launch.audit import warn_of_findings
 from treadle.launch.opening import open_run
 from treadle.launch.placement import launched
 from treadle.launch.training import Training
@@ -94,6 +95,7 @@ class Run:
                 display = stack.enter_context(closing(Display()))
                 inputs, folder = open_run(self.config, self._file, self._start_from, self._restart, display, stack)
                 self._restart = False  # Even if this start fails, and is tried again.
+                warn_of_findings(inputs)
                 training = Training(inputs, folder, display)
                 stack.callback(training.stop)
                 training.start()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import itertools
 import logging
 import re
@@ -113,6 +114,21 @@ class RewardGrader:
                 stack.callback(pool.close)
             for judge in self._judges.values():
                 stack.callback(judge.close)
+
+    def signature_of(self, label: str) -> Signature | None:
+        """A reward that is a model has none."""
+        return self._signatures.get(label)
+
+    def only(self, label: str) -> "RewardGrader":
+        """A view with one of the rewards, on the same workers. Its failures neither stop anything nor are logged."""
+        view, reward = copy.copy(self), self._rewards[label]
+        view._rewards = {
+            label: reward.model_copy(update={"on_failure": "skip"}) if reward.on_failure == "stop" else reward
+        }
+        view._signatures = {name: it for name, it in self._signatures.items() if name == label}
+        view._judges = {name: it for name, it in self._judges.items() if name == label}
+        view._local, view._warned = {}, {label}
+        return view
 
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Refuse a file that cannot give some reward what it needs. A column that only some rows lack is None."""

@@ -29,7 +29,7 @@ from treadle.system.urls import Location, Url
 log = logging.getLogger(__name__)
 
 THUMBNAILS = "thumbnails"  # A folder of the images that the logs of episodes name.
-_EVALS = ("eval", "eval_samples")
+_EVALS = ("eval", "eval_samples", "eval_scores")
 _BY_STEP = ("metrics", "samples", "sources", *_EVALS)
 
 

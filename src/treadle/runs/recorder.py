@@ -24,6 +24,7 @@ from treadle.records import Group, Outcome, Sampled
 from treadle.runs.display import Display
 from treadle.runs.folder import THUMBNAILS, Result, RunFolder
 from treadle.runs.metrics import Health, describe, describe_eval, describe_sources, transcripts
+from treadle.runs.scores import score_line
 from treadle.runs.sources import SourceLog
 
 log = logging.getLogger(__name__)
@@ -178,6 +179,7 @@ class Recorder:
     def evaluation(self, step: int, name: str, groups: Sequence[Group], measured: Mapping[str, Any]) -> None:
         self._keep("eval_samples", {"step": step, "set": name}, transcripts(groups, self.codec))
         line = describe_eval(step, name, groups, self.eval, measured)
+        self.folder.logs.append("eval_scores", [score_line(step, name, groups)])
         self.folder.logs.append("eval", [line])
         self.trackers.add(line, f"eval/{name}/")
         self.display.evaluation(line)

@@ -4,8 +4,7 @@ import base64
 import hashlib
 import itertools
 import json
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,8 @@ from typing import Any
 from treadle.errors import InputError
 from treadle.images import data_url
 from treadle.runs.folder import THUMBNAILS, read_facts
+from treadle.runs.lines import Line, read_lines
 from treadle.system.files import replace_text
-
-log = logging.getLogger(__name__)
-
 
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -67,8 +64,6 @@ _KEPT = (
     "images",
 )
 
-Line = dict[str, Any]
-
 
 def read_run(folder: Path) -> dict[str, Any]:
     facts, config = read_facts(folder), folder / "config.yaml"
@@ -79,7 +74,7 @@ def read_run(folder: Path) -> dict[str, Any]:
         "steps": facts.get("steps"),
         "finished": bool(facts.get("finished")),
         "config": config.read_text("utf-8", "replace") if config.is_file() else "",
-        **{name: list(_lines(folder / f"{name}.jsonl")) for name in ("metrics", "eval", "events")},
+        **{name: list(read_lines(folder / f"{name}.jsonl")) for name in ("metrics", "eval", "events")},
         "episodes": episodes,
         "every": every,
         "held_out": held_out,
@@ -97,26 +92,11 @@ def _thumbnails(folder: Path, episodes: Sequence[Line]) -> dict[str, str]:
     return found
 
 
-def _lines(path: Path) -> Iterator[Line]:
-    if not path.is_file():
-        return
-    with path.open("rb") as file:
-        for number, text in enumerate(file, 1):
-            try:
-                line = json.loads(text, parse_constant=lambda _: None)
-            except (ValueError, RecursionError):
-                line = None
-            if isinstance(line, dict) and isinstance(line.get("step"), int):
-                yield line
-            elif text.endswith(b"\n") and text.strip():  # The last may be half written.
-                log.warning(f"{path}:{number}: this line cannot be read, and is left out.")
-
-
 def _episodes(path: Path) -> tuple[list[Line], int]:
     """The episodes of every nth step, and n, which doubles until they fit. The first and the last step always stay."""
     kept: dict[int, tuple[list[Line], int]] = {}
     every, total = 1, 0
-    for place, (_, lines) in enumerate(itertools.groupby(_lines(path), lambda line: line["step"])):
+    for place, (_, lines) in enumerate(itertools.groupby(read_lines(path), lambda line: line["step"])):
         if (place - 1) % every and place - 1 in kept:
             total -= kept.pop(place - 1)[1]
         shown = [_shown(line) for line in lines]
