@@ -93,7 +93,7 @@ def test_commands(page, shrunk, base_config):
     for words in commands(page):
         words = [re.sub(r"(^|@)50$", r"\g<1>1", shrunk(word)) for word in words]  # That step is the last of a run here.
         if NEEDS_MORE.search(" ".join(words)):
-            load_config(config, [word for word in words if "=" in word])
+            load_config(config, [word for word in words if "=" in word and "$" not in word])
         elif words == ["train", "swift.yaml"]:  # It names no real model.
             load_config("swift.yaml")
         else:
@@ -126,8 +126,10 @@ def test_a_users_functions_train(page, key, name, shrunk, base_config):
 @pytest.mark.slow
 def test_workers_of_your_own(capsys, monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
-    exec(*blocks("python", "clusters.md"), {"__name__": "__main__"})
-    assert "[21, 21]" in capsys.readouterr().out
+    for block in blocks("python", "workers.md"):
+        exec(block, {"__name__": "__main__"})
+    printed = capsys.readouterr().out
+    assert "[21, 21]" in printed and "[2, 2]\n[None, None]" in printed
 
 
 def test_your_own_loop_with_a_role_of_your_own(shrunk, base_config, capsys):
@@ -145,4 +147,4 @@ def test_a_notebooks_cell(shrunk):
 
 
 def test_no_python_block_is_left_out():
-    assert len(blocks("python")) == 8
+    assert len(blocks("python")) == 10

@@ -83,3 +83,19 @@ def test_a_run_can_wait_for_devices(gpus, monkeypatch):
     threading.Timer(1, gpus.close).start()
     with treadle.Cluster(device="gpu", wait=60) as patient:
         assert len(places(patient.reserve(1))) == 1
+
+
+def test_a_users_actors_keep_their_several_gpus_in_a_group(gpus):
+    class Mine:
+        def gpus(self):
+            return os.environ["CUDA_VISIBLE_DEVICES"]
+
+    actors = [ray.remote(num_gpus=2, num_cpus=0)(Mine).remote() for _ in range(3)]
+    own = ray.get([actor.gpus.remote() for actor in actors])
+    group = gpus.adopt(actors, backend="gloo")
+    assert group.call("gpus") == own and [len(it.split(",")) for it in own] == [2, 2, 2]
+    places = group.run(lambda _: (int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["LOCAL_RANK"])))
+    assert sorted(places) == [(1, 0), (2, 0), (2, 1)]
+    group.close()
+    for actor in actors:
+        ray.kill(actor)

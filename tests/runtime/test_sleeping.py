@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import treadle
 from treadle.config.roles import TrainConfig
+from treadle.doctor.checks import _check_nccl_beside_gloo
 from treadle.errors import InputError
 from treadle.runtime import process_groups
 from treadle.runtime.process_groups import World, require_distinct
@@ -55,6 +56,43 @@ def test_a_handle_raises_while_asleep_and_works_after(group):
 def test_nccl_groups_sleep_too(cluster):
     with treadle.Cluster(device="gpu") as gpus:
         check_sleep(gpus.reserve(2).start(Holder, backend="nccl"))
+
+
+def check_explicit_nccl(group, device):
+    def total(holder, name=None):
+        tensor = torch.ones(1, device=device if name == "nccl" else "cpu")
+        dist.all_reduce(tensor, group=name and getattr(holder, name))
+        return tensor.item()
+
+    group.run(
+        lambda holder: vars(holder).update(nccl=dist.new_group(backend="nccl"), gloo=dist.new_group(backend="gloo"))
+    )
+    for _ in range(2):
+        assert group.run(total, "nccl") == [2, 2]
+        group.sleep()
+        with pytest.raises(treadle.RunError, match="which is asleep"):
+            group.run(total, "nccl")
+        assert group.run(total) == group.run(total, "pair") == group.run(total, "gloo") == [2, 2]
+        group.wake()
+    group.run(lambda holder: dist.destroy_process_group(holder.nccl))
+
+
+def test_a_group_that_names_nccl_sleeps_while_its_gloo_world_works(group):
+    """In a rehearsal, gloo stands in for NCCL."""
+    check_explicit_nccl(group, "cpu")
+    check_sleep(group)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_real_nccl_group_sleeps_while_its_gloo_world_works(cluster):
+    with treadle.Cluster(device="gpu") as gpus:
+        check_explicit_nccl(gpus.reserve(2).start(Holder, backend="gloo"), "cuda")
+
+
+@pytest.mark.slow
+def test_the_doctors_check_of_that_passes_in_a_rehearsal(group):
+    _check_nccl_beside_gloo(group.pool.start(lambda: dist.new_group(backend="nccl"), backend="gloo"))
 
 
 def test_two_ranks_that_each_send_before_they_receive_do_not_deadlock(group):

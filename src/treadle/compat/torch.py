@@ -132,6 +132,23 @@ def bare_group(
     return group
 
 
+@contextlib.contextmanager
+def choosing_backends(choose: Callable[[str], str]) -> Iterator[None]:
+    """Each new process group gets `choose(backend)`. torch lets no registered back end take a built-in one's name."""
+    original = dist.distributed_c10d._new_process_group_helper
+
+    def make(*args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(*args, **kwargs)
+        given.arguments["backend"] = choose(given.arguments["backend"])
+        return original(*given.args, **given.kwargs)
+
+    dist.distributed_c10d._new_process_group_helper = make
+    try:
+        yield
+    finally:
+        dist.distributed_c10d._new_process_group_helper = original
+
+
 class ForwardingGroup(dist.ProcessGroup):
     """What torch expects of a group that is written in Python and forwards to another, apart from its collectives."""
 

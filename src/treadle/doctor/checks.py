@@ -1,6 +1,7 @@
 """The checks: first those of one device, then those that need several processes. `CHECKS` has their order."""
 
 import asyncio
+import functools
 import importlib.util
 import pickle
 import platform
@@ -11,6 +12,7 @@ from contextlib import closing
 from functools import partial
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,6 +37,7 @@ from treadle.model.loading import find_model, load_policy
 from treadle.model.quantize import Codec
 from treadle.records import Batch, Request, Turn
 from treadle.runtime.ray import Cluster
+from treadle.runtime.workers import WorkerGroup
 from treadle.system.threads import Background
 from treadle.trainer.torch.rank import TrainerRank
 from treadle.weight_sync.channels import Shared, TransferSettings
@@ -258,6 +261,23 @@ def _exchange(_: None) -> list[float]:
     return [total[-1].item(), received[-1].item()]
 
 
+def _count_ranks(nccl: dist.ProcessGroup | None) -> float:
+    total = torch.ones(1, device=pick_device() if nccl else "cpu")
+    dist.all_reduce(total, group=nccl)
+    return total.item()
+
+
+def _check_nccl_beside_gloo(group: WorkerGroup[Any]) -> None:
+    """Each worker is a group that names NCCL."""
+    counts = group.run(_count_ranks)
+    group.sleep()
+    counts += group.run(lambda _: _count_ranks(None))
+    group.wake()
+    counts += group.run(_count_ranks)
+    if set(counts) != {group.size}:
+        raise Failed(f"on NCCL, on gloo while that slept and on NCCL again, {group.size} ranks counted {counts}")
+
+
 def collectives(folder: Path) -> str:
     size = _devices(2)
     expected = [[sum(range(size)), (rank - 1) % size] for rank in range(size)]
@@ -268,6 +288,10 @@ def collectives(folder: Path) -> str:
         group.wake()
         if not before == (after := group.run(_exchange)) == expected:
             raise Failed(f"the ranks got {before} before they slept and {after} after, in place of {expected}")
+        group.close()
+        if pick_device().type == "cuda":
+            nccl = functools.partial(dist.new_group, backend="nccl")
+            _check_nccl_beside_gloo(group.pool.start(nccl, backend="gloo", timeout=SECONDS))
     return f"{size} ranks agree, before and after their communicators sleep"
 
 

@@ -73,6 +73,13 @@ class RankInfo:
             sharing=sharing,
         )
 
+    @property
+    def variables(self) -> dict[str, str]:
+        """Under torchrun's names."""
+        ranks = {"RANK": self.rank, "GROUP_RANK": self.node_rank, "LOCAL_RANK": self.local_rank}
+        sizes = {"WORLD_SIZE": self.size, "LOCAL_WORLD_SIZE": self.local_size}
+        return {name: str(value) for name, value in (ranks | sizes).items()} | {"TREADLE_HOST": self.host}
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -81,6 +88,13 @@ class Failure:
     time: float
     lost: bool  # What the worker depends on has gone, so it may help to replace it.
     remedy: Mapping[str, int | bool] | None  # That of an `OutOfMemory`.
+
+
+def failure_of(error: Exception) -> Failure:
+    explained = isinstance(error, InputError | RunError)
+    text = str(error) if explained else "".join(traceback.format_exception(error)).rstrip()
+    remedy = error.remedy if isinstance(error, OutOfMemory) else None
+    return Failure(text, isinstance(error, InputError), time.time(), isinstance(error, WorkerLost), remedy)
 
 
 @dataclass(frozen=True)
@@ -110,16 +124,13 @@ class Host(logging.Handler):
             if function is Host.call and inspect.iscoroutinefunction(getattr(self.worker, args[0])):
                 value = await function(self, *args, **kwargs)
             else:
-                value = await compute(self._compute, function, args, kwargs)
+                value = await compute(self.run_here, function, args, kwargs)
         except Exception as error:
-            explained = isinstance(error, InputError | RunError)
-            text = str(error) if explained else traceback.format_exc().rstrip()
-            remedy = error.remedy if isinstance(error, OutOfMemory) else None
-            failure = Failure(text, isinstance(error, InputError), time.time(), isinstance(error, WorkerLost), remedy)
+            failure = failure_of(error)
         notes, self._notes = self._notes, []
         return CallResult(value, failure, notes)
 
-    def _compute(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def run_here(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with self._mode():
             value = function(self, *args, **kwargs)
             if self.world:
@@ -139,9 +150,7 @@ class Host(logging.Handler):
         """Comes before anything touches CUDA. Rank 0 starts the group's store, and returns its port."""
         logging.getLogger("treadle").addHandler(self)
         own_interface = os.environ.get("GLOO_SOCKET_IFNAME")
-        os.environ.update(environment, CUDA_VISIBLE_DEVICES=place.visible, TREADLE_HOST=place.host)
-        os.environ.update(RANK=str(place.rank), WORLD_SIZE=str(place.size), GROUP_RANK=str(place.node_rank))
-        os.environ.update(LOCAL_RANK=str(place.local_rank), LOCAL_WORLD_SIZE=str(place.local_size))
+        os.environ.update(environment, CUDA_VISIBLE_DEVICES=place.visible, **place.variables)
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")  # An NCCL error ends the process, not hangs it.
         if files:
             sys.path.append(folder := tempfile.mkdtemp(prefix="files-", dir=place.scratch))

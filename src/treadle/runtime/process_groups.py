@@ -4,6 +4,7 @@ Communicators hold GPU memory that a colocated engine needs. Destroying a group 
 dead handle. So the handle is a wrapper, and only the communicator that it forwards to is dropped and rebuilt.
 """
 
+import contextlib
 import functools
 import logging
 import os
@@ -17,10 +18,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from treadle.accelerator.device import gpu_uuid, make_room, memory_report, release_device_memory, synchronize
+from treadle.accelerator.device import (
+    gpu_uuid,
+    make_room,
+    memory_report,
+    pick_device,
+    release_device_memory,
+    synchronize,
+)
 from treadle.accelerator.rehearsal import on_host, rehearsing
 from treadle.compat.glibc import without_name_servers
-from treadle.compat.torch import ForwardingGroup, bare_group, collective_names
+from treadle.compat.torch import ForwardingGroup, bare_group, choosing_backends, collective_names
 from treadle.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -78,6 +86,7 @@ def require_distinct(store: dist.Store, rank: int, size: int, gpu: str) -> None:
 
 
 BACKEND = "treadle"
+_NCCL_BESIDE_GLOO = "treadle_nccl"
 
 
 _PAIRWISE = ("send", "recv", "recv_anysource")
@@ -224,21 +233,43 @@ class World:
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         self._device, self._timeout = device, timeout
         self._groups: list[SleepingGroup] = []  # In the order of their making, which is the same on every rank.
+        self._beside_gloo: set[SleepingGroup] = set()  # Those that asked for NCCL in a world that is on gloo.
         self._asleep = False
+        self._gloo_awake = False  # While asleep.
         store = dist.PrefixStore("control", reach_store(host, port, timeout))
         self._control = connect(store, self.rank, self.size, torch.device("cpu"), timeout)
         dist.Backend.register_backend(BACKEND, self._make_group, extended_api=True, devices=[device.type])
         method = "env://" if rendezvous == "env" else f"tcp://{f'[{host}]' if ':' in host else host}:{port}"
         dist.init_process_group(BACKEND, method, timeout, self.size, self.rank, pg_options=options)
+        self._stack = contextlib.ExitStack()
+        self._stack.enter_context(choosing_backends(self._backend_for))
         World.current = self
 
-    def _make_group(self, made: Any, options: Any) -> SleepingGroup:
-        if self._asleep:
+    def _backend_for(self, asked: str) -> str:
+        """So that a group which names NCCL can sleep like the others."""
+        if asked != "nccl":
+            return asked
+        if self._device.type == "cuda":
+            return BACKEND
+        device = pick_device()
+        if device.type != "cuda" and not rehearsing():
+            raise InputError("The nccl back end needs a GPU, and this worker's torch sees none.")
+
+        def make(made: Any, options: Any) -> SleepingGroup:
+            group = self._make_group(made, options, device)
+            self._beside_gloo.add(group)
+            return group
+
+        dist.Backend.register_backend(_NCCL_BESIDE_GLOO, make, extended_api=True, devices=[device.type])
+        return _NCCL_BESIDE_GLOO
+
+    def _make_group(self, made: Any, options: Any, device: torch.device | None = None) -> SleepingGroup:
+        if self._asleep and (device or not self._gloo_awake):
             raise RuntimeError("A process group cannot be made while the others are asleep.")
         # Unless told otherwise, torch gives a subgroup its own default of 30 minutes, not its parent's timeout.
         timeout = self._timeout if made.timeout == dist.default_pg_timeout else made.timeout
         group = SleepingGroup(
-            made.group_id, made.store, made.group_rank, made.group_size, self._device, timeout, options
+            made.group_id, made.store, made.group_rank, made.group_size, device or self._device, timeout, options
         )
         group.open()
         self._groups.append(group)
@@ -256,20 +287,38 @@ class World:
         return tensor.item()
 
     def sleep(self) -> None:
-        """Close every communicator, in one order on all ranks: overlapping groups would otherwise deadlock."""
+        """Close the communicators, in one order on all ranks: overlapping groups would otherwise deadlock.
+
+        In a gloo world that has NCCL groups, only those hold a device's memory, so only those close.
+        """
         issue_pending()
-        synchronize(self._device)
-        self.combine(0)  # A barrier.
+        beside_gloo = {group for group in self._beside_gloo if _exists(group)}
+        devices = {self._device, *(group.device for group in beside_gloo)}
+        for device in devices:
+            synchronize(device)
+        self._gloo_awake = self.combine(len(beside_gloo)) > 0  # Also a barrier. Some ranks may be in no such group.
         self._asleep = True
         for group in self._groups:
-            group.shutdown()
-        release_device_memory(self._device)
+            if group in beside_gloo or not self._gloo_awake:
+                group.shutdown()
+        for device in devices:
+            release_device_memory(device)
 
     def wake(self) -> None:
         self._groups = [group for group in self._groups if _exists(group)]
         for group in self._groups:
             group.open()
         self._asleep = False
+
+    def close(self) -> None:
+        """Destroy all the groups. The process may then join another world."""
+        World.current = None
+        # torch's registry keeps this object, and a communicator's sockets close only once nothing holds it.
+        del self._control
+        self._groups, self._beside_gloo = [], set()
+        with self._stack:
+            if dist.is_initialized():
+                dist.destroy_process_group()
 
 
 def _exists(group: dist.ProcessGroup) -> bool:

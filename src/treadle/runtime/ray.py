@@ -6,7 +6,7 @@ import os
 import socket
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -17,8 +17,9 @@ from treadle.accelerator.device import gpu_count
 from treadle.errors import InputError, RunError, Unavailable, summary
 from treadle.runtime.host import CallResult, Host, RankInfo
 from treadle.runtime.private_ray import MARK, private_ray
+from treadle.runtime.ray_actors import ActorPool
 from treadle.runtime.waiting import Process
-from treadle.runtime.workers import DEFAULT_TIMEOUT, Pool, WorkerSpec, forwarded_variables
+from treadle.runtime.workers import DEFAULT_TIMEOUT, Pool, WorkerGroup, WorkerSpec, forwarded_variables
 from treadle.system.imports import pickled
 
 with contextlib.suppress(ImportError):  # `Cluster` then says what to install.
@@ -70,6 +71,25 @@ class Cluster:
         if devices < 1 or (nodes is not None and (nodes < 1 or devices % nodes)):
             raise InputError(f"{name} asks for {devices} devices, which cannot be spread evenly over {nodes} nodes.")
         return reserve(replace(self._cluster, gpu=False) if cpu else self._cluster, name, devices, nodes)
+
+    def adopt(
+        self,
+        actors: Iterable[Any],
+        *,
+        role: str = "actor",
+        backend: Literal["auto", "nccl", "gloo"] = "auto",
+        rendezvous: Literal["tcp", "env"] = "tcp",
+        options: Callable[[], Any] | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> WorkerGroup[Any]:
+        """Join Ray actors that already exist in torch's default group, ranked in this order. `Pool.start` has the rest.
+
+        Closing the group destroys it, and the actors live on.
+        """
+        _require_connection()
+        members = list(actors) if isinstance(actors, Iterable) else []
+        pool = ActorPool(members, forwarded_variables(), self._cluster.stack)
+        return pool.start(object, role=role, backend=backend, rendezvous=rendezvous, options=options, timeout=timeout)
 
     def close(self) -> None:
         """Workers, reservations, the connection, and then a private Ray. Each goes even if the one before failed."""
