@@ -20,9 +20,9 @@ from treadle.engines.replica import BuiltinReplica
 from treadle.launch.inputs import Lengths
 from treadle.launch.roles import engine_spec, trainer_spec
 from treadle.trainer.torch.rank import start_rank
-from treadle.weight_sync import channels, endpoints
+from treadle.weight_sync import channels, receiver, sender
 from treadle.weight_sync.channels import TransferSettings
-from treadle.weight_sync.driver import BucketTransfer
+from treadle.weight_sync.transfer import BucketTransfer
 
 
 def seconds(work):
@@ -42,7 +42,8 @@ def plain_copy(rank):
 
 
 def use_checksums(_, on):
-    endpoints.checksum = channels.checksum if on else lambda tensor: torch.zeros((), dtype=torch.int64)
+    nothing = lambda tensor: torch.zeros((), dtype=torch.int64, device=tensor.device)  # noqa: E731
+    sender.checksum = receiver.checksum = channels.checksum if on else nothing
 
 
 def peak(worker, reset=False):

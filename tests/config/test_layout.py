@@ -32,6 +32,7 @@ def test_devices_decide_the_layout(overrides, pools, devices, on_ray):
         ("runtime=embedded train.devices=2", "needs 3 devices"),
         ("train.devices=4 train.nodes=3", "Use one of: 1, 2, 4"),
         ("train.devices=4 train.shards=3", "Use one of: 1, 2, 4"),
+        ("sync.delta=true rollout.engine=vllm rollout.urls=http://127.0.0.1:1", "can only load a whole model"),
         ("sync.transport=broadcast", "two processes on one GPU"),
         ("sync.transport=shared colocate=[]", "not colocated"),
     ],

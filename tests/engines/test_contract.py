@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 from tests import tiny
 from tests.engines import real
 from tests.engines.test_builtin import mixed_requests
+from tests.weight_sync import direct
 from treadle import InputError, RunError
 from treadle.config import load_config
 from treadle.engines.replica import BuiltinReplica
@@ -51,16 +52,15 @@ class Rig:
             engine_spec(config, "rollout", Lengths(1000, 1000), True)
         )
         self.engine, self.server = self.replica.engine, getattr(self.replica, "server", None)
-        specs = self.trainer.specs()
-        route = TransferSettings("disk", 30_000, folder / "sync", 60, whole=bool(self.server)).fitted(specs)
-        self.ticket = self.replica.accept(specs, route, self.trainer.offer(specs, route, True), 1, 2)
-        self.buckets = len(route.cut(specs))
+        route = TransferSettings("disk", 30_000, folder / "sync", 60, whole=bool(self.server))
+        self.route = route
+        direct.connect(self.trainer, self.replica, route)
 
     def make_model(self, folder):
         model = tiny.save_model(folder, "llama", **real.WIDE_HEADS)
         return model, tiny.stock(model)
 
-    async def sync(self, level=None, drain=0):
+    async def sync(self, level=None, drain=0, everything=True):
         """Gives the engine, and the oracle, new weights."""
         await self.replica.pause(drain)
         if level:
@@ -69,12 +69,7 @@ class Rig:
         with torch.no_grad():
             for ours, theirs in zip(self.trainer.policy.parameters(), self.stock.parameters(), strict=True):
                 ours.copy_(theirs.add_(0.02 * torch.randn_like(theirs)))
-        for number in range(self.buckets):
-            sums = self.trainer.send(number)
-            self.replica.receive(number)
-            if self.server:
-                await self.replica.load(number, [self.ticket])
-        self.replica.verify(sums, version := next(self.versions))
+        await direct.sync(self.trainer, self.replica, version := next(self.versions), everything)
         if self.server:
             self.replica.expect(make_probe(self.trainer, self.probed)())
         await self.replica.resume(version)
@@ -116,6 +111,14 @@ def rig(request, tmp_path_factory):
         if rig.server:
             rig.server.close()
         rig.loop.close()
+
+
+def test_after_a_sync_of_changes_it_serves_the_new_weights(rig):
+    direct.connect(rig.trainer, rig.replica, replace(rig.route, delta=True))
+    rig.run(rig.sync())
+    rig.run(rig.sync(level=1, everything=False))
+    rig.assert_current(*rig.generate(SHORT))
+    direct.connect(rig.trainer, rig.replica, rig.route)
 
 
 def test_logprobs_are_the_stock_models_at_the_temperature(rig):

@@ -91,7 +91,9 @@ def test_apart_a_server_that_is_killed_in_mid_rollout_is_replaced(cluster, confi
         api.generate = fatal
 
     after_steps(monkeypatch, lambda step: step == 2 and engines.run(sabotage))
-    with treadle.Run(config, [*real.launching(engine), "train.devices=2", "steps=5", "train.lora={}"]) as run:
+    with treadle.Run(
+        config, [*real.launching(engine), "train.devices=2", "steps=5", "train.lora={}", "sync.delta=true"]
+    ) as run:
         engines = run._training.roles.groups["rollout"]
         result = run.train()
     assert_in_step(result)

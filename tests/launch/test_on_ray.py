@@ -54,6 +54,15 @@ def test_the_layout_changes_neither_samples_nor_gradients(cluster, config, model
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("trained", [[], ["train.lora.targets=[all-linear, experts]"]], ids=["changes", "adapters"])
+def test_delta_syncs_to_a_split_engine_change_neither(cluster, config, model_of, trained, caplog):
+    options = [f"model={model_of('qwen3_moe')}", "sync.bucket_mb=0.02", "optimizer.eps=1e-5", *trained]
+    result = again(config, "ray", *options, *TWO, "ray.device=cpu", "rollout.tensor=2", "sync.delta=true")
+    assert "sent again" not in caplog.text
+    assert_same_run(result, again(config, "embedded", *options))
+
+
+@pytest.mark.slow
 def test_the_plan_asks_the_workers_of_a_gpu_pool_what_they_have(cluster, config):
     pool = cluster.reserve(2)
     pool.gpu = True  # Its workers still have only a CPU to tell of.

@@ -1,5 +1,6 @@
 """Each layout of each back end on four gloo ranks, against stock transformers and against one process."""
 
+import asyncio
 import shutil
 
 import numpy as np
@@ -13,12 +14,18 @@ from tests.launch.test_train import weights
 from tests.model.test_vision import batch_of
 from tests.trainer.test_equivalence import TURNS
 from tests.trainer.test_sharded import BATCH, Holder, links_between, logprob, usage
+from tests.weight_sync import direct
+from treadle.engines.replica import BuiltinReplica
 from treadle.errors import InputError
-from treadle.launch.roles import trainer_spec
+from treadle.launch.inputs import Lengths
+from treadle.launch.roles import engine_spec, trainer_spec
 from treadle.runtime.process_groups import World
+from treadle.runtime.waiting import wait
 from treadle.trainer.client import RemoteScorer, RemoteTrainer
 from treadle.trainer.megatron import start
+from treadle.trainer.rank import Rank
 from treadle.trainer.torch.rank import TrainerRank, start_rank
+from treadle.weight_sync.channels import Receipt, TransferSettings
 
 MORE = pytest.mark.parallel
 
@@ -179,6 +186,35 @@ def assert_resumes(ranks, model, batch, before, after, folder):
     learner = build(ranks, configure(model, None, {}, after))
     assert state.load(folder) is None and learner.update(batch, logprob, 2).grad_norm == pytest.approx(norm, rel=1e-4)
     torch.testing.assert_close(served(ranks), expected, atol=1e-5, rtol=0)
+
+
+@MORE
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("qwen3_moe", "torch tensor=2 expert=2 shards=2"),
+        ("llama", "torch shards=2"),
+        ("qwen3_moe", "megatron tensor=2 expert=2"),
+        ("llama", "megatron pipeline=2"),
+        ("llama", "megatron tensor=2 pipeline=2 lora.rank=1"),
+    ],
+)
+def test_the_ranks_changes_give_an_engine_the_served_weights_bit_for_bit(ranks, model_of, family, layout, tmp_path):
+    config = configure(model_of(family), None, {}, layout, "precision=bf16", "optimizer.lr=3e-5")
+    learner, replica = build(ranks, config), BuiltinReplica(engine_spec(config, "rollout", Lengths(64, 64), True))
+    specs = ranks.call("specs", not config.train.lora)[0]
+    settings = TransferSettings("disk", 4096, tmp_path, 60, delta=True, adapters=config.train.lora).fitted(specs)
+    tickets = wait([ranks.send_to(rank, Rank.offer, settings, int(rank == 0)) for rank in range(4)], "offer")
+    replica.accept(specs, settings, tickets[0], 1, 2)
+    sent = []
+    for version in (0, 1, 2):
+        sending = ranks.send(Rank.send, version == 0)
+        assert asyncio.run(replica.receive()) == Receipt() == asyncio.run(replica.commit(version))
+        sent.append(wait(sending, "send")[0].sent)
+        expected = {name: tensor.bfloat16() for name, tensor in served(ranks).items()}
+        torch.testing.assert_close(direct.weights_of(replica), expected, atol=0, rtol=0)
+        learner.update(BATCH, logprob, version + 1)
+    assert min(sent) > 0 and max(sent[1:]) < sent[0] / 3
 
 
 @MORE

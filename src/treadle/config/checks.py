@@ -241,6 +241,8 @@ def _check_servers(config: Schema) -> None:
     sampling = config.sampling
     if config.rollout.urls and config.sync.transport not in ("auto", "disk"):
         raise KeyProblem("sync.transport", "must be disk for servers that already run.")
+    if config.rollout.urls and config.sync.delta is True:
+        raise KeyProblem("sync.delta", "is true, but servers that already run can only load a whole model.")
     if config.rollout.engine == "vllm" and max(sampling.temperature, config.eval.temperature) > 2:
         raise KeyProblem("rollout.engine", "is vllm, which takes no temperature above 2.")
     if config.rollout.engine == "vllm" and sampling.temperature != 1 and (sampling.top_p < 1 or sampling.top_k):

@@ -337,6 +337,8 @@ class SyncConfig(Section):
     """How weights reach the engines. `auto` is shared memory or CUDA IPC when colocated, and a broadcast when apart."""
     bucket_mb: PositiveFloat | Literal["auto"] = "auto"
     """MiB of weights that travel at a time. `auto` is 512 on a GPU and 64 on a CPU."""
+    delta: bool | Literal["auto"] = "auto"
+    """Send only what changed, or with LoRA only the adapters. `auto` does so to built-in engines that are apart."""
 
     def bucket_bytes(self, device: str) -> int:
         usual = 64 if device == "cpu" else 512

@@ -228,6 +228,12 @@ class Schema(Section):
         """`rollout.sleep_level`, or 0 for roles apart, which never sleep."""
         return self.rollout.sleep_level if self.colocated else 0
 
+    def sends_deltas(self, half_precision: bool) -> bool:
+        """`sync.delta`. In fp32 nearly every weight changes at every step, and shared memory is as fast as a delta."""
+        if self.sync.delta != "auto":
+            return self.sync.delta and self.sleep_level < 2
+        return self.rollout.engine == "builtin" and not self.colocated and (half_precision or bool(self.train.lora))
+
     def sleeps(self, role: Role) -> bool:
         """Whether a role with workers of its own gives their devices up between its turns."""
         return self.sleep_level > 0 if role.name in ("train", "rollout") else len(self.pool_of(role)) > 1

@@ -20,15 +20,17 @@ from treadle.chat.tokenizer import verbatim
 from treadle.compat.transformers import parallelize
 from treadle.config.roles import EngineConfig, ModelSpec, RolloutConfig
 from treadle.engines.builtin.engine import BuiltinEngine
+from treadle.engines.host_weights import HostWeights
 from treadle.errors import InputError, RunError
 from treadle.model.loading import find_model, load_policy
-from treadle.model.names import boxes, checkpoint_parts, stored_tensors
+from treadle.model.names import boxes, checkpoint_parts, is_divided, stored_tensors
 from treadle.model.policy import Policy
 from treadle.model.shards import load_split_policy
 from treadle.protocols import Engine
 from treadle.records import Request, Turn
 from treadle.runtime.host import compute, compute_thread
-from treadle.weight_sync.endpoints import WeightReceiver, WeightSlice
+from treadle.weight_sync.channels import Spec, TransferSettings, WeightSlice
+from treadle.weight_sync.receiver import WeightReceiver
 
 POLL_SECONDS = 0.1  # The longest that a new request or an abort waits for its turn to be sent.
 
@@ -156,6 +158,7 @@ class BuiltinReplica(Replica):
         self.policy = engine.policy
         self.device = engine.policy.device
         self._weights = Offload(keep=False)
+        self._host: HostWeights | None = None
 
     async def release(self, level: int) -> None:
         await super().release(level)
@@ -166,14 +169,26 @@ class BuiltinReplica(Replica):
     async def wake_weights(self) -> None:
         await compute(self._weights.restore)
 
-    def targets(self) -> Mapping[str, WeightSlice]:
-        parts = checkpoint_parts(self.policy.model)
-        held = {part.name: box for part, box in boxes(stored_tensors(self.policy.model), parts)}
-        return {
-            part.name: WeightSlice(part.geometry[0], *held.get(part.name, ()))
-            for group in parts.values()
-            for part in group
-        }
+    def targets(self, specs: Sequence[Spec], settings: TransferSettings) -> Mapping[str, WeightSlice]:
+        """The model's own tensors, except that the base of each adapter is kept on the host."""
+        tensors, parts = stored_tensors(self.policy.model), checkpoint_parts(self.policy.model)
+        held = {part.name: box for part, box in boxes(tensors, parts)}
+        own = {}
+        for name, group in parts.items():
+            for part in group:
+                offsets, view = held.get(part.name, ((), None))
+                own[part.name] = WeightSlice(part.geometry[0], offsets, view, is_divided(tensors[name]))
+        if not settings.adapters:
+            return own
+        self._host = HostWeights(self.policy.model, specs, settings.adapters, self.device)
+        self._adapted = {name: own[name] for name in self._host.adapted}
+        self._host.keep(self._adapted)
+        return own | self._host.targets
+
+    async def install(self) -> None:
+        if self._host:
+            await compute(self._host.copy_to, self._adapted)
+            self._host.forget_merged()
 
 
 def _tensor_mesh(degree: int, device: torch.device) -> DeviceMesh | None:

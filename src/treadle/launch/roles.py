@@ -4,6 +4,7 @@ First comes which class each kind of role runs as and what its workers are told,
 """
 
 import functools
+import logging
 import os
 import shutil
 import sys
@@ -40,7 +41,10 @@ from treadle.trainer.megatron import start as megatron
 from treadle.trainer.rank import Rank, TrainerSpec
 from treadle.trainer.torch.rank import ScorerReplica, TrainerRank, start_rank
 from treadle.weight_sync.channels import TransferSettings
-from treadle.weight_sync.driver import BucketTransfer, FolderTransfer, RemoteSync, StagedTransfer, Transfer, make_probe
+from treadle.weight_sync.driver import FolderTransfer, RemoteSync, Transfer, make_probe
+from treadle.weight_sync.transfer import BucketTransfer, StagedTransfer
+
+log = logging.getLogger(__name__)
 
 
 def start_workers(
@@ -276,10 +280,18 @@ def _connect_replicas(
         channel = roles.facts["sync"] = usual if config.sync.transport == "auto" else config.sync.transport
         folder = Path(config.portable.output_dir) / "sync"
         route = TransferSettings(channel, config.sync.bucket_bytes(roles.facts["device"]), folder, config.ray.timeout)
+        if _sends_deltas(config, roles.facts["precision"]):
+            route = replace(route, delta=True, adapters=config.train.lora)
         connect = _transfer(config, training, roles.trainer, engines, route)
         sleeping = roles.trainer.ranks if config.sleep_level else None
     sync = stack.enter_context(closing(RemoteSync(engines, connect, sleeping, config.sleep_level, restarts)))
     roles.engine, roles.weight_sync = ReplicaRouter(engines, sync.recover), sync
+
+
+def _sends_deltas(config: Config, precision: str) -> bool:
+    if config.sync.delta is True and config.sleep_level == 2:
+        log.warning("sync.delta saves nothing here: at rollout.sleep_level 2 an engine keeps no weights to change.")
+    return config.sends_deltas(half_precision=precision != "fp32")
 
 
 def _transfer(

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from treadle.accelerator.transfers import local
@@ -64,6 +66,19 @@ def boxes(tensors: Mapping[str, Tensor], parts: Mapping[str, Sequence[Part]]) ->
     for name, tensor in tensors.items():
         ours, start = local(tensor), corner(tensor)
         yield from ((part, box) for part in parts[name] if (box := part.within(ours, start, tensor.shape)))
+
+
+def is_divided(tensor: Tensor) -> bool:
+    return isinstance(tensor, DTensor) and not all(it.is_replicate() for it in tensor.placements)
+
+
+def is_first_copy(tensor: Tensor) -> bool:
+    """Whether this is the lowest of the ranks that hold its shard."""
+    if not isinstance(tensor, DTensor):
+        return not dist.is_initialized() or dist.get_rank() == 0
+    mesh = tensor.device_mesh
+    copies = (mesh.get_local_rank(axis) for axis, it in enumerate(tensor.placements) if it.is_replicate())
+    return 0 in mesh.mesh and not any(copies)
 
 
 def stored_tensors(model: Any) -> dict[str, Tensor]:

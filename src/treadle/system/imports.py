@@ -12,11 +12,13 @@ import sysconfig
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import cloudpickle
 
 from treadle.errors import InputError, suggest
+
+T = TypeVar("T")
 
 
 @contextlib.contextmanager
@@ -76,6 +78,19 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 def pickled(value: Any) -> bytes:
     _Pickler(buffer := io.BytesIO()).dump(value)
     return buffer.getvalue()
+
+
+def pickled_once(value: T) -> T:
+    """Stands for a value in calls to many other processes, where it arrives as itself."""
+    return cast(T, _Pickled(pickled(value)))
+
+
+class _Pickled:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def __reduce__(self) -> Any:
+        return cloudpickle.loads, (self._data,)
 
 
 def send_with_its_code(value: Any) -> None:

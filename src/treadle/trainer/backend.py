@@ -144,8 +144,14 @@ class NamedTensors(Protocol):
     def shards(self) -> list[Shard]:
         """This rank's part of all that training changes."""
 
-    def served(self) -> tuple[Specs, Stream]:
-        """The model in the compute precision, with any adapters merged in. All ranks must read the whole stream."""
+    def served(self, merged: bool = True) -> tuple[Specs, Stream]:
+        """The model in the compute precision, with any adapters `merged` in. All ranks must read the whole stream."""
+
+    def adapters(self) -> tuple[Specs, Stream]:
+        """The factors that `served` merges."""
+
+    def owned(self) -> list[Shard]:
+        """Of a model without adapters: this rank's part of `served`, in any float type. No other rank has it too."""
 
     def exact(self, adapter: bool) -> tuple[Specs, Stream]:
         """The same from the master weights, or else the adapters alone."""

@@ -33,8 +33,8 @@ from treadle.runtime.process_groups import World
 from treadle.system.urls import Location
 from treadle.trainer.backend import ModelBackend, NamedTensors, Optimizer
 from treadle.trainer.scorer import LocalScorer, offloaded
-from treadle.weight_sync.channels import Spec
-from treadle.weight_sync.endpoints import WeightSender
+from treadle.weight_sync.channels import Spec, WeightSlice
+from treadle.weight_sync.sender import WeightSender
 
 LazyResult = Callable[[], tuple[float, Scores[NDArray[Any]]]]  # Waits for the loss and the scores.
 
@@ -241,11 +241,19 @@ class Rank(WeightSender, CheckpointSaver):
         self._gradients.restore()
         self.optimizer.zero_grad()
 
-    def specs(self) -> list[Spec]:
-        return [Spec(name, *spec) for name, spec in self.tensors.served()[0].items()]
+    def specs(self, merged: bool = True) -> list[Spec]:
+        model = [Spec(name, *spec) for name, spec in self.tensors.served()[0].items()]
+        adapters = {} if merged else self.tensors.adapters()[0]
+        return model + [Spec(name, shape, dtype, adapter=True) for name, (shape, dtype) in adapters.items()]
 
-    def stream(self) -> Iterator[tuple[str, Tensor]]:
-        return self.tensors.served()[1]
+    def stream(self, merged: bool = True, base: bool = True) -> Iterator[tuple[str, Tensor]]:
+        if base:
+            yield from self.tensors.served(merged)[1]
+        if not merged:
+            yield from self.tensors.adapters()[1]
+
+    def owned(self) -> list[tuple[str, WeightSlice]]:
+        return [(it.name, WeightSlice(it.shape, it.offsets, it.tensor)) for it in self.tensors.owned()]
 
 
 def _weighted(loss: Loss, scores: Scores[Tensor], batch: Batch, packed: PackedBatch) -> Tensor:

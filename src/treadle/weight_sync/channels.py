@@ -7,7 +7,7 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
@@ -17,10 +17,12 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
-from treadle.accelerator.device import make_room, synchronize
+from treadle.accelerator.device import make_room, synchronize, tile_elements
 from treadle.accelerator.transfers import shareable
-from treadle.errors import InputError, RunError
+from treadle.config.roles import LoraConfig
+from treadle.errors import InputError, RunError, summary
 from treadle.runtime.process_groups import connect, host_store, reach_store
+from treadle.weight_sync.links import BrokenOff
 
 ALIGNMENT = 64
 _WORDS = 1024  # In one block of a checksum.
@@ -31,6 +33,7 @@ class Spec:
     name: str  # As in the checkpoint.
     shape: tuple[int, ...]
     dtype: torch.dtype  # On the wire.
+    adapter: bool = False  # Adapters have buckets of their own.
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,43 @@ def _row_bytes(spec: Spec) -> int:
     return math.prod(spec.shape[1:]) * spec.dtype.itemsize
 
 
+@dataclass(frozen=True)
+class WeightSlice:
+    """The box of a tensor that a worker holds, if it holds any."""
+
+    shape: tuple[int, ...]
+    offsets: tuple[int, ...] = ()
+    view: Tensor | None = None
+    divided: bool = False  # Whether the ranks of a replica each hold other elements. Otherwise each holds all.
+
+    @classmethod
+    def whole(cls, tensor: Tensor) -> "WeightSlice":
+        return cls(tuple(tensor.shape), (0,) * tensor.ndim, tensor)
+
+    def rows(self, piece: Piece) -> Tensor:
+        """Those that it has of a piece's."""
+        assert self.view is not None
+        top = self.offsets[0] if self.shape else 0
+        return torch.atleast_1d(self.view)[max(piece.start - top, 0) : max(piece.stop - top, 0)]
+
+    def overlap(self, piece: Piece, received: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Of the view, and of a piece's rows."""
+        if self.view is None or not len(ours := self.rows(piece)):
+            return None
+        top, *others = self.offsets or (0,)
+        starts = zip((max(top - piece.start, 0), *others), ours.shape, strict=True)
+        return ours, received[tuple(slice(start, start + size) for start, size in starts)]
+
+    def tiles(self, device: torch.device) -> Iterator["WeightSlice"]:
+        """Runs of its rows that are small enough for temporaries on that device. A scalar becomes one row."""
+        if self.view is None or not self.view.numel():
+            return
+        view, (top, *others) = torch.atleast_1d(self.view), self.offsets or (0,)
+        rows = max(tile_elements(device) // 4 // view[0].numel(), 1)
+        for start in range(0, len(view), rows):
+            yield WeightSlice(self.shape or (1,), (top + start, *others), view[start : start + rows])
+
+
 def cut(specs: Iterable[Spec], size: int, whole: bool = False) -> list[list[Piece]]:
     """The pieces in each bucket of `size` bytes. Sender and receiver both work this out.
 
@@ -72,7 +112,8 @@ def cut(specs: Iterable[Spec], size: int, whole: bool = False) -> list[list[Piec
             raise InputError(f"sync.bucket_mb is too small: one row of {spec.name} takes {row / 2**20:.2f} MB.")
         start, rows = 0, spec.shape[0] if spec.shape else 1
         while start < rows:
-            if size - used < (row * rows if whole else row) and buckets[-1]:
+            full = size - used < (row * rows if whole else row)
+            if buckets[-1] and (full or spec.adapter != buckets[-1][0].spec.adapter):
                 buckets.append([])
                 used = 0
             stop = rows if whole else min(rows, start + max(size - used, 0) // max(row, 1))
@@ -100,6 +141,13 @@ class TransferSettings:
     timeout: float
     whole: bool = False  # Whether the receiver takes only whole tensors.
     room: int | None = None
+    delta: bool = False  # Whether a sync may leave out what the receivers already hold.
+    adapters: LoraConfig | None = None  # With `delta`: they travel apart from their base, and the receivers merge them.
+
+    @property
+    def size(self) -> int:
+        """Of a buffer."""
+        return self.room or self.bucket_bytes
 
     def fitted(self, specs: Sequence[Spec]) -> "TransferSettings":
         """These settings with the buffer size that a bucket really needs: aligned, and no more than the model."""
@@ -110,18 +158,33 @@ class TransferSettings:
         return cut(specs, self.bucket_bytes, self.whole)
 
 
-class Channel:
-    """One end of a transport. Buckets are numbered from 0 in each sync."""
+@dataclass(frozen=True)
+class Receipt:
+    """How a worker's part in a sync ended."""
 
-    lag = 1  # Bucket n is received while bucket n + lag is sent. So with a lag, there are two buffers.
+    sent: int = 0  # Bytes.
+    broken: str = ""  # Why it was given up.
+    wrong: str = ""  # A tensor that does not match its checksum.
+    missing: int = 0  # After a sync of changes: what the checksum of the whole lacks without the divided tensors,
+    share: int = 0  # and this rank's part of that.
+
+
+class Channel:
+    """One end of a transport. A bucket is on its way, or being read, while the next is filled."""
+
     every_rank_sends = False  # To the engine on its own device. Otherwise rank 0 sends to all.
 
     def __init__(self, route: TransferSettings, device: torch.device) -> None:
-        self._size = route.room or route.bucket_bytes
+        self._size = route.size
         self._folder = route.folder
         self._timeout = timedelta(seconds=route.timeout)
         self._device = device
         self._buffers = torch.empty(0, dtype=torch.uint8)  # [buffers, size]
+
+    @property
+    def host(self) -> str:
+        """Where the receivers reach this process."""
+        return "127.0.0.1" if self.every_rank_sends else os.environ.get("TREADLE_HOST", "127.0.0.1")
 
     def offer(self) -> Any:
         """On the sender: make the buffers, and return the ticket."""
@@ -136,13 +199,19 @@ class Channel:
         return self._buffers[number % len(self._buffers)]
 
     def send(self, number: int, length: int) -> None:
-        """Send the first `length` bytes of the bucket's buffer."""
+        """Start to send the first `length` bytes of the bucket's buffer."""
 
     def receive(self, number: int, length: int) -> None:
         """Receive those bytes into this end's buffer."""
 
-    def _allocate(self) -> None:
-        self._buffers = torch.empty(1, self._size, dtype=torch.uint8, device=self._device)
+    def finish(self) -> None:
+        """Wait for what is being sent."""
+
+    def close(self) -> None:
+        """In the middle of a sync, if need be."""
+
+    def _allocate(self, buffers: int = 1) -> None:
+        self._buffers = torch.empty(buffers, self._size, dtype=torch.uint8, device=self._device)
 
 
 class Shared(Channel):
@@ -179,11 +248,12 @@ class Shared(Channel):
 class Broadcast(Channel):
     """From the trainer's rank 0 to engines on other devices, over a group of their own."""
 
-    lag = 0
+    _group: Any = None
+    _sending: Any = None
 
     def offer(self) -> Any:
-        super().offer()
-        self._store = host_store(os.environ["TREADLE_HOST"], self._timeout)
+        self._allocate(2)
+        self._store = host_store(self.host, self._timeout)
         return self._store.host, self._store.port
 
     def join(self, ticket: Any, rank: int, ranks: int) -> None:
@@ -193,9 +263,26 @@ class Broadcast(Channel):
         self._group = connect(reach_store(host, port, self._timeout), rank, ranks, self._device, self._timeout)
 
     def send(self, number: int, length: int) -> None:
-        self._group.broadcast(self.buffer(number)[:length], 0).wait()
+        self.finish()
+        self._sending = self._group.broadcast(self.buffer(number)[:length], 0)
 
-    receive = send
+    def receive(self, number: int, length: int) -> None:
+        self.send(number, length)
+        self.finish()
+
+    def finish(self) -> None:
+        try:
+            if self._sending:
+                self._sending.wait()
+        except RuntimeError as error:
+            raise BrokenOff(summary(error)) from None
+        finally:
+            self._sending = None
+
+    def close(self) -> None:
+        if self._group:
+            self._group.abort()
+        self._group = self._sending = None  # That closes its sockets, which frees the ends that still wait.
 
 
 class Disk(Channel):
@@ -213,8 +300,8 @@ class Disk(Channel):
         except FileNotFoundError:
             raise RunError(f"This node does not see {self._folder}, which sync.transport: disk needs.") from None
 
-    def _allocate(self) -> None:
-        self._buffers = torch.empty(1, self._size, dtype=torch.uint8)
+    def _allocate(self, buffers: int = 1) -> None:
+        self._buffers = torch.empty(buffers, self._size, dtype=torch.uint8)
 
     def _path(self, number: int) -> Path:
         return self._folder / f"bucket-{number % 2}"

@@ -16,9 +16,10 @@ import torch
 from numpy.typing import NDArray
 from torch.multiprocessing.reductions import reduce_tensor
 
-from treadle.accelerator.device import gpu_uuid, pick_device
+from treadle.accelerator.device import gpu_uuid, pick_device, synchronize
 from treadle.accelerator.transfers import SharedBuffer, shareable
 from treadle.chat.tokenizer import verbatim
+from treadle.engines.host_weights import HostWeights
 from treadle.engines.replica import Ended, EngineSpec, Replica
 from treadle.engines.servers.api import Unreachable
 from treadle.engines.servers.engine import ServerEngine
@@ -28,8 +29,9 @@ from treadle.model.loading import find_model, named_skeleton
 from treadle.model.names import checkpoint_parts
 from treadle.model.routing import routed_layers
 from treadle.records import HeadOutputs, Request, Scores, Turn
-from treadle.weight_sync.channels import Piece, Spec, TransferSettings
-from treadle.weight_sync.endpoints import StagingReceiver, WeightSlice, check_names
+from treadle.runtime.host import compute
+from treadle.weight_sync.channels import Piece, Spec, TransferSettings, WeightSlice
+from treadle.weight_sync.receiver import StagingReceiver, check_names
 
 PING_SECONDS = 2
 
@@ -125,27 +127,44 @@ class ServerReplica(ServerWorker, Replica, StagingReceiver):
 
     def accept(self, specs: Sequence[Spec], settings: TransferSettings, ticket: Any, rank: int, ends: int) -> Any:
         """Returns the ticket of the staging buffer."""
-        parts = checkpoint_parts(self._skeleton).values()
-        check_names(specs, {part.name: part.geometry[0] for group in parts for part in group})
-        self._staging = self._staging or StagingBuffer(settings.room or settings.bucket_bytes, self.device)
-        self._buckets = settings.cut(specs)
+        self._staging = self._staging or StagingBuffer(settings.size, self.device)
         super().accept(specs, settings, ticket, rank, ends)
         return self._staging.ticket
 
-    def targets(self) -> Mapping[str, WeightSlice]:
+    def targets(self, specs: Sequence[Spec], settings: TransferSettings) -> Mapping[str, WeightSlice]:
+        """A server takes only whole tensors. So for a delta sync, they go to a copy of the model on the host."""
         assert self._staging is not None
-        room = self._staging.bytes
-        return {
-            it.spec.name: WeightSlice.whole(it.inside(room).view(it.spec.shape))
-            for bucket in self._buckets
-            for it in bucket
-        }
+        model, room = [spec for spec in specs if not spec.adapter], self._staging.bytes
+        parts = checkpoint_parts(self._skeleton).values()
+        check_names(model, {part.name: part.geometry[0] for group in parts for part in group})
+        self._places = [
+            {it.spec.name: WeightSlice.whole(it.inside(room).view(it.spec.shape)) for it in bucket}
+            for bucket in settings.cut(model)
+        ]
+        staged = {name: place for places in self._places for name, place in places.items()}
+        self.reuses_targets = not settings.delta
+        self._host = HostWeights(self._skeleton, specs, settings.adapters, self.device) if settings.delta else None
+        if self._host:
+            self._host.keep(staged)
+        return self._host.targets if self._host else staged
+
+    async def arrived(self, number: int) -> None:
+        if not self._host:
+            await self.hand_over(number)
+
+    async def install(self) -> None:
+        if self._host:
+            for number, places in enumerate(self._places):
+                await compute(self._host.copy_to, places)
+                await compute(synchronize, self.device)
+                await self.hand_over(number)
+            self._host.forget_merged()
 
     async def load(self, number: int, tickets: Sequence[dict[str, Any]]) -> None:
         if self.server:
             async with self._watching():
                 bucket = _describe(self._buckets[number], tickets)
-                await self.server.update(bucket, first=number == 0, last=number == len(self._buckets) - 1)
+                await self.server.update(bucket, first=number == 0, last=number == len(self._places) - 1)
 
     async def reload(self, folder: Path, version: int) -> None:
         assert self.server is not None

@@ -49,28 +49,38 @@ class MegatronState:
         """Made at the first sync, and kept: the shards stay views of the parameters."""
         return Gatherer(self._backend.shards() + parameter_shards(self._adapted), self._like.device)
 
-    def served(self) -> tuple[Specs, Stream]:
-        return self._model(lambda: self._served, self._like.dtype)
+    def served(self, merged: bool = True) -> tuple[Specs, Stream]:
+        return self._model(lambda: self._served, self._like.dtype, self._factors if merged else {})
+
+    def adapters(self) -> tuple[Specs, Stream]:
+        return self._factors, _gathered(lambda: self._served, self._factors)
+
+    def owned(self) -> list[Shard]:
+        return [shard for shard in self._backend.shards() if shard.saved]
 
     def exact(self, adapter: bool) -> tuple[Specs, Stream]:
         masters = [replace(it, name=it.name.removeprefix(WEIGHTS)) for it in self._optimizer.shards([WEIGHTS])]
         frozen = self._backend.shards() if self._lora else self._backend.tower_shards()
         gatherer = Gatherer(masters + frozen, self._like.device)
         if adapter:
-            return self._factors, gatherer.stream((name, *spec) for name, spec in self._factors.items())
-        return self._model(lambda: gatherer, self._like.dtype if self._lora else torch.float32)
+            return self._factors, _gathered(lambda: gatherer, self._factors)
+        return self._model(lambda: gatherer, self._like.dtype if self._lora else torch.float32, self._factors)
 
-    def _model(self, gatherer: Callable[[], Gatherer], dtype: torch.dtype) -> tuple[Specs, Stream]:
+    def _model(self, gatherer: Callable[[], Gatherer], dtype: torch.dtype, merged: Specs) -> tuple[Specs, Stream]:
         parts = [(name, part) for name, it in self._backend.tensors.items() for part in it.parts]
         specs = {part.name: (part.geometry[0], dtype) for _, part in parts}
 
         def stream() -> Stream:
-            factors = dict(gatherer().stream((name, *spec) for name, spec in self._factors.items()))
-            wholes = gatherer().stream((name, *spec) for name, spec in specs.items())
-            for (name, part), (_, whole) in zip(parts, wholes, strict=True):
+            factors = dict(_gathered(gatherer, merged))
+            for (name, part), (_, whole) in zip(parts, _gathered(gatherer, specs), strict=True):
                 down, up = lora.factor_names(name)
                 if self._lora and down in factors:
                     whole = lora.merged(self._backend.skeleton, name, whole, factors[down], factors[up], self._lora)
                 yield part.name, whole
 
         return specs, stream()
+
+
+def _gathered(gatherer: Callable[[], Gatherer], specs: Specs) -> Stream:
+    """No rank waits for another until the first tensor is asked for."""
+    yield from gatherer().stream((name, *spec) for name, spec in specs.items())

@@ -17,7 +17,7 @@ from treadle.checkpoint.tensors import Shard
 from treadle.config.optimizer import OptimizerConfig
 from treadle.config.roles import LoraConfig
 from treadle.model import lora
-from treadle.model.names import Part, boxes, checkpoint_parts, stored_tensors
+from treadle.model.names import Part, boxes, checkpoint_parts, is_first_copy, stored_tensors
 from treadle.model.policy import Policy
 from treadle.model.quantize import codecs
 from treadle.trainer.backend import Stream, clipping
@@ -145,14 +145,23 @@ class TorchState:
             shards += [Shard(prefix + part.name, part.geometry[0], *box) for part, box in boxes(tensors, self._parts)]
         return shards
 
-    def served(self) -> tuple[Specs, Stream]:
+    def served(self, merged: bool = True) -> tuple[Specs, Stream]:
         # A sharded parameter is the fp32 master, and is cast each time it is gathered.
-        return self._whole(self._own, self._policy.dtype)
+        return self._whole(self._own, self._policy.dtype, merged)
+
+    def adapters(self) -> tuple[Specs, Stream]:
+        return self._whole(self._adapters, None)
+
+    def owned(self) -> list[Shard]:
+        firsts = {name: tensor for name, tensor in self._own.items() if is_first_copy(tensor)}
+        return [Shard(part.name, part.geometry[0], *box) for part, box in boxes(firsts, self._parts)]
 
     def exact(self, adapter: bool) -> tuple[Specs, Stream]:
         return self._whole(self._adapters if adapter else self._masters, None)
 
-    def _whole(self, tensors: Mapping[str, Tensor], wire_dtype: torch.dtype | None) -> tuple[Specs, Stream]:
+    def _whole(
+        self, tensors: Mapping[str, Tensor], wire_dtype: torch.dtype | None, merged: bool = True
+    ) -> tuple[Specs, Stream]:
         dtypes = {
             name: wire_dtype if wire_dtype and isinstance(it, DTensor) else it.dtype for name, it in tensors.items()
         }
@@ -163,7 +172,7 @@ class TorchState:
                 codec = self._codecs.get(name)
                 whole = codec(_gathered(tensor, tensor.dtype)) if codec else _gathered(tensor, dtypes[name])
                 factors = lora.factor_names(name)
-                if self._lora and factors[0] in self._adapters:
+                if merged and self._lora and factors[0] in self._adapters:
                     down, up = (_gathered(self._adapters[factor], torch.float32) for factor in factors)
                     whole = lora.merged(self._policy.model, name, whole, down, up, self._lora)
                 whole = whole.contiguous()
