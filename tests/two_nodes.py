@@ -28,6 +28,27 @@ ISOLATED = [
     "--kill-child",
 ]
 
+# A sitecustomize.py. Whatever it is told, `ray start` opens a socket toward a public address to learn its own, and
+# falls back on the host's name. This goes straight to the name.
+OWN_ADDRESS = """
+import importlib.machinery, socket, sys
+
+class Finder:
+    def find_spec(name, path, target=None):
+        if name == "ray._common.network_utils":
+            spec = importlib.machinery.PathFinder.find_spec(name, path)
+            load = spec.loader.exec_module
+
+            def patched(module):
+                load(module)
+                module.node_ip_address_from_perspective = lambda *_: socket.gethostbyname(socket.gethostname())
+
+            spec.loader.exec_module = patched
+            return spec
+
+sys.meta_path.insert(0, Finder)
+"""
+
 
 def shell(script, *arguments, inside=()):
     subprocess.run([*inside, "sh", "-ec", script, "sh", *arguments], check=True)
@@ -53,6 +74,8 @@ def main(hidden, *command):
         os.environ.update(PATH=f"{home}:{Path(sys.executable).parent}:{os.environ['PATH']}")
         for name in ("GLOO_SOCKET_IFNAME", "RAY_ADDRESS", "RAY_AUTH_TOKEN"):  # They are of the world outside.
             os.environ.pop(name, None)
+        (home / "sitecustomize.py").write_text(OWN_ADDRESS)
+        os.environ["PYTHONPATH"] += f"{os.pathsep}{home}"
         name_nodes(home)
         node = subprocess.Popen(["unshare", "--net", "--uts", "--mount", "sleep", "infinity"]).pid
         eventually(lambda: Path(f"/proc/{node}/comm").read_text() == "sleep\n")

@@ -86,7 +86,7 @@ def on_two_nodes(config, tmp_path, monkeypatch):
         with (tmp_path / "printed").open("w") as file:
             done = subprocess.run(command, env=environment, stdout=file, stderr=file)
         printed = (tmp_path / "printed").read_text()
-        assert done.returncode == status, printed
+        assert done.returncode == status and "external connectivity" not in printed, printed
         return printed
 
     return run
