@@ -2,6 +2,8 @@
 
 import importlib
 import inspect
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import torch.distributed as dist
 
 from treadle import InputError
 from treadle.accelerator import device, kinds
+from treadle.compat.torch import bare_group
 
 
 @pytest.mark.parametrize(
@@ -73,3 +76,24 @@ def test_mps_is_used_only_on_request(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setenv("TREADLE_DEVICE", "mps")
     assert kinds.accelerator() is kinds.MPS
+
+
+def test_a_back_end_that_is_registered_as_torch_npu_registers_hccl(monkeypatch):
+    names, plugins = [], dist.Backend._plugins
+
+    def create(asked, _):
+        names.append(asked.group_id)
+        return dist.ProcessGroupGloo(asked.store, asked.group_rank, asked.group_size, asked.timeout)
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setitem(plugins, "HCCL", dist.Backend._BackendPlugin(create, True))
+    store, values = dist.HashStore(), [torch.ones(1), torch.ones(1)]
+
+    def add(rank):
+        bare_group("hccl", store, rank, 2, torch.device("cpu"), timedelta(seconds=60), None).allreduce(
+            values[rank]
+        ).wait()
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(add, range(2)))
+    assert values == [2, 2] and names[0] == names[1] != ""

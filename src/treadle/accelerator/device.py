@@ -79,8 +79,7 @@ def precision_of(dtype: torch.dtype) -> str:
 def _has_bf16(device: torch.device) -> bool:
     if device.type == "mps":
         return torch.backends.mps.is_macos_or_newer(14, 0)
-    native = {} if device.type == "npu" else {"including_emulation": False}
-    return accelerator().module.is_bf16_supported(**native)
+    return accelerator().module.is_bf16_supported(including_emulation=False)
 
 
 def precise(tensor: torch.Tensor) -> torch.Tensor:

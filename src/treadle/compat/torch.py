@@ -5,6 +5,7 @@ import functools
 import inspect
 import os
 import re
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -114,18 +115,21 @@ def onednn_has_bf16() -> bool:
 
 
 def bare_group(
-    store: dist.Store, rank: int, size: int, device: torch.device, timeout: timedelta, options: Any
+    name: str, store: dist.Store, rank: int, size: int, device: torch.device, timeout: timedelta, options: Any
 ) -> dist.ProcessGroup:
-    """A communicator outside torch's global state."""
-    backend: Any
-    if device.type == "cuda":
-        options = options or dist.ProcessGroupNCCL.Options()
-        options._timeout = timeout
-        kind, backend = dist.ProcessGroup.BackendType.NCCL, dist.ProcessGroupNCCL(store, rank, size, options)
+    """A communicator of the back end `name`, outside torch's global state."""
+    c10d: Any = dist.distributed_c10d
+    if plugin := c10d.Backend._plugins.get(name.upper()):  # As torch_npu registers HCCL.
+        asked = c10d._DistributedBackendOptions()
+        asked.store, asked.group_rank, asked.group_size, asked.timeout = store, rank, size, timeout
+        asked.group_id = store.compare_set("name", "", uuid.uuid4().hex).decode()
+        kind, backend = dist.ProcessGroup.BackendType.CUSTOM, plugin.creator_fn(asked, options)
     else:
+        make = getattr(c10d, "ProcessGroupGloo" if name == "gloo" else f"ProcessGroup{name.upper()}")
+        options = options or (None if name == "gloo" else make.Options())
         if options is not None:
             options._timeout = timeout
-        kind, backend = dist.ProcessGroup.BackendType.GLOO, dist.ProcessGroupGloo(store, rank, size, options or timeout)
+        kind, backend = c10d.Backend.backend_type_map[name], make(store, rank, size, options or timeout)
     group = dist.ProcessGroup(store, rank, size)
     group._set_default_backend(kind)
     group._register_backend(torch.device(device.type), kind, backend)
@@ -180,9 +184,6 @@ class ForwardingGroup(dist.ProcessGroup):
     def _device_types(self) -> list[torch.device]:
         # While it makes a group that has any, torch 2.15 attaches a recorder that only its own back ends can take.
         return [torch.device(self.device.type)] if self in dist.distributed_c10d._world.pg_map else []
-
-    def getBackendName(self) -> str:
-        return "nccl" if self.device.type == "cuda" else "gloo"
 
     def getGroupName(self) -> str:
         return self._name

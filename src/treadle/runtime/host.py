@@ -43,7 +43,7 @@ class RankInfo:
     node_rank: int
     host: str
     scratch: str  # A folder on the node, which the launcher removes.
-    visible: str  # All the group's GPUs on this node. The worker's own is the one at its local rank.
+    visible: Mapping[str, str]  # The variable that lists the group's GPUs here. The worker's own is at its local rank.
     cores: float | None  # What the launcher was told that the node has.
     sharing: int  # How many devices divide the node's cores.
 
@@ -58,6 +58,8 @@ class RankInfo:
         sharing: int,
     ) -> Self:
         """`slots` has each rank's node and GPU."""
+        from treadle.accelerator.kinds import accelerator
+
         nodes = [node for node, _ in slots]
         here = [gpu for node, gpu in slots if node == nodes[rank]]
         return cls(
@@ -68,7 +70,7 @@ class RankInfo:
             node_rank=list(dict.fromkeys(nodes)).index(nodes[rank]),
             host=host,
             scratch=scratch,
-            visible=",".join(filter(None, here)),
+            visible={accelerator().visible: ",".join(filter(None, here))},
             cores=cores,
             sharing=sharing,
         )
@@ -150,7 +152,7 @@ class Host(logging.Handler):
         """Comes before anything touches CUDA. Rank 0 starts the group's store, and returns its port."""
         logging.getLogger("treadle").addHandler(self)
         own_interface = os.environ.get("GLOO_SOCKET_IFNAME")
-        os.environ.update(environment, CUDA_VISIBLE_DEVICES=place.visible, **place.variables)
+        os.environ.update(environment, **place.visible, **place.variables)
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")  # An NCCL error ends the process, not hangs it.
         if files:
             sys.path.append(folder := tempfile.mkdtemp(prefix="files-", dir=place.scratch))

@@ -26,6 +26,7 @@ from treadle.accelerator.device import (
     release_device_memory,
     synchronize,
 )
+from treadle.accelerator.kinds import accelerator
 from treadle.accelerator.rehearsal import on_host, rehearsing
 from treadle.compat.glibc import without_name_servers
 from treadle.compat.torch import ForwardingGroup, bare_group, choosing_backends, collective_names
@@ -70,10 +71,13 @@ def use_interface_of(host: str, own: str | None = None) -> None:
 def connect(
     store: dist.Store, rank: int, size: int, device: torch.device, timeout: timedelta, options: Any = None
 ) -> dist.ProcessGroup:
-    """NCCL for a GPU, else gloo. Each store, or prefix of one, serves once."""
+    """The accelerator's own back end, or gloo for a CPU. Each store, or prefix of one, serves once."""
+    backend = "gloo" if device.type == "cpu" else accelerator().backend
+    if backend is None:
+        raise InputError(f"{device.type} has no collectives, so it serves only a run in one process.")
     if device.type == "cuda":
         require_distinct(store, rank, size, gpu_uuid(device))
-    return bare_group(store, rank, size, device, timeout, options)
+    return bare_group(backend, store, rank, size, device, timeout, options)
 
 
 def require_distinct(store: dist.Store, rank: int, size: int, gpu: str) -> None:
@@ -122,6 +126,9 @@ class SleepingGroup(ForwardingGroup):
         if self._inner is not None:
             self._inner.abort()
 
+    def getBackendName(self) -> str:
+        return "gloo" if self.device.type == "cpu" else str(accelerator().backend)
+
     def before_coalescing(self) -> None:
         issue_pending()
 
@@ -138,7 +145,7 @@ class SleepingGroup(ForwardingGroup):
         if any(tensor.device.type != self.device.type or (rehearsing() and on_host(tensor)) for tensor in tensors):
             raise RuntimeError(f"{name} was given a host tensor on a device group. Use the CPU group, or move it.")
         call = functools.partial(self._run, name, collective, *args, **kwargs)
-        if name in ("send", "recv") and (self.device.type == "cuda" or rehearsing()) and not self.coalescing:
+        if name in ("send", "recv") and (self.device.type != "cpu" or rehearsing()) and not self.coalescing:
             sender, receiver = (self.rank(), args[1]) if name == "send" else (args[1], self.rank())
             return PendingP2P(self.getGroupName(), sender, receiver, call)
         issue_pending()

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from treadle.accelerator.device import gpu_count
+from treadle.accelerator.kinds import accelerator
 from treadle.errors import InputError, RunError, Unavailable, summary
 from treadle.runtime.host import CallResult, Host, RankInfo
 from treadle.runtime.private_ray import MARK, private_ray
@@ -60,7 +61,7 @@ class Cluster:
                 _connect(str(address))
             if private := MARK in ray.cluster_resources():
                 environment["HOME"] = str(Path.home())  # Ray's own processes have another.
-            gpu = device == "gpu" or (device == "auto" and ray.cluster_resources().get("GPU", 0) > 0)
+            gpu = device == "gpu" or (device == "auto" and ray.cluster_resources().get(accelerator().resource, 0) > 0)
             self._cluster = ClusterState(gpu, private, wait, environment, shipped, stack.pop_all())
 
     def reserve(self, devices: int, nodes: int | None = None, name: str = "the pool", *, cpu: bool = False) -> Pool:
@@ -137,7 +138,7 @@ class Slot:
     """One device."""
 
     node: str  # Ray's id. Addresses do not tell nodes apart.
-    gpu: str | None  # As CUDA_VISIBLE_DEVICES names it.
+    gpu: str | None  # As the variable of visible devices names it.
     bundle: int
 
 
@@ -196,7 +197,7 @@ def in_rank_order(slots: Sequence[Slot]) -> list[Slot]:
 
 def reserve(cluster: ClusterState, name: str, devices: int, nodes: int | None) -> Pool:
     sizes = [devices // nodes] * nodes if nodes else [1] * devices
-    resource, share = ("GPU", 1.0) if cluster.gpu else ("CPU", 0.001 if cluster.private else 1.0)
+    resource, share = (accelerator().resource, 1.0) if cluster.gpu else ("CPU", 0.001 if cluster.private else 1.0)
     roomy = [node["Resources"].get(resource, 0) >= devices * share for node in _nodes().values()]
     # PACK alone starts on whichever node has room for one device, and spills over although another could hold all.
     tries = [("STRICT_PACK", 0.0)] if not nodes and len(roomy) > 1 and any(roomy) else []
@@ -217,12 +218,15 @@ def reserve(cluster: ClusterState, name: str, devices: int, nodes: int | None) -
 
 def _gpus(placement: Any, sizes: Sequence[int]) -> Sequence[Sequence[str | None]]:
     """Which GPUs each bundle holds. Workers then ask Ray for none, so any number of roles can share them."""
-    ask = ray.remote(lambda: [str(gpu) for gpu in ray.get_gpu_ids()])
-    asked = [
-        ask.options(num_cpus=0, num_gpus=size, scheduling_strategy=PlacementGroupSchedulingStrategy(placement, bundle))
-        for bundle, size in enumerate(sizes)
-    ]
-    return ray.get([task.remote() for task in asked], timeout=DEFAULT_TIMEOUT)
+    resource = accelerator().resource
+    held = ray.remote(lambda: ray.get_runtime_context().get_accelerator_ids()[resource])
+
+    def ask(bundle: int, size: int) -> Any:
+        amount: Any = {"num_gpus": size} if resource == "GPU" else {"resources": {resource: size}}
+        strategy = PlacementGroupSchedulingStrategy(placement, bundle)
+        return held.options(num_cpus=0, scheduling_strategy=strategy, **amount).remote()
+
+    return ray.get([ask(bundle, size) for bundle, size in enumerate(sizes)], timeout=DEFAULT_TIMEOUT)
 
 
 def _shortage(cluster: ClusterState, name: str, resource: str, devices: int, nodes: int | None) -> str:

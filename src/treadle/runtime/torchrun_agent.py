@@ -36,7 +36,7 @@ class Device:
 
     node: int
     local_rank: int
-    gpus: tuple[str, ...]  # All that it sees, as CUDA_VISIBLE_DEVICES names them.
+    gpus: tuple[str, ...]  # All that it sees, as the variable of visible devices names them.
 
 
 class DeviceAgent:

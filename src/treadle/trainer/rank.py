@@ -14,7 +14,7 @@ from torch import Tensor
 
 from treadle.accelerator import matmul
 from treadle.accelerator.choice import use_triton
-from treadle.accelerator.device import pick_dtype, release_device_memory
+from treadle.accelerator.device import pick_dtype, precise, precision_of, release_device_memory
 from treadle.accelerator.repeatable import repeatable
 from treadle.accelerator.transfers import Download, Offload, local, upload
 from treadle.algorithms.reporting import ReportingLoss, Totals
@@ -32,6 +32,7 @@ from treadle.records import LOGPROBS_ONLY, Batch, HeadOutputs, PackedBatch, Scor
 from treadle.runtime.process_groups import World
 from treadle.system.urls import Location
 from treadle.trainer.backend import ModelBackend, NamedTensors, Optimizer
+from treadle.trainer.loss_scale import loss_scales
 from treadle.trainer.scorer import LocalScorer, offloaded
 from treadle.weight_sync.channels import Spec, WeightSlice
 from treadle.weight_sync.sender import WeightSender
@@ -119,7 +120,7 @@ class Rank(WeightSender, CheckpointSaver):
         dtype = pick_dtype(self._spec.model.precision, self.device)
         return {
             "device": self.device.type,
-            "precision": "bf16" if dtype == torch.bfloat16 else "fp32",
+            "precision": precision_of(dtype),
             "path": "fast" if self.backend.packs else "plain",
             "kernels": "triton" if use_triton(self.device, dtype) else "torch",
             "micro_batch_tokens": self.backend.budget.tokens,
@@ -152,25 +153,29 @@ class Rank(WeightSender, CheckpointSaver):
 
         def attempt() -> tuple[LazyResult, Callable[[], Totals]]:
             reporting = ReportingLoss(loss)
-            return self.backward(batch, reporting), reporting.totals()
+            return self.backward(batch, reporting, scale), reporting.totals()
 
-        with torch.enable_grad():
-            result, reported = self.scorer.fitting(batch.turns, attempt, self.optimizer.zero_grad)
         lr = learning_rate(self._spec.optimizer, step, self._spec.steps)
-        with self.resident():
-            norm = self.optimizer.step(lr)
+        fp16 = self._spec.model.precision == "fp16"
+        for scale in loss_scales(batch.columns["weight"], self.backend.most) if fp16 else [1.0]:
+            with torch.enable_grad():
+                result, reported = self.scorer.fitting(batch.turns, attempt, self.optimizer.zero_grad)
+            with self.resident():
+                norm = self.optimizer.step(lr, scale)
+            if math.isfinite(norm):
+                break
         value, scores = result()
         return Update(value, norm, lr, scores, reported())
 
-    def backward(self, batch: Batch, loss: Loss) -> LazyResult:
-        """Add the batch's gradient to the master weights' own."""
+    def backward(self, batch: Batch, loss: Loss, loss_scale: float = 1.0) -> LazyResult:
+        """Add the batch's gradient, times the scale, to the master weights' own."""
         self.optimizer.allocate_gradients()
-        total = torch.zeros((), dtype=torch.float64, device=self.device)
+        total = precise(torch.zeros((), device=self.device))
 
         def weighted(packed: PackedBatch, scores: Scores[Tensor]) -> Tensor:
             value = _weighted(loss, scores, batch, packed)
             total.add_(value.detach())
-            return value
+            return value * loss_scale
 
         with torch.enable_grad(), repeatable():
             scores = self.scorer.run(batch.turns, batch.ask, weighted)
