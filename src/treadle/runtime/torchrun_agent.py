@@ -26,7 +26,7 @@ from treadle.system.sockets import Endpoint, Listener
 log = logging.getLogger(__name__)
 
 ANSWER_SECONDS = 120  # Ending a worker that holds much memory takes a while.
-_TORCHRUNS = ("TORCHELASTIC_", "MASTER_", "ROLE_", "GROUP_")  # A worker's group is another one.
+_TORCHRUNS = ("TORCHELASTIC_", "MASTER_", "ROLE_RANK", "ROLE_WORLD_SIZE", "GROUP_WORLD_SIZE")  # Not a worker's group.
 _SIGNALLED = "signalled"
 
 

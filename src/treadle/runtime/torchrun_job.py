@@ -36,15 +36,16 @@ def joined() -> Iterator[None]:
         yield
         return
     job = Job.current = Job.current or _join()
+    earlier = sys.exception()
     try:
         yield
         job.require_all()
     finally:
-        job.status = _status(sys.exception())
+        job.status = 0 if sys.exception() is earlier else _status(sys.exception())
 
 
 def _status(error: BaseException | None) -> int:
-    if error is None or (isinstance(error, SystemExit) and not error.code):
+    if isinstance(error, SystemExit) and not error.code:
         return 0
     return 2 if isinstance(error, InputError) else 1
 

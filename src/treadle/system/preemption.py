@@ -36,6 +36,8 @@ class Preemption:
         before = {number: signal.getsignal(number) or signal.SIG_DFL for number in wanted}
 
         def receive(number: int, _: object) -> None:
+            if self._received is not None and _repeats_allowed.is_set():
+                return
             self._received, notice = number, self._notice
             if not _repeats_allowed.is_set():
                 _install(_AT_ONCE)
