@@ -75,14 +75,17 @@ def test_getting_started(shrunk, capsys):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(it.name, marks=[pytest.mark.slow] * (it.name in ("gpus.md", "stages.md")))
+        pytest.param(
+            it.name,
+            marks=[pytest.mark.slow] * (it.name in ("audit.md", "evaluation.md", "explain.md", "gpus.md", "stages.md")),
+        )
         for it in PAGES
         if commands(it.name) and it.name != "getting-started.md"
     ],
 )
 def test_commands(page, shrunk, base_config):
-    rows = [{"question": f"Why {n}?", "answer": n, "completion": "1"} for n in range(4)]
     for name in ("train", "test", "a", "b", "answers"):
+        rows = [{"question": f"Why {name} {'so ' * n}?", "answer": n, "completion": "1"} for n in range(4)]
         tiny.write_rows(Path(f"{name}.jsonl"), rows)
     Path("train.csv").write_text("question,answer\nWhy?,1\n")
     Path("my_rewards.py").write_text("def runs_ok(completion):\n    return len(completion)\n")

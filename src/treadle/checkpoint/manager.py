@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -60,6 +60,7 @@ class CheckpointManager:
     steps: int = 0  # Of the whole run.
     mirror: RunMirror | None = None
     storage: bytes | None = None  # The factory of `checkpoint.storage`, pickled.
+    also_keep: Callable[[Sequence[int]], set[int]] = lambda _: set()  # Of the steps that are stored.
 
     def __post_init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "treadle-checkpoint")
@@ -178,4 +179,5 @@ class CheckpointManager:
         if self.config.keep:
             with contextlib.suppress(OSError):  # The next save tries again.
                 best = self.store.best(self.logs.held_out()) if self.config.best else None
-                self.store.keep_only({*self.store.steps()[-self.config.keep :], best or 0})
+                stored = self.store.steps()
+                self.store.keep_only({*stored[-self.config.keep :], best or 0, *self.also_keep(stored)})

@@ -11,6 +11,7 @@ from treadle.cli import (
     data,
     doctor,
     evaluate,
+    explain,
     export,
     init,
     plan,
@@ -32,7 +33,7 @@ app = typer.Typer(
 )
 for command in (doctor.doctor, init.init, data.data, score.score, audit.audit, plan.plan):
     app.command()(command)
-for running in (train.train, sweep.sweep, status.status, report.report, compare.compare):
+for running in (train.train, sweep.sweep, status.status, explain.explain, report.report, compare.compare):
     app.command()(running)
 app.command("eval")(evaluate.evaluate)
 for other in (export.export, serve.serve, convert.convert, schema.schema):

@@ -73,6 +73,8 @@ def _check_schedule(config: Schema) -> None:
         raise KeyProblem("eval.every", "is set, but there is no data.eval to evaluate on.")
     if config.checkpoint.best and not (config.data.eval_sets and config.checkpoint.keep):
         raise KeyProblem("checkpoint.best", "needs data.eval to judge by, and checkpoint.keep above 0.")
+    if config.guard.action != "warn" and not config.checkpoint.keep:
+        raise KeyProblem("guard.action", "goes back to a checkpoint, so it needs checkpoint.keep above 0.")
     for key in ("to", "storage"):
         if getattr(config.checkpoint, key) and not config.checkpoint.keep:
             raise KeyProblem(f"checkpoint.{key}", "is set, but with a checkpoint.keep of 0 none is ever written.")

@@ -69,6 +69,13 @@ class RecoveryConfig(Section):
     """Seconds for which a worker or a checkpoint's writer may give no sign of life, before it counts as frozen."""
 
 
+class GuardConfig(Section):
+    action: Literal["warn", "stop", "rewind"] = "warn"
+    """What [trouble in a run](explain.md#the-guard) leads to. `stop` and `rewind` go back to a checkpoint."""
+    rewinds: NonNegativeInt = 2
+    """How many times `rewind` goes on with a lower learning rate, before it stops."""
+
+
 class LogConfig(Section):
     samples: NonNegativeInt | Literal["all"] = 16
     """Episodes written to the run folder for each step, and for each set in an evaluation."""
@@ -130,6 +137,7 @@ class Schema(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     export: ExportConfig = ExportConfig()
     recovery: RecoveryConfig = RecoveryConfig()
+    guard: GuardConfig = GuardConfig()
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
 

@@ -15,7 +15,7 @@ from treadle.config.rollout import FROM_SAMPLING
 
 # Where a run is placed, how long it goes on, and how it is watched. The training data is compared by its content.
 _FREE = re.compile(
-    r"(output_dir|trust_remote_code|steps|epochs|colocate|runtime|ray|sync|checkpoint|export|recovery|eval|log|gateway"
+    r"(output_dir|trust_remote_code|steps|epochs|colocate|runtime|ray|sync|checkpoint|export|recovery|guard|eval|log|gateway"
     r"|data\.(eval|encoding|decimal)|data\.train(?!\.)|data\.train\.\d+\.(source|name|eval)"
     r"|(data\.train\.\d+\.)?rewards\.\d+\.(label|timeout|workers)"
     r"|train\.(?!lora|vision|quantize)\w+|rollout\.(?!staleness)\w+"

@@ -23,6 +23,7 @@ from treadle.rollout.collector import Collector, Evaluation, SingleTurn
 from treadle.rollout.steps import Draws, Rollout
 from treadle.runs.display import Display
 from treadle.runs.folder import RunFolder
+from treadle.runs.guard import Guard
 from treadle.runs.metrics import Health
 from treadle.runs.recorder import Recorder, Trackers
 from treadle.runs.services import ServiceRegistry
@@ -77,6 +78,7 @@ def make_loop(
     display: Display,
     description: Mapping[str, bytes],
     sources: SourceLog,
+    guard: Guard,
     stack: ExitStack,
 ) -> Loop:
     """The `description` is the files of `model/`, less the weights."""
@@ -100,6 +102,7 @@ def make_loop(
         steps=steps,
         mirror=folder.mirror,
         storage=inputs.storage,
+        also_keep=guard.retained,
     )
     from_checkpoint = functools.partial(export_last, folder.path, checkpoints, config.export.dtype)
     stack.callback(checkpoints.close)
@@ -136,6 +139,7 @@ def make_loop(
             facts,
             {**adapter, "model": with_dtype(description, config.export.dtype)},
             sources,
+            guard,
         ),
         export=None if roles.share_folder else from_checkpoint,
     )

@@ -6,6 +6,7 @@ into a journal, and after all the workers have started again from a checkpoint, 
 
 import contextlib
 import copy
+import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -17,13 +18,17 @@ from treadle.errors import InputError, OutOfMemory, Preempted, RunError, WorkerL
 from treadle.launch.assembly import make_loop, start_collector, users_code
 from treadle.launch.inputs import Inputs
 from treadle.launch.resume import check_resume
+from treadle.launch.rewind import go_back, lowered_rates
 from treadle.launch.roles import Roles, start_roles
 from treadle.launch.stores import own_store, reaching
 from treadle.loop import Loop, checked_state
 from treadle.model.loading import describe
 from treadle.records import Group, Outcome, Prompt
 from treadle.runs.display import Display
+from treadle.runs.explain import signs_of
+from treadle.runs.explain.detectors import Trouble
 from treadle.runs.folder import Result, RunFolder
+from treadle.runs.guard import Guard
 from treadle.runs.sources import SourceLog
 from treadle.runtime.workers import Restarts
 from treadle.system.preemption import Preemption
@@ -43,6 +48,9 @@ class Training:
         self._overrides: dict[str, object] = {}  # For restarts: the kind of device, and remedies for a lack of memory.
         self._first_state = checked_state(inputs.algorithm.state_dict(), "state_dict()")
         self._sources = SourceLog(folder.logs, users_code(inputs))
+        signs = signs_of(task.rewards for task in inputs.config.tasks.values())
+        self._guard = Guard(inputs.config.guard, folder.logs, signs)
+        self._changed = False  # Whether this command resumes with other settings or data.
         self._description: dict[str, bytes] = {}  # Made once: the template's file may be edited during the run.
         self._stack = contextlib.ExitStack()
         self._journal: list[tuple[int, Callable[[Loop], Any]]] = []  # Each call, with the number of its step.
@@ -69,6 +77,7 @@ class Training:
             self.result = self._folder.result()
         else:
             self._folder.take_over()
+            self._changed = bool(self._folder.changes)
             self._description = with_template(describe(inputs.source), inputs.config.data.template)
             if inputs.config.data.image and (reader := inputs.codec.image_reader):
                 self._description = with_image_processor(self._description, reader.settings)
@@ -82,7 +91,7 @@ class Training:
         with self._preemption.listening():
             self._begin()
             self._end_open_step(last=False)
-            while self.step <= self._inputs.data.steps:
+            while self._guard_lets_go_on() and self.step <= self._inputs.data.steps:
                 self._call(lambda _: self._preemption.check())
                 yield self.step
                 if self.result:
@@ -136,6 +145,28 @@ class Training:
             progress = self._call(lambda loop: loop.progress)
             self.step, self._journal_start = progress.step + 1, progress.step
             self.state = copy.deepcopy(progress.state.get("loop", {}))
+
+    def _guard_lets_go_on(self) -> bool:
+        """It may first take the run back, which starts the workers again as a recovery does."""
+        while not self._stopped_by_guard() and (trouble := self._guard.check()):
+            decision = self._call(functools.partial(self._go_back, trouble))
+            log.warning(decision["message"], extra={"event": f"guard_{decision['action']}"})
+            self.stop()
+            self.step, self._journal, self._changed = 0, [], False
+            self._begin()
+        if stopped := self._stopped_by_guard():
+            self._display.say("The guard has stopped this run. To go on, change its settings, or guard's.", "bold")
+        return not stopped
+
+    def _go_back(self, trouble: Trouble, loop: Loop) -> dict[str, Any]:
+        loop.checkpoints.wait()
+        return go_back(trouble, self._guard, self._inputs.config, loop.steps, loop.checkpoints, self._folder)
+
+    def _stopped_by_guard(self) -> bool:
+        guard = self._guard
+        if guard.config.action == "warn" or self._changed or not (decisions := guard.decisions):
+            return False
+        return (decisions[-1]["action"], decisions[-1]["to"]) == ("stop", self.step - 1) and not guard.rewinds_left
 
     def _end_open_step(self, last: bool) -> None:
         """A step that has not learned does not count."""
@@ -223,7 +254,7 @@ class Training:
 
     def _start_workers(self) -> Loop:
         inputs, stack = self._inputs, self._stack
-        config = inputs.config.updated(self._overrides)
+        config = inputs.config.updated(self._overrides | lowered_rates(self._guard.decisions, inputs.config.optimizer))
         if mirror := self._folder.mirror:
             with reaching():
                 mirror.reach(config.checkpoint.timeout, lambda: bool(self._preemption.asked))
@@ -242,7 +273,15 @@ class Training:
         if self.gateway:
             self._display.say(f"The gateway is at {self.gateway}")
         self.loop = make_loop(
-            inputs, self.roles, collector, self._folder, self._display, self._description, self._sources, stack
+            inputs,
+            self.roles,
+            collector,
+            self._folder,
+            self._display,
+            self._description,
+            self._sources,
+            self._guard,
+            stack,
         )
         return self.loop
 

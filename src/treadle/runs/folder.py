@@ -29,8 +29,10 @@ from treadle.system.urls import Location, Url
 log = logging.getLogger(__name__)
 
 THUMBNAILS = "thumbnails"  # A folder of the images that the logs of episodes name.
+ABANDONED = "abandoned"  # A folder of the logs that the guard went back from, for each time that it did.
 _EVALS = ("eval", "eval_samples", "eval_scores")
-_BY_STEP = ("metrics", "samples", "sources", *_EVALS)
+_BY_STEP = ("metrics", "samples", "influential", "sources", *_EVALS)
+_LASTING = ("events", "guard")  # Going back to a checkpoint drops none of their lines.
 
 
 class Logs:
@@ -46,7 +48,8 @@ class Logs:
             for name in _BY_STEP:
                 self._unwritten.pop(name, None)
                 self._truncate(name, step)
-            self._truncate("events", math.inf)
+            for name in _LASTING:
+                self._truncate(name, math.inf)
             self._open = True
         # A run that starts again may do so with another model or other rewards.
         evaluated = step > 0 and {line["set"] for line in self.read("eval") if line["step"] == step} >= set(sets)
@@ -152,7 +155,8 @@ WRITTEN = {
     "checkpoints",
     "model",
     "adapter",
-    *(f"{it}.jsonl" for it in (*_BY_STEP, "events")),
+    ABANDONED,
+    *(f"{it}.jsonl" for it in (*_BY_STEP, *_LASTING)),
 }
 _OURS = {LOCK, TOKEN, EVALUATIONS, PINNED, ".run.json.draft", "logs", "services.json", ".services.json.draft"}
 _HARMLESS = {".DS_Store", "lost+found", *_OURS}
@@ -273,6 +277,15 @@ class RunFolder:
             ) from None
         return self.result()
 
+    def abandon(self, number: int) -> str:
+        """Copy the logs as they stand, to a folder that reads as a run's. Returns its name."""
+        self.logs.sync()
+        with replacing(self.path / ABANDONED / str(number)) as draft:
+            for name in ("run.json", "config.yaml", *(f"{it}.jsonl" for it in (*_BY_STEP, *_LASTING))):
+                for file in self.path.glob(name):
+                    shutil.copyfile(file, draft / name)
+        return f"{ABANDONED}/{number}"
+
     def result(self) -> Result:
         return Result(self.path, self.path / "model", self.logs.read("metrics"), self.logs.read("eval"))
 
@@ -289,4 +302,4 @@ class RunFolder:
 
 
 def mirror_of(folder: Path, url: Url) -> Mirror:
-    return Mirror(folder, url, [f"{name}.jsonl" for name in (*_BY_STEP, "events")], (PINNED, THUMBNAILS))
+    return Mirror(folder, url, [f"{name}.jsonl" for name in (*_BY_STEP, *_LASTING)], (PINNED, THUMBNAILS))

@@ -23,8 +23,10 @@ from treadle.errors import InputError, summary
 from treadle.records import Group, Outcome, Sampled
 from treadle.runs.display import Display
 from treadle.runs.folder import THUMBNAILS, Result, RunFolder
+from treadle.runs.guard import Guard
 from treadle.runs.metrics import Health, describe, describe_eval, describe_sources, transcripts
 from treadle.runs.scores import score_line
+from treadle.runs.signals import describe_signals, influential
 from treadle.runs.sources import SourceLog
 
 log = logging.getLogger(__name__)
@@ -125,6 +127,7 @@ class Recorder:
     facts: Mapping[str, Any]  # For run.json.
     descriptions: Mapping[str, Mapping[str, bytes]]  # The files of `model/` and any `adapter/`, less the weights.
     sources: SourceLog
+    guard: Guard
 
     def __post_init__(self) -> None:
         self._seconds: defaultdict[str, float] = defaultdict(float)
@@ -146,6 +149,7 @@ class Recorder:
             log.warning(f"From step {step + 1} on: {change}.", extra={"event": event})
         folder.changes.clear()
         self.sources.begin(step)
+        self.guard.begin(self.facts["precision"])
         self._last_line = time.perf_counter()
         return evaluated
 
@@ -161,7 +165,8 @@ class Recorder:
         self._keep(
             "samples", {"step": step}, transcripts(groups, self.codec, outcome.advantages, outcome.turn_advantages)
         )
-        line = {"step": step, **describe(groups), **sampled.metrics, **outcome.metrics}
+        self._keep("influential", {"step": step}, influential(groups, outcome, self.codec))
+        line = {"step": step, **describe(groups), **describe_signals(groups), **sampled.metrics, **outcome.metrics}
         line["flat_groups"] = statistics.fmean(group.flat for group in groups) if groups else None
         line |= describe_sources(groups)
         now = time.perf_counter()
@@ -170,6 +175,7 @@ class Recorder:
         self._seconds.clear()
         self._last_line = now
         self.folder.logs.append("metrics", [line])
+        self.guard.add(line)
         self.trackers.add(line)
         self.folder.events.step = step
         self.display.step(line, self.facts["steps"])
@@ -181,6 +187,7 @@ class Recorder:
         line = describe_eval(step, name, groups, self.eval, measured)
         self.folder.logs.append("eval_scores", [score_line(step, name, groups)])
         self.folder.logs.append("eval", [line])
+        self.guard.history.evals.append(line)
         self.trackers.add(line, f"eval/{name}/")
         self.display.evaluation(line)
 

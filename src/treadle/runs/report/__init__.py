@@ -11,6 +11,7 @@ from typing import Any
 
 from treadle.errors import InputError
 from treadle.images import data_url
+from treadle.runs.explain import explain
 from treadle.runs.folder import THUMBNAILS, read_facts
 from treadle.runs.lines import Line, read_lines
 from treadle.system.files import replace_text
@@ -75,6 +76,7 @@ def read_run(folder: Path) -> dict[str, Any]:
         "finished": bool(facts.get("finished")),
         "config": config.read_text("utf-8", "replace") if config.is_file() else "",
         **{name: list(read_lines(folder / f"{name}.jsonl")) for name in ("metrics", "eval", "events")},
+        "verdict": explain(folder),
         "episodes": episodes,
         "every": every,
         "held_out": held_out,

@@ -28,6 +28,25 @@ function table(heads, rows, attributes = {}) {
   return html("div", { class: "card" }, html("table", attributes, row("th", heads), rows.map((it) => row("td", it))));
 }
 
+function explanation() {
+  const share = (value) => `${Math.round(100 * value)}%`;
+  const episode = (it) => html("div", { class: "episode" },
+    html("div", { class: "soft" }, [`step ${it.step}`, ...["reward", "advantage"].map((key) => `${key} ${number(it[key])}`),
+      it.influence != null && `${share(it.influence)} of the update's pull`].filter(Boolean).join(" \u00b7 ")),
+    text(String(it.prompt ?? "").slice(-300), html("mark", {}, String(it.completion ?? ""))));
+  const finding = (it, index) => html("div", { class: "finding" },
+    html("strong", {}, `${it.kind.replaceAll("_", " ")} from step ${it.step}`), html("div", {}, it.evidence), html("div", { class: "soft" }, it.advice),
+    it.episodes.length > 0 && html("details", index ? {} : { open: "" }, html("summary", {}, "The episodes that weighed most just before"), it.episodes.map(episode)));
+  const phrases = (found) => found.length > 0 && table(["phrase that rose with the reward", "early", "late", "reward with it", "without"],
+    found.map((it) => [text(it.phrase), share(it.before), share(it.after), number(it.reward_with), number(it.reward_without)]), { class: "phrases" });
+  return section("verdict", "Verdict", runs.map((run) => [
+    html("div", { class: "card" }, runs.length > 1 && html("div", { class: "soft" }, run.name),
+      run.verdict.findings.length ? run.verdict.findings.map(finding) : `No trouble was found in ${run.verdict.steps} steps.`,
+      run.verdict.guard.map((it) => html("div", { class: "guard" }, `The guard, at step ${it.step}: ${it.message}`))),
+    phrases(run.verdict.phrases),
+  ]));
+}
+
 function overview() {
   const change = (lines, key) => `${number(lines[0]?.[key])} \u2192 ${number(lines.at(-1)?.[key])}`;
   const measure = (lines) => (lines.some((it) => it.reward != null) ? "reward" : "divergence");
@@ -181,4 +200,4 @@ function settings() {
 }
 
 document.title = `${runs.map((run) => run.name).join(", ")} \u00b7 Treadle`;
-document.querySelector("main").append(html("h1", {}, document.title), overview(), curves(), phases(), beforeAndAfter(), browser(), events(), settings());
+document.querySelector("main").append(html("h1", {}, document.title), explanation(), overview(), curves(), phases(), beforeAndAfter(), browser(), events(), settings());
