@@ -107,8 +107,8 @@ class Schema(Section):
     """Rollouts to train on. With neither this nor `epochs`, 100."""
     epochs: PositiveFloat | None = None
     """Passes over the data, rounded up to whole steps."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of the computation: `auto` is bf16 on a GPU that has it, else fp32. Master weights are always fp32."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Of the computation: `auto` is bf16 on a GPU that has it, else fp32. fp16 scales the loss. Masters are fp32."""
     data: DataConfig
     rewards: Annotated[tuple[RewardConfig, ...], OneOrMany] = ()
     agent: Code | None = None
