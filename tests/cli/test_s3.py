@@ -123,7 +123,7 @@ def test_a_store_that_dies_in_the_middle_of_a_save_is_waited_for(server, url):
 
 def test_two_ranks_upload_in_parts_and_one_reads_it_back(url, tmp_path):
     model = tiny.save_model(tmp_path / "large", "llama", intermediate_size=70_000)  # Over 50 MB for each rank.
-    options = [f"model={model}", "steps=1", "batch={prompts: 1, samples: 2}", "data.eval=[]", "eval.every=0"]
+    options = [f"model={model}", "steps=1", "batch={prompts: 1, samples: 2}"]
     ours = treadle.train("c.yaml", [*options, "train.devices=2", "ray.device=cpu"])
     assert sum(size > 60 << 20 for size in file_sizes(url).values()) == 2
     subprocess.run([TREADLE, "export", str(url), "--to", "export"], check=True)

@@ -11,7 +11,9 @@ import treadle
 from tests.launch.test_resume import assert_identical, unbroken
 from tests.launch.test_train import rows, weights
 from treadle.cli import app
+from treadle.config import load_config
 from treadle.errors import InputError
+from treadle.launch.roles import _folder_check
 from treadle.runs.sharing import SharedFolderCheck
 
 pytestmark = pytest.mark.slow
@@ -97,24 +99,31 @@ def test_a_trainer_that_does_not_see_the_folder(cluster, config, monkeypatch, lo
     torch.testing.assert_close(weights(ours.model_dir), weights(expected.model_dir), atol=1e-6, rtol=0)
     names = [{path.relative_to(it.output_dir) for path in it.output_dir.glob("[am]*/*")} for it in (ours, expected)]
     assert names[0] == names[1]
+
+
+def test_what_still_needs_a_shared_folder_says_so(config, tmp_path):
+    (check := _folder_check(load_config(config, ["runtime=ray", "sync.transport=disk"]), tmp_path)).close()
     with pytest.raises(InputError, match="since the weights reach the engines through it"):
-        treadle.train(config, [*options, "steps=3", "sync.transport=disk"])
+        check.before(False, print)
+    with pytest.raises(InputError, match=r"checkpoint\.to: the node .* cannot read"):
+        _folder_check(load_config(config), tmp_path).before(True, print)
 
 
 def test_torchs_own_storage_saves_on_two_ranks_and_loads_on_others(cluster, resumable, tmp_path):
     (tmp_path / "storage.py").write_text(f"NOTE = {str(tmp_path / 'note')!r}" + STORAGE)
     name, run = f"{tmp_path}/storage.py:make", Path(resumable["output_dir"])
     ours = resumable | {"checkpoint": {"storage": name}}
-    plain = resumable | {"output_dir": f"{run}-plain"}
-    for config in (ours, plain):
-        half = treadle.train(config, ["steps=2", "train.devices=2", "ray.device=cpu"])
+    sharded = ["steps=2", "train.devices=2", "ray.device=cpu"]
+    half = treadle.train(ours, sharded)
     assert (tmp_path / "note").read_text() == "2" and len(list(run.glob("checkpoints/*/storage/*.distcp"))) == 2
     export(run, "--storage", name, "--to", tmp_path / "export")
     assert_same_weights(tmp_path / "export", half.model_dir)
     with pytest.raises(InputError, match=r"was written by a checkpoint\.storage"):
         treadle.train(resumable)
-    for layout in (["steps=3", "train.devices=2", "train.tensor=2", "ray.device=cpu"], []):
-        assert_identical(treadle.train(ours, layout), treadle.train(plain, layout))
+    shutil.rmtree(half.model_dir)
+    assert_same_weights(treadle.train(ours, [*sharded, "train.tensor=2"]).model_dir, tmp_path / "export")
+    resumed, expected = treadle.train(ours), unbroken(resumable)
+    torch.testing.assert_close(weights(resumed.model_dir), weights(expected.model_dir), atol=2e-4, rtol=0)
     (file,) = run.glob("checkpoints/step-000004/storage/*.distcp")
     file.write_bytes(file.read_bytes()[:-1])
     assert rows(treadle.train(ours, ["steps=5"]), "events")[-2]["event"] == "corrupt_checkpoint"

@@ -238,6 +238,8 @@ def _check_layout(config: Schema) -> None:
 
 
 def _check_servers(config: Schema) -> None:
+    if config.rollout.drain > config.ray.timeout / 4:
+        raise KeyProblem("rollout.drain", f"must be at most a quarter of ray.timeout, which is {config.ray.timeout:g}.")
     if "rollout" not in config.servers:
         return
     sampling = config.sampling

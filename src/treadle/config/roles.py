@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -13,13 +14,20 @@ RoleKind = Literal["trains", "generates", "scores", "grades"]
 WHOLE_ENGINE_SHARE = 0.85  # Of a device that an engine has to itself: for its weights and its cache.
 
 
-def _base_url(url: str) -> str:
+def base_url(url: str) -> str:
     if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", url):
         raise ValueError("should be like http://host:30000. A key goes in TREADLE_ENGINE_KEY")
     return url.rstrip("/").removesuffix("/v1")
 
 
-Url = Annotated[str, AfterValidator(_base_url)]
+def _url_or_file(url: str) -> str:
+    """A file is named absolutely, since a worker has another working directory."""
+    if path := re.fullmatch(r"file:(?://)?(.+)", url):
+        return f"file:{Path(path[1]).expanduser().absolute()}"
+    return base_url(url)
+
+
+Url = Annotated[str, AfterValidator(base_url)]
 
 
 class RoleConfig(Section):
@@ -188,8 +196,8 @@ class EngineConfig(RoleConfig):
     """What generates."""
     python: File | None = None
     """The Python, or the virtual environment, that has SGLang or vLLM. `null` is Treadle's own."""
-    urls: Annotated[tuple[Url, ...], OneOrMany] = ()
-    """Servers that already run, in place of launching any."""
+    urls: Annotated[tuple[Annotated[str, AfterValidator(_url_or_file)], ...], OneOrMany] = ()
+    """Servers that already run, in place of launching any. `file:servers.txt` lists `rollout`'s, and can change."""
     data: PositiveInt = 1
     """Degree of data parallelism inside one server, which takes `tensor` x `data` devices."""
     memory: Share | Literal["auto"] = "auto"
@@ -210,6 +218,8 @@ class EngineConfig(RoleConfig):
             )
         if self.urls and (idle := changed & set(EngineConfig.model_fields) - {"engine", "urls", "max_running"}):
             raise KeyProblem(min(idle), "is for launching a server, but `urls` names some that already run.")
+        if self.fleet and (len(self.urls) > 1 or not isinstance(self, RolloutConfig)):
+            raise KeyProblem("urls", "can name a file only for `rollout`, and then nothing else.")
         if self.cache_tokens and self.memory != "auto":
             raise KeyProblem("cache_tokens", "and `memory` both set the cache's size. Keep one.")
         return self
@@ -237,6 +247,11 @@ class EngineConfig(RoleConfig):
         return 0.7 if colocated else WHOLE_ENGINE_SHARE
 
     @property
+    def fleet(self) -> Path | None:
+        """The file that lists the servers, if `urls` is one."""
+        return next((Path(url.removeprefix("file:")) for url in self.urls if url.startswith("file:")), None)
+
+    @property
     def span(self) -> int:
         """The devices of one replica."""
         return self.tensor * self.data
@@ -251,6 +266,8 @@ class RolloutConfig(EngineConfig):
     """What a colocated engine gives up for the trainer: 1 its cache, 2 its weights too. With 0, nothing sleeps."""
     staleness: NonNegativeInt = 0
     """How many steps ahead the engines may sample while the trainer works. They need devices of their own."""
+    drain: NonNegativeFloat = 0
+    """Seconds for open requests to finish before a replica sleeps, syncs or leaves. The rest go on afterwards."""
 
 
 class ScorerConfig(OwnModel, EngineConfig):

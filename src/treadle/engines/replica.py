@@ -56,6 +56,10 @@ class EngineSpec:
     timeout: float
     silence: float
 
+    @property
+    def drain(self) -> float:
+        return self.section.drain if isinstance(self.section, RolloutConfig) else 0
+
 
 class PausableEngine(Engine, Protocol):
     passes: int  # It grows for as long as the engine makes progress.
@@ -70,7 +74,8 @@ class Replica(WeightReceiver):
 
     engine: PausableEngine
 
-    def __init__(self, synced: bool) -> None:
+    def __init__(self, synced: bool, drain: float = 0) -> None:
+        self._drain = drain
         self.verified = None if synced else 0
         self.state = "starting"  # Unless it is up, new requests wait here, since the engine would refuse them.
         self._version: int | None = None
@@ -98,16 +103,16 @@ class Replica(WeightReceiver):
         return ended, self.engine.passes if self.state == "up" else None
 
     async def status(self) -> dict[str, Any]:
-        """Fields of a `Service`."""
+        """Fields of a `Service`, or a list of such under `members`."""
         return {"state": self.state, "version": self._version}
 
     async def flush(self) -> None:
         await self.engine.flush()
 
-    async def pause(self, drain: float = 0) -> None:
+    async def pause(self, drain: float | None = None) -> None:
         self.state = "starting" if self._version is None else "draining"
         await asyncio.sleep(0)  # Those that have just been let through reach the engine first.
-        await self.engine.hold(drain)
+        await self.engine.hold(self._drain if drain is None else drain)
 
     async def release(self, level: int) -> None:
         """After `pause`, give up the cache's memory. Level 2 gives up the weights too."""
@@ -153,7 +158,7 @@ def builtin_engine(spec: EngineSpec, executor: Executor, policy: Policy | None =
 
 class BuiltinReplica(Replica):
     def __init__(self, spec: EngineSpec) -> None:
-        super().__init__(spec.synced)
+        super().__init__(spec.synced, spec.drain)
         self.engine = engine = builtin_engine(spec, compute_thread)
         self.policy = engine.policy
         self.device = engine.policy.device

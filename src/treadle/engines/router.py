@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar
 
 from treadle.engines.replica import POLL_SECONDS, Replica
 from treadle.errors import RunError, WorkerLost
@@ -13,11 +14,12 @@ from treadle.runtime.workers import WorkerGroup
 
 MAX_HOMES = 4096
 STATUS_SECONDS = 5
+T = TypeVar("T")
 # It blocks until lost replicas have been replaced and serve again, or raises. It is told how to see if they already do.
 Recover = Callable[[WorkerLost, Callable[[], bool]], None]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Link:
     """The router's side of one replica."""
 
@@ -31,6 +33,24 @@ class _Link:
     lost: bool = False
 
 
+class GroupHomes(Generic[T]):
+    """Where each of the latest groups went, so that its later turns find their prefixes there."""
+
+    def __init__(self) -> None:
+        self._homes: dict[str, T] = {}
+
+    def choose(self, request: Request, among: Sequence[T], load: Callable[[T], Any]) -> T:
+        group = request.group or request.id
+        home = self._homes.pop(group, None)
+        self._homes[group] = home = home if home is not None and home in among else min(among, key=load)
+        if len(self._homes) > MAX_HOMES:
+            del self._homes[next(iter(self._homes))]
+        return home
+
+    def clear(self) -> None:
+        self._homes.clear()
+
+
 class ReplicaRouter:
     def __init__(self, workers: WorkerGroup[Replica], recover: Recover) -> None:
         self._workers = workers
@@ -38,10 +58,11 @@ class ReplicaRouter:
         self._recovering = asyncio.Lock()
         self._fatal: Exception | None = None
         self._replicas = [_Link(rank, workers.lives[rank]) for rank in workers.leaders]
-        self._homes: dict[str, _Link] = {}  # Of the latest groups, whose later turns find their prefixes there.
+        self._homes = GroupHomes[_Link]()
 
     async def generate(self, request: Request) -> Turn:
-        replica, future = self._home(request), asyncio.get_running_loop().create_future()
+        replica = self._homes.choose(request, self._replicas, lambda it: (it.lost, it.load))
+        future = asyncio.get_running_loop().create_future()
         cost = len(request.context) + request.max_tokens
         replica.load += cost
         replica.open[request.id] = (request, future)
@@ -73,26 +94,21 @@ class ReplicaRouter:
 
     async def services(self) -> list[Service]:
         """As each replica itself says. One that does not say is down."""
-        return await asyncio.gather(*(self._service(n, replica) for n, replica in enumerate(self._replicas)))
+        listed = await asyncio.gather(*(self._service(n, replica) for n, replica in enumerate(self._replicas)))
+        return [service for some in listed for service in some]
 
-    async def _service(self, number: int, replica: _Link) -> Service:
+    async def _service(self, number: int, replica: _Link) -> list[Service]:
         workers, rank = self._workers, replica.rank
         address = f"{workers.pool.launcher}://{workers.pool.host(rank)}"
         service = Service(f"{workers.role}-{number}", address, "starting", None, len(replica.open))
         try:
             if call := workers.send_if_up(rank, workers.lives[rank], Replica.status):
-                return replace(service, **await result(replace(call, timeout=STATUS_SECONDS), "status"))
+                status = await result(replace(call, timeout=STATUS_SECONDS), "status")
+                members = enumerate(status.get("members", [status]), number)
+                return [replace(service, name=f"{workers.role}-{at}", **member) for at, member in members]
         except RunError:
-            return replace(service, state="down")
-        return service
-
-    def _home(self, request: Request) -> _Link:
-        group = request.group or request.id
-        replica = self._homes.pop(group, None) or min(self._replicas, key=lambda it: (it.lost, it.load))
-        self._homes[group] = replica
-        if len(self._homes) > MAX_HOMES:
-            del self._homes[next(iter(self._homes))]
-        return replica
+            return [replace(service, state="down")]
+        return [service]
 
     async def _pump(self, replica: _Link) -> None:
         try:

@@ -133,10 +133,13 @@ def check_servers(config: Config, names: Container[str]) -> None:
         if name in names:
             key = config.role_table[name].key
             check_client(key)
+            from treadle.engines.servers.fleet import listed_urls
             from treadle.engines.servers.process import check_args
             from treadle.engines.servers.server import SERVER_APIS
 
             check_args(key, SERVER_APIS[section.engine], section.args)
+            if section.fleet:
+                listed_urls(section.fleet)
             if not (section.urls or config.joins_a_cluster):  # There, the engine may be on the other nodes alone.
                 check_installed(key, section)
 

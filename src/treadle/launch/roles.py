@@ -71,6 +71,16 @@ def start_workers(
     return group
 
 
+def _ready(config: Config, group: WorkerGroup[Any], ranks: Sequence[int] | None = None) -> WorkerGroup[Any]:
+    """Of a role that may have servers. `ranks` are those that have been replaced, if not all are new."""
+    group.ready()
+    if group.role in config.servers and group.span > 1:
+        from treadle.engines.servers.nodes import start_across_nodes
+
+        start_across_nodes(config.role_table[group.role].key, group, ranks or range(group.size))
+    return group
+
+
 def _worker(config: Config, name: str, lengths: Lengths, steps: int) -> tuple[Callable[..., Any], *tuple[Any, ...]]:
     """What makes the worker, and its arguments."""
     role = config.role_table[name]
@@ -84,8 +94,11 @@ def _worker(config: Config, name: str, lengths: Lengths, steps: int) -> tuple[Ca
         return ClassifierReplica, model_spec(config, name), config.sleeps(role)
     spec = engine_spec(config, name, lengths, synced=steps > 0 and role.kind == "generates")
     if name in config.servers:
+        from treadle.engines.servers.fleet import FleetReplica
         from treadle.engines.servers.replica import ServerReplica, ServerScorer  # These need an extra.
 
+        if spec.section.fleet:
+            return FleetReplica, spec, spec.section.fleet
         return ServerReplica if role.kind == "generates" else ServerScorer, spec
     if role.kind == "generates":
         return BuiltinReplica, spec
@@ -183,7 +196,7 @@ def start_roles(
         elif role.kind == "scores":
             own = roles.groups.get(role.name)
             roles.scorers[role.name] = RemoteScorer(
-                own.ready() if own else roles.groups[config.trainer.name], role.name
+                _ready(config, own) if own else roles.groups[config.trainer.name], role.name
             )
     if training:
         for role in config.roles_that("trains")[1:]:
@@ -198,11 +211,11 @@ def start_roles(
             ranks.call(Rank.sleep)
     for role in placed:
         if role.kind == "generates" and distributed:
-            _connect_replicas(config, roles.groups[role.name].ready(), roles, training, restarts, stack)
+            _connect_replicas(config, _ready(config, roles.groups[role.name]), roles, training, restarts, stack)
         elif role.kind == "generates":
             policy = roles.trainer.ranks.run(_policy_of)[0] if roles.trainer else None
             engine = builtin_engine(engine_spec(config, role.name, lengths, bool(training)), roles.background, policy)
-            roles.engine = roles.weight_sync = SharedEngine(engine, roles.background)
+            roles.engine = roles.weight_sync = SharedEngine(engine, roles.background, config.rollout.drain)
     stack.callback(roles.background.cancel_all)  # While what its tasks talk to is still there.
     return roles
 
@@ -284,7 +297,8 @@ def _connect_replicas(
             route = replace(route, delta=True, adapters=config.train.lora)
         connect = _transfer(config, training, roles.trainer, engines, route)
         sleeping = roles.trainer.ranks if config.sleep_level else None
-    sync = stack.enter_context(closing(RemoteSync(engines, connect, sleeping, config.sleep_level, restarts)))
+    ready = functools.partial(_ready, config, engines)
+    sync = stack.enter_context(closing(RemoteSync(engines, connect, sleeping, config.sleep_level, restarts, ready)))
     roles.engine, roles.weight_sync = ReplicaRouter(engines, sync.recover), sync
 
 

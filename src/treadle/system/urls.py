@@ -11,8 +11,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, Self
 
-import fsspec
-
 from treadle.errors import InputError, summary
 from treadle.system.files import flush, write_files
 
@@ -33,6 +31,8 @@ class Url:
     @classmethod
     def parse(cls, text: str) -> Self:
         """It takes this process's settings of fsspec along to any other. A plain path is one of `file://`."""
+        import fsspec  # Most processes never need it.
+
         root = text.removesuffix("/") if is_url(text) else f"file://{Path(text).expanduser().absolute()}"
         protocol = re.split("::|://", root)[0]
         try:
@@ -107,6 +107,8 @@ class Url:
     @contextlib.contextmanager
     def reached(self) -> Iterator[tuple[Any, str]]:
         """fsspec's file system, and the path in it."""
+        import fsspec
+
         try:
             store, path = fsspec.url_to_fs(self.root, **self.options)
             store.invalidate_cache()  # Other processes write there too.

@@ -1,7 +1,7 @@
 """The driver's side of a sync: the turns that trainer and engines take, and replacing an engine."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
@@ -78,6 +78,7 @@ class RemoteSync:
     trainer: WorkerGroup[TrainerWorker] | None  # If it takes turns with the engines. It then starts out asleep.
     sleep_level: int
     restarts: Restarts
+    ready: Callable[[Sequence[int]], object]  # Finishes the start of ranks that have been replaced.
 
     def __post_init__(self) -> None:
         self._transfer: Transfer | None = None
@@ -149,10 +150,12 @@ class RemoteSync:
     def _replace(self, lost: WorkerLost) -> None:
         workers = {*lost.lost, *lost.stuck}
         ranks = sorted(rank for role, rank in workers if role == self.engines.role)
-        if len(ranks) < len(workers) or not self.engines.can_replace(ranks):
+        only_engines, span = len(ranks) == len(workers), self.engines.span
+        ranks = sorted({rank - rank % span + offset for rank in ranks for offset in range(span)})  # Whole replicas.
+        if not (only_engines and self.engines.can_replace(ranks)):
             raise lost  # A trainer rank is lost or caught in a collective, or a node has gone. All must start again.
         self.restarts.allow(lost, "the engine is replaced, and its requests are redone.")
         self.engines.replace(ranks)
         self._put_trainer_to_sleep()  # The new engine needs the device to load.
-        self.engines.ready()
+        self.ready(ranks)
         self._transfer = None

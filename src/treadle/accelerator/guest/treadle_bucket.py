@@ -1,6 +1,7 @@
 """Reads a bucket of weights from a replica's staging buffer. It runs in the server's Python, which has no Treadle."""
 
 import json
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,7 +27,7 @@ def load_into(model: Any, named: list[tuple[str, torch.Tensor]]) -> None:
 
 def _buffer(tickets: list[dict[str, Any]]) -> torch.Tensor:
     """Map the staging buffer. A ticket is one device's IPC handle or file, and each rank opens its own."""
-    ticket = tickets[0]
+    ticket = next(it for it in tickets if it["node"] == os.environ["TREADLE_NODE"])
     if "gpu" in ticket:
         device = torch.cuda.current_device()
         ticket = next(it for it in tickets if it["gpu"] == str(torch.cuda.get_device_properties(device).uuid))

@@ -188,8 +188,9 @@ def _allowed_cache_tokens(config: RolloutConfig, policy: Policy, longest: int) -
 class SharedEngine:
     """Both the `Engine` and the `WeightSync`. Requests wait while the trainer works."""
 
-    def __init__(self, engine: BuiltinEngine, background: Background) -> None:
+    def __init__(self, engine: BuiltinEngine, background: Background, drain: float = 0) -> None:
         self._engine = engine
+        self._drain = drain
         self._background = background
         self._serving = asyncio.Event()
         self._version: int | None = None
@@ -222,7 +223,7 @@ class SharedEngine:
 
     async def _hold(self) -> None:
         self._serving.clear()
-        await self._engine.hold()
+        await self._engine.hold(self._drain)
 
     async def _serve(self, version: int) -> None:
         await self._engine.serve(version)

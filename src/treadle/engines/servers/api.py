@@ -1,6 +1,7 @@
 """What differs between one kind of server and another: how it is launched, and its HTTP routes."""
 
 import json
+import os
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable
@@ -84,6 +85,16 @@ async def _in_chunks(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
 
 
 @dataclass(frozen=True)
+class Nodes:
+    """Of a server that spans several. Each runs a part of it, and only the first takes requests."""
+
+    count: int
+    rank: int
+    host: str  # Of the first, where the parts meet.
+    ports: tuple[int, int]
+
+
+@dataclass(frozen=True)
 class Launch:
     """What a server is to be."""
 
@@ -91,6 +102,16 @@ class Launch:
     source: ModelSource
     dtype: str  # As torch names it.
     cuda: bool
+    nodes: Nodes | None = None
+
+    @property
+    def follows(self) -> bool:
+        return bool(self.nodes and self.nodes.rank)
+
+    @property
+    def host(self) -> str:
+        """The address on which this node's ranks reach the others."""
+        return os.environ["TREADLE_HOST"] if self.nodes else "127.0.0.1"
 
     @property
     def cache_tokens(self) -> int | None:

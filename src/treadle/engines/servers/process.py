@@ -26,9 +26,10 @@ from treadle.system.processes import Child
 
 ATTEMPTS = 3  # Neither server can be handed a bound socket, so another process may take the port first.
 TAIL_LINES = 25
-_OWNED = {"host", "port", "api-key", "model", "dtype", "load-format", "trust-remote-code"}
+_OWNED = {"host", "port", "api-key", "model", "dtype", "load-format", "trust-remote-code", "nnodes", "node-rank"}
 _OWNED |= {f"{kind}-parallel-size" for kind in ("tensor", "data", "pipeline", "expert")}
-_QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+_QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 _GUESTS = [str(files(package) / "guest") for package in ("treadle.engines.servers", "treadle.accelerator")]
 
 
@@ -40,12 +41,16 @@ def check_args(name: str, kind: type[ServerApi], args: Mapping[str, Any]) -> Non
 
 class ServerProcess:
     def __init__(self, kind: type[ServerApi], launch: Launch, gpus: str, log: Path, timeout: float) -> None:
-        """Returns once the server answers."""
+        """Returns once the server answers or, of a part that follows another node, at once."""
         self._log = log
         for attempt in range(1, ATTEMPTS + 1):
             with socket.create_server(("127.0.0.1", 0)) as probe:
                 port = probe.getsockname()[1]
             self.api = kind(HttpClient(f"http://127.0.0.1:{port}", secrets.token_hex(24), timeout), launch)
+            if launch.follows:  # Its key guards nothing, and it may read that at any time.
+                self._private = tempfile.TemporaryDirectory(prefix="treadle-")
+                self._start(port, gpus, Path(self._private.name))
+                return
             with tempfile.TemporaryDirectory(prefix="treadle-") as private:
                 self._start(port, gpus, Path(private))
                 try:
@@ -55,8 +60,13 @@ class ServerProcess:
                     ending = self.close()
                     if not isinstance(error, RunError):
                         raise
-                    if attempt == ATTEMPTS or not _is_taken(port):
+                    if attempt == ATTEMPTS or launch.nodes or not _is_taken(port):
                         raise RunError(f"{error}\n{ending}") from None
+
+    @property
+    def status(self) -> int | None:
+        """None while it runs."""
+        return self._child.status
 
     def close(self) -> str:
         """Ends the whole process tree. Returns the end of the log."""
@@ -74,7 +84,8 @@ class ServerProcess:
             "trust-remote-code": launch.source.trust_remote_code,
         }
         flags = with_args(flags, launch.spec.section.args)
-        environment = own_environment() | _QUIET | api.environment()
+        environment = own_environment() | _QUIET | ({} if launch.nodes else _ON_LOOPBACK) | api.environment()
+        environment["TREADLE_NODE"] = os.environ.get("GROUP_RANK", "0")
         environment |= {accelerator().visible: gpus or "-1", "PYTHONPATH": os.pathsep.join(_GUESTS)}
         environment |= {"PYTHONUNBUFFERED": "1", "PATH": f"{Path(python).parent}:{os.environ.get('PATH', '')}"}
         if not launch.cuda:

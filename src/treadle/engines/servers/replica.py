@@ -5,13 +5,13 @@ import contextlib
 import functools
 import os
 import secrets
+import socket
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.multiprocessing.reductions import reduce_tensor
@@ -21,9 +21,9 @@ from treadle.accelerator.transfers import SharedBuffer, shareable
 from treadle.chat.tokenizer import verbatim
 from treadle.engines.host_weights import HostWeights
 from treadle.engines.replica import Ended, EngineSpec, Replica
-from treadle.engines.servers.api import Unreachable
+from treadle.engines.servers.api import Nodes, Unreachable
 from treadle.engines.servers.engine import ServerEngine
-from treadle.engines.servers.server import Server, start_server
+from treadle.engines.servers.server import Server, count_nodes, start_server
 from treadle.errors import RunError, WorkerLost
 from treadle.model.loading import find_model, named_skeleton
 from treadle.model.names import checkpoint_parts
@@ -42,12 +42,41 @@ class ServerWorker:
     def __init__(self, spec: EngineSpec) -> None:
         self.device = pick_device()
         self._spec = spec
-        source = find_model(spec.model.name, spec.model.trust_remote_code)
+        self._source = source = find_model(spec.model.name, spec.model.trust_remote_code)
         self._skeleton = named_skeleton(source, torch.float32)
-        self.server: Server | None = start_server(spec, source, self.device)
-        if self.server:
-            detokenize = functools.partial(verbatim, source.tokenizer)
-            self.engine = ServerEngine(self.server.api, detokenize, routed_layers(self._skeleton))
+        self.server: Server | None = None  # Of the first worker alone.
+        self._part: Server | None = None  # Of the first on any other node.
+        self._nodes = count_nodes(spec)
+        if self._nodes == 1:
+            self.start(None)
+
+    def offer_nodes(self) -> Nodes | None:
+        """Where a server that spans nodes would meet, if this were its first worker."""
+        if self._nodes == 1:
+            return None
+        host = os.environ["TREADLE_HOST"]
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        with (
+            socket.create_server((host, 0), family=family) as one,
+            socket.create_server((host, 0), family=family) as other,
+        ):
+            return Nodes(self._nodes, 0, host, (one.getsockname()[1], other.getsockname()[1]))
+
+    def start(self, nodes: Nodes | None) -> None:
+        server = start_server(self._spec, self._source, self.device, nodes)
+        if nodes and nodes.rank:
+            self._part = server
+        elif server:
+            self.server = server
+            detokenize = functools.partial(verbatim, self._source.tokenizer)
+            self.engine = ServerEngine(server.api, detokenize, routed_layers(self._skeleton))
+
+    def check_part(self, lost: bool = False) -> None:
+        """Raises if this node's part of a server has ended. Once it has served, it counts as `lost`."""
+        if self._part and self._part.process and (status := self._part.process.status) is not None:
+            host = os.environ["TREADLE_HOST"]
+            message = f"The server's part on {host} ended, with exit status {status}.\n{self._part.close()}"
+            raise WorkerLost(message, set()) if lost else RunError(message)
 
     @contextlib.asynccontextmanager
     async def _watching(self) -> AsyncIterator[None]:
@@ -65,7 +94,7 @@ class ServerReplica(ServerWorker, Replica, StagingReceiver):
 
     def __init__(self, spec: EngineSpec) -> None:
         ServerWorker.__init__(self, spec)
-        Replica.__init__(self, spec.synced)
+        Replica.__init__(self, spec.synced, spec.drain)
         self._probe: Turn | None = None
         self._staging: StagingBuffer | None = None
         self._last_ping = 0.0
@@ -94,7 +123,8 @@ class ServerReplica(ServerWorker, Replica, StagingReceiver):
         async with self._watching():
             await super().flush()
 
-    async def pause(self, drain: float = 0) -> None:
+    async def pause(self, drain: float | None = None) -> None:
+        self.check_part(lost=True)
         if self.server:
             async with self._watching():
                 await super().pause(drain)
@@ -116,10 +146,7 @@ class ServerReplica(ServerWorker, Replica, StagingReceiver):
         if self.server:
             async with self._watching():
                 await self.server.wake()
-                if probe := self._probe:
-                    scores = await self.engine.score([probe], 0)
-                    _check_probe(probe, scores.logprob, self.server.exact)
-                    await self.server.check_tempering(probe.context[-1:])
+                await self.server.check(self.engine, self._probe)
                 await super().resume(version)
 
     def expect(self, probe: Turn) -> None:
@@ -173,22 +200,13 @@ class ServerReplica(ServerWorker, Replica, StagingReceiver):
         self.verified = version
 
 
-def _check_probe(probe: Turn, found: NDArray[np.float32], exact: bool) -> None:
-    """A server takes a tensor under a name that it does not know, and says nothing. It then computes something else."""
-    gaps = np.abs(found - np.array(probe.logprobs))
-    # In bf16, rounding alone can send a token to another expert, so the typical token decides.
-    gap, limit = (gaps.mean(), 2e-3) if exact else (np.median(gaps), 0.15)
-    if not gap < limit:
-        raise RunError(
-            f"After the sync, the server's log-probabilities are {gap:.2g} from the trainer's, and rounding explains "
-            f"{limit:g}. It did not load every weight, or does not compute this model as transformers does."
-        )
-
-
 class ServerScorer(ServerWorker):
     def __init__(self, spec: EngineSpec) -> None:
         self._temperature = spec.temperature
         super().__init__(replace(spec, temperature=1))
+
+    def start(self, nodes: Nodes | None) -> None:
+        super().start(nodes)
         asyncio.run(self._rest())
 
     async def score(self, turns: Sequence[Turn], ask: HeadOutputs, role: str | None) -> Scores[NDArray[Any]] | None:
@@ -208,7 +226,11 @@ class ServerScorer(ServerWorker):
 
 class StagingBuffer:
     def __init__(self, size: int, device: torch.device) -> None:
-        self.ticket: dict[str, Any] = {"name": secrets.token_hex(8), "size": size}
+        self.ticket: dict[str, Any] = {
+            "name": secrets.token_hex(8),
+            "size": size,
+            "node": os.environ.get("GROUP_RANK", "0"),
+        }
         if device.type == "cuda":
             self.bytes = shareable(size, device=device)
             handle = reduce_tensor(self.bytes)[1][7:]  # What `rebuild_cuda_tensor` takes after the device.

@@ -6,19 +6,22 @@ import secrets
 import statistics
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from treadle.accelerator.device import pick_dtype
 from treadle.accelerator.kinds import accelerator
 from treadle.engines.replica import EngineSpec
-from treadle.engines.servers.api import HttpClient, Launch, ServerApi
+from treadle.engines.servers.api import HttpClient, Launch, Nodes, ServerApi
+from treadle.engines.servers.engine import ServerEngine
 from treadle.engines.servers.installed import check_installed
 from treadle.engines.servers.process import ServerProcess, wait_until_ready
 from treadle.engines.servers.sglang import Sglang
 from treadle.engines.servers.vllm import Vllm
-from treadle.errors import InputError
+from treadle.errors import InputError, RunError
 from treadle.model.loading import ModelSource
-from treadle.records import Ids, Request
+from treadle.records import Ids, Request, Turn
 
 SERVER_APIS: dict[str, type[ServerApi]] = {"sglang": Sglang, "vllm": Vllm}
 ATTACH_SECONDS = 10
@@ -65,6 +68,12 @@ class Server:
             await self.api.http.post(*self._control.unpause)
             self._paused = False
 
+    async def check(self, engine: ServerEngine, probe: Turn | None) -> None:
+        """Before it serves."""
+        if probe:
+            _check_probe(probe, (await engine.score([probe], 0)).logprob, self.exact)
+            await self.check_tempering(probe.context[-1:])
+
     async def check_tempering(self, context: Ids) -> None:
         """Once, for a server that we did not start: its log-probabilities must follow the temperature."""
         if not self._tempers:
@@ -91,21 +100,46 @@ class Server:
         return self.process.close() if self.process else ""
 
 
-def start_server(spec: EngineSpec, source: ModelSource, device: torch.device) -> Server | None:
-    """None, unless this worker is on the first of a server's devices."""
+def _check_probe(probe: Turn, found: NDArray[np.float32], exact: bool) -> None:
+    """A server takes a tensor under a name that it does not know, and says nothing. It then computes something else."""
+    gaps = np.abs(found - np.array(probe.logprobs))
+    # In bf16, rounding alone can send a token to another expert, so the typical token decides.
+    gap, limit = (gaps.mean(), 2e-3) if exact else (np.median(gaps), 0.15)
+    if not gap < limit:
+        raise RunError(
+            f"After the sync, the server's log-probabilities are {gap:.2g} from the trainer's, and rounding explains "
+            f"{limit:g}. It did not load every weight, or does not compute this model as transformers does."
+        )
+
+
+def _place() -> tuple[int, int, int]:
+    """This worker's rank, its rank on its node, and how many that node has."""
+    rank, local_rank = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK"))
+    return rank, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def count_nodes(spec: EngineSpec) -> int:
+    """Of this worker's server. It has either a part of one node's devices, or all of those of several."""
+    (rank, local_rank, local_size), span = _place(), spec.section.span
+    here = min(local_size, span)
+    if local_size % here or span % here or (rank - local_rank) % here:
+        raise InputError(
+            f"A server of {spec.name} has {span} devices, on one node or evenly on several, and a node has "
+            f"{local_size}. Set {spec.key}.nodes."
+        )
+    return span // here
+
+
+def start_server(
+    spec: EngineSpec, source: ModelSource, device: torch.device, nodes: Nodes | None = None
+) -> Server | None:
+    """None, unless this worker is on the first of a server's devices on its node."""
     role = spec.section
-    rank = int(os.environ.get("RANK", 0))
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    rank, local_rank, _ = _place()
     dtype = str(pick_dtype(spec.model.precision, device)).removeprefix("torch.")
-    launch = Launch(spec, source, dtype, cuda=device.type == "cuda")
+    launch = Launch(spec, source, dtype, device.type == "cuda", nodes)
     if role.urls:
         return _attach(spec.key, role.urls[rank], launch, spec.timeout)
-    if local_size % role.span:
-        raise InputError(
-            f"A server of {spec.name} needs {role.span} devices on one node, and a node has {local_size}. "
-            f"Set {spec.key}.nodes."
-        )
     if local_rank % role.span:
         return None
     if device.type not in ("cpu", "cuda"):
@@ -114,7 +148,7 @@ def start_server(spec: EngineSpec, source: ModelSource, device: torch.device) ->
         )
     check_installed(spec.key, role)
     gpus = os.environ.get(accelerator().visible, "").split(",")[local_rank : local_rank + role.span]
-    log = spec.logs / f"{spec.name}-{rank // role.span}.log"
+    log = spec.logs / f"{spec.name}-{rank // role.span}{f'-node-{nodes.rank}' if nodes and nodes.rank else ''}.log"
     process = ServerProcess(SERVER_APIS[role.engine], launch, ",".join(gpus), log, spec.timeout)
     return Server(process.api, process)
 

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from treadle.engines.servers.api import Control, ServerApi, ranked
+from treadle.engines.servers.api import Control, Nodes, ServerApi, ranked
 from treadle.images import ImageLayout, with_placeholders
 from treadle.records import Ids, Request, TopLogprobs, Turn
 
@@ -29,6 +29,7 @@ _ON_A_CPU = {
 class Sglang(ServerApi):
     module = ("sglang.launch_server",)
     owned = frozenset({"model-path", "config", "admin-api-key", "tp", "tp-size", "dp", "dp-size", "ep-size", "pp-size"})
+    owned |= {"dist-init-addr", "nccl-init-addr"}
 
     def flags(self, private: Path) -> dict[str, Any]:
         launch, role = self.launch, self.launch.spec.section
@@ -54,6 +55,7 @@ class Sglang(ServerApi):
             "skip-server-warmup": True,  # Its greedy request would change the seeded draws that run beside it.
             "log-level-http": "warning",
             **({} if launch.cuda else _ON_A_CPU),
+            **(_meeting(launch.nodes) if launch.nodes else {}),
         }
 
     def environment(self) -> dict[str, str]:
@@ -64,7 +66,7 @@ class Sglang(ServerApi):
             # Its default. Unless this is set, it keeps no features of Qwen3-VL's on Hopper.
             "SGLANG_VLM_CACHE_SIZE_MB": os.environ.get("SGLANG_VLM_CACHE_SIZE_MB", "100"),
         }
-        ours = {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_RETURN_ORIGINAL_LOGPROB": "0"}
+        ours = {"SGLANG_HOST_IP": self.launch.host, "SGLANG_RETURN_ORIGINAL_LOGPROB": "0"}
         return ours | own | (images if self.launch.source.whole else {})
 
     @staticmethod
@@ -158,6 +160,11 @@ class Sglang(ServerApi):
 
     async def reload(self, folder: Path) -> None:
         await self.http.post("/update_weights_from_disk", {"model_path": str(folder), "load_format": "auto"})
+
+
+def _meeting(nodes: Nodes) -> dict[str, Any]:
+    host = f"[{nodes.host}]" if ":" in nodes.host else nodes.host
+    return {"nnodes": nodes.count, "node-rank": nodes.rank, "dist-init-addr": f"{host}:{nodes.ports[0]}"}
 
 
 def _ranked(top: list[Any]) -> TopLogprobs:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.engines.servers.api import Control, ServerApi, ranked
+from treadle.engines.servers.api import Control, Nodes, ServerApi, ranked
 from treadle.images import with_placeholders
 from treadle.records import Ids, Request, TopLogprobs, Turn
 
@@ -23,9 +23,21 @@ _FOR_IMAGES = {
 }
 
 
+def _meeting(nodes: Nodes) -> dict[str, Any]:
+    return {
+        "nnodes": nodes.count,
+        "node-rank": nodes.rank,
+        "master-addr": nodes.host,
+        "master-port": nodes.ports[0],
+        "data-parallel-rpc-port": nodes.ports[1],
+        **({"headless": True, "api-server-count": None} if nodes.rank else {}),
+    }
+
+
 class Vllm(ServerApi):
     module = ("vllm.entrypoints.cli.main", "serve")
     owned = frozenset({"logprobs-mode", "uds", "middleware", "worker-extension-cls", "weight-transfer-config"})
+    owned |= {"headless", "master-addr", "master-port", "data-parallel-rpc-port"}
 
     def flags(self, private: Path) -> dict[str, Any]:
         launch, role = self.launch, self.launch.spec.section
@@ -53,6 +65,7 @@ class Vllm(ServerApi):
             "weight-transfer-config": {"backend": "treadle"},
             "disable-uvicorn-access-log": True,
             **(_FOR_IMAGES if launch.source.whole else {}),
+            **(_meeting(launch.nodes) if launch.nodes else {}),
         }
 
     def _token_bytes(self) -> int:
@@ -65,7 +78,7 @@ class Vllm(ServerApi):
 
     def environment(self) -> dict[str, str]:
         cpu = {} if self.launch.cuda else {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-        quiet = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+        quiet = {"VLLM_HOST_IP": self.launch.host, "VLLM_NO_USAGE_STATS": "1"}
         return {"VLLM_SERVER_DEV_MODE": "1", "TREADLE_ENGINE_KEY": self.http.key, **quiet, **cpu}
 
     @staticmethod
