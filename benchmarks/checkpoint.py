@@ -9,6 +9,7 @@ import argparse
 import shutil
 import statistics
 import tempfile
+import threading
 import time
 import warnings
 from contextlib import closing
@@ -31,7 +32,7 @@ TURNS = tuple(Turn((100 + n,), tuple(range(200, 328)), (0.0,) * 128, (0,) * 128,
 BATCH = Batch(TURNS, {"weight": np.ones(8 * 128, np.float32)})
 
 
-def rounds(trainer, manager, folder, count):
+def rounds(trainer, manager, folder, count, clock):
     state = {shard.name: shard.tensor for shard in trainer.shards()}
     copies = [torch.ones(t.shape, dtype=t.dtype, pin_memory=t.is_cuda) for t in state.values()]
     print(f"{sum(copy.nbytes for copy in copies) / 1e6:.0f} MB in {len(copies)} tensors")
@@ -39,19 +40,20 @@ def rounds(trainer, manager, folder, count):
     trainer.prepare()  # As a run does when it starts.
     print(f"The start takes {(time.perf_counter() - start) * 1e3:.0f} ms longer.")
     trainer.update(BATCH, lambda scores, _: scores.logprob, 1)
+    assert not any(thread.name == "treadle-pages" for thread in threading.enumerate()), "The first save would wait."
     for step in range(1, count + 2):
-        start = time.perf_counter()
+        start = clock()
         for copy, tensor in zip(copies, state.values(), strict=True):
             copy.copy_(tensor)
-        copied = time.perf_counter()
+        copied = clock()
         manager.stage(Progress(step))
         manager.write()
-        stalled = time.perf_counter()
+        stalled = clock()
         manager.finish()
-        durable = time.perf_counter()
+        durable = clock()
         assert manager.saved == step
         dcp.save(state, storage_writer=dcp.FileSystemWriter(folder / "synchronous", sync_files=True))
-        yield copied - start, stalled - copied, time.perf_counter() - durable, durable - copied
+        yield copied - start, stalled - copied, clock() - durable, durable - copied
         shutil.rmtree(folder / "synchronous")
 
 
@@ -60,6 +62,9 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--folder", default=".", help="on the disk to measure")
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="of the training thread, for the stalls on a busy machine"
+    )
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     config = load_config({"model": options.model, "data": {"train": "-"}, "rewards": ["f1"]})
@@ -72,7 +77,9 @@ def main():
         manager = CheckpointManager(
             config.checkpoint, 120, CheckpointStore(folder), trainer, Contents({}, describe(source)), Logs(folder)
         )
-        first, *later = rounds(trainer, manager, folder, options.rounds)
+        first, *later = rounds(
+            trainer, manager, folder, options.rounds, time.thread_time if options.cpu_time else time.perf_counter
+        )
     medians = [statistics.median(column) for column in zip(*later, strict=True)]
     labels = ["plain copy", "stall", "synchronous save", "durable, in the background", "stall of the first save"]
     for label, seconds in zip(labels, [*medians, first[1]], strict=True):

@@ -49,7 +49,7 @@ def listed_urls(file: Path) -> list[str]:
 
 
 @dataclass(eq=False)
-class _Member:
+class _FleetServer:
     url: str
     state: str = "starting"
     version: int | None = None
@@ -73,8 +73,8 @@ class Fleet:
         self._launch = Launch(spec, source, "float32", cuda=False)
         self._detokenize = functools.partial(verbatim, source.tokenizer)
         self._routed_layers = routed_layers(named_skeleton(source, torch.float32))
-        self._members: dict[str, _Member] = {}
-        self._homes = GroupHomes[_Member]()
+        self._members: dict[str, _FleetServer] = {}
+        self._homes = GroupHomes[_FleetServer]()
         self._version: int | None = None  # While it admits requests.
         self._aborted: dict[str, bool] = {}  # Of each open request.
         self._changed = asyncio.Condition()
@@ -142,10 +142,10 @@ class Fleet:
         return [{"url": it.url, "state": it.state, "version": it.version, "load": len(it.open)} for it in members]
 
     @property
-    def _serving(self) -> Sequence[_Member]:
+    def _serving(self) -> Sequence[_FleetServer]:
         return [] if self._version is None else [it for it in self._members.values() if it.state == "up"]
 
-    async def _run_on(self, member: _Member, request: Request) -> Turn | None:
+    async def _run_on(self, member: _FleetServer, request: Request) -> Turn | None:
         """None if it was taken from that member."""
 
         async def run() -> Turn | None:
@@ -180,12 +180,12 @@ class Fleet:
         self._file_problem = ""
         for url in urls:
             if url not in self._members:
-                self._members[url] = _Member(url)
+                self._members[url] = _FleetServer(url)
                 self._keep_running(self._look_after(self._members[url]))
         for url, member in self._members.items():
             member.listed = url in urls
 
-    async def _look_after(self, member: _Member) -> None:
+    async def _look_after(self, member: _FleetServer) -> None:
         while member.listed:
             await asyncio.sleep(POLL_SECONDS)
             await self._ping(member)
@@ -197,7 +197,7 @@ class Fleet:
                     await asyncio.sleep(10 * POLL_SECONDS)  # Loading the weights again and again would not help.
         await self._leave(member)
 
-    async def _ping(self, member: _Member) -> None:
+    async def _ping(self, member: _FleetServer) -> None:
         if member.server and not member.server.serving:
             return
         http = HttpClient(member.url, os.environ.get("TREADLE_ENGINE_KEY", ""), self._spec.timeout)
@@ -212,7 +212,7 @@ class Fleet:
                 member.server, member.state = Server(api, None), "starting"
                 member.engine = ServerEngine(api, self._detokenize, self._routed_layers)
 
-    async def _bring_up(self, member: _Member, version: int | None) -> bool:
+    async def _bring_up(self, member: _FleetServer, version: int | None) -> bool:
         """To that version, or else to the one that is being served by the time that it is this member's turn."""
         async with self._changing(member):
             server, engine = member.server, member.engine
@@ -229,13 +229,13 @@ class Fleet:
                 member.state, member.version, member.problem = "up", version, None
         return member.state == "up"
 
-    async def _hold(self, member: _Member, drain: float) -> None:
+    async def _hold(self, member: _FleetServer, drain: float) -> None:
         async with self._changing(member):
             if member.server and member.engine and member.state == "up":
                 member.state = "draining"
                 await self._drain(member.engine, drain)
 
-    async def _leave(self, member: _Member) -> None:
+    async def _leave(self, member: _FleetServer) -> None:
         """It is left serving, with the weights that it has."""
         async with self._changing(member):
             member.state = "draining"
@@ -251,7 +251,7 @@ class Fleet:
             await engine.hold(seconds)
 
     @contextlib.asynccontextmanager
-    async def _changing(self, member: _Member) -> AsyncIterator[None]:
+    async def _changing(self, member: _FleetServer) -> AsyncIterator[None]:
         """One change at a time. A member that fails it, or takes long enough to endanger this worker, is lost."""
         async with member.changing:
             start = time.monotonic()
@@ -263,7 +263,7 @@ class Fleet:
             except (RunError, InputError) as error:
                 self._lose(member, error)
 
-    def _lose(self, member: _Member, error: Exception) -> None:
+    def _lose(self, member: _FleetServer, error: Exception) -> None:
         """If it answers again, it joins as a new one: it may have restarted with other weights."""
         if member.listed and type(error) is not type(member.problem):
             log.warning(f"The server {member.url} is left out until it works: {error}")
@@ -271,7 +271,7 @@ class Fleet:
         member.server = member.engine = None
         self._take_requests(member)
 
-    def _take_requests(self, member: _Member) -> None:
+    def _take_requests(self, member: _FleetServer) -> None:
         for task in member.open.values():
             task.cancel()
 
