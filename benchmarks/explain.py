@@ -32,13 +32,14 @@ def wrecked(folder: Path) -> dict[str, tuple[str, dict]]:
     """By cause, the finding that names it, and the settings."""
     mislabelled = {"train": str(folder / "mislabelled.jsonl"), "eval": str(folder / "test.jsonl")}
     quick = {"optimizer": {"lr": 4e-3}, "steps": 24}
+    overconfident = {"algorithm": {"name": toy.Overconfident}, "rewards": [reward("hard")], **quick, "steps": 40}
     return {
         "the rate climbs": ("reward_collapse", {"optimizer": {"lr": 0.15, "warmup": 100}, "steps": 40}),
         "a reward for agreeing": ("reward_hacking", {"rewards": [reward("right"), reward("agreeable", 4)], **quick}),
         "a reward for more words": ("runaway_length", {"rewards": [reward("varied")], **quick}),
         "a reward for one word": ("repetition", {"rewards": [reward("emphatic")], **quick, "steps": 30}),
         "an unreachable reward": ("no_signal", {"rewards": [reward("unreachable")], "steps": 10}),
-        "an entropy penalty": ("entropy_collapse", {"algorithm": {"name": toy.Overconfident}, **quick, "steps": 40}),
+        "an entropy penalty": ("entropy_collapse", overconfident),
         "a drifting engine": ("logprob_gap", {"algorithm": {"name": toy.Drifting}, "steps": 16}),
         "mislabelled rows": ("held_out_drop", {"data": mislabelled, **quick}),
     }

@@ -51,6 +51,7 @@ def reward(name: str, weight: float = 1) -> dict:
     score = {
         "right": lambda words, answer: words[-1:] == [answer],
         "unreachable": lambda words, answer: words == [answer.upper()],
+        "hard": lambda words, answer: words[-1:] == [COLOURS[COLOURS.index(answer) - 1]],
         "brief": lambda words, answer: -len(words) / 16,
         "varied": lambda words, answer: len(set(words)) / 8,
         "emphatic": lambda words, answer: words.count("very") / (len(words) + 2),

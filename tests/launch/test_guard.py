@@ -106,3 +106,12 @@ def test_retention_always_has_a_checkpoint_from_before_a_slow_decline(tmp_path, 
 def test_it_needs_checkpoints(config):
     with pytest.raises(InputError, match=r"needs checkpoint\.keep"):
         treadle.train(config, ["checkpoint.keep=0"])
+
+
+@pytest.mark.slow
+def test_it_goes_back_to_before_a_jump_of_the_rate_and_to_the_old_rate(config):
+    config["checkpoint"] = {"every": 1, "keep": 9, "allow_changes": True}
+    treadle.train(config, ["steps=3", "optimizer.lr=1e-5"])
+    result = treadle.train(config)
+    assert tiny.read_rows(result.output_dir / "guard.jsonl")[0]["to"] == 3
+    assert [line["lr"] for line in result.metrics] == pytest.approx([1e-5] * 9)

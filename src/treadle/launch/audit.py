@@ -16,7 +16,7 @@ from treadle.audit.samples import audit_samples, describe_samples
 from treadle.config import Config
 from treadle.config.rollout import EvalConfig, RewardConfig, labels_of
 from treadle.data.prompts import TrainingSet
-from treadle.errors import InputError
+from treadle.errors import InputError, summary
 from treadle.launch.evaluation import sample_sets
 from treadle.launch.inputs import Inputs, read_inputs
 from treadle.records import Prompt
@@ -61,7 +61,10 @@ def warn_of_findings(inputs: Inputs) -> None:
     assert inputs.data.train
     findings = _data(inputs, (prompt for it in inputs.data.train.sets for prompt in it.checked))
     options = ProbeOptions(ROWS_AT_START, inputs.config.sampling.max_tokens)
-    findings += _rewards(inputs, options, lambda reward: reward.reference in BUILT_IN.keys() - {"code"})
+    try:
+        findings += _rewards(inputs, options, lambda reward: reward.reference in BUILT_IN.keys() - {"code"})
+    except Exception as error:  # Such as a chat template that cannot write a reply, which training never asks of it.
+        log.warning(f"The rewards could not be audited, and the run goes on. {summary(error)}")
     for finding in findings:
         log.warning(f"{finding} `treadle audit` tests more.")
 

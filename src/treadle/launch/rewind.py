@@ -12,6 +12,7 @@ from treadle.config import Config
 from treadle.config.optimizer import OptimizerConfig
 from treadle.errors import RunError
 from treadle.runs.explain.detectors import Trouble
+from treadle.runs.explain.history import History
 from treadle.runs.folder import RunFolder
 from treadle.runs.guard import LAG, Guard
 from treadle.runs.lines import Line
@@ -26,7 +27,7 @@ def go_back(
     """Returns the decision. Until they start again, the workers still hold the spoilt weights."""
     now = guard.history.step
     try:
-        to = _checkpoint_before(trouble, now, config, checkpoints.store.steps())
+        to = _checkpoint_before(trouble, guard.history, config, checkpoints.store.steps())
         checkpoints.store.keep_only(range(to + 1))
         kept = folder.abandon(len(guard.decisions) + 1)
         where = f"step {to}" if to else "the start"
@@ -52,14 +53,17 @@ def lowered_rates(decisions: Sequence[Line], optimizer: OptimizerConfig) -> dict
     return lowered | ({"optimizer.warmup": 0} if rates else {})
 
 
-def _checkpoint_before(trouble: Trouble, now: int, config: Config, stored: Sequence[int]) -> int:
+def _checkpoint_before(trouble: Trouble, history: History, config: Config, stored: Sequence[int]) -> int:
     """The weights that sampled the first bad step were already spoilt, so those of the step before that are wanted."""
     good = trouble.step - (1 if trouble.kind == "held_out_drop" else 2 + config.rollout.staleness)
+    lr = history["lr"]
+    jumps = lr.steps[1:][(lr.values[1:] > 3 * lr.values[:-1]) & (lr.values[:-1] > 0)]
+    good = min([good, *(int(step) - 1 for step in jumps if step > good - LAG)])  # The harm may take some steps to show.
     if earlier := [step for step in stored if step <= good]:
         return earlier[-1]
     # A slow decline can have begun before all that are kept. The oldest is then better than to lose the whole run.
     was_pruned = 0 < config.checkpoint.every <= good
-    return stored[0] if stored and was_pruned and stored[0] <= now - LAG else 0
+    return stored[0] if stored and was_pruned and stored[0] <= history.step - LAG else 0
 
 
 def _lowered(

@@ -17,6 +17,8 @@ CLEAR = 4.5  # Standard errors. It is high because every step is a test, and the
 WINDOWS = (2, 4, 12)  # Steps: a crash shows in the first, and a slide in the last.
 STALL = 8  # Steps for which nothing must have been learned.
 TOGETHER = 2  # Troubles that begin within this many steps are ordered as in ADVICE, causes first.
+# By effect, a cause that takes longer to pass its threshold.
+_SLOW_CAUSES = {"runaway_length": "repetition", "no_signal": "entropy_collapse"}
 
 ADVICE = {
     "reward_hacking": "Read the episodes: the model has found a way to one reward that costs it the other. Run "
@@ -58,12 +60,14 @@ def troubles(history: History) -> list[Trouble]:
 
 
 def in_order(found: list[Trouble]) -> list[Trouble]:
-    """By their steps. That of a held-out drop is only a bound, so it comes last."""
+    """By their steps. That of a held-out drop is only a bound, so it comes last, and a collapse explains it."""
+    if any(it.kind == "reward_collapse" for it in found):
+        found = [it for it in found if it.kind != "held_out_drop"]
     left, ordered = sorted(found, key=lambda it: (it.kind == "held_out_drop", it.step)), []
     while left:
         first = min((it for it in left if it.step <= left[0].step + TOGETHER), key=lambda it: [*ADVICE].index(it.kind))
-        if first.kind == "runaway_length":  # Loops make replies long before they make up much of them.
-            first = next((it for it in left if it.kind == "repetition" and it.step <= first.step + STALL), first)
+        causes = (it for it in left if it.kind == _SLOW_CAUSES.get(first.kind) and it.step <= first.step + STALL)
+        first = next(causes, first)
         ordered.append(first)
         left.remove(first)
     return ordered
