@@ -7,7 +7,7 @@ INSTALL = $(BIN)/python -m pip install --quiet $(PIP_OPTIONS) --constraint const
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart stages distil interview frozen-lake pictures test test-trl test-engines test-environments test-s3 test-slow test-nodes test-parallel test-oldest bundle rehearse chaos fuzz lint bench bench-offline bench-gpu bench-host bench-growth bench-sync bench-checkpoint bench-agents bench-hostile bench-hybrid bench-data bench-memory bench-sandbox bench-explain bench-rewind docs
+.PHONY: quickstart stages distil interview frozen-lake pictures test test-trl test-engines test-environments test-s3 test-slow test-nodes test-parallel test-oldest bundle rehearse chaos fuzz lint bench bench-offline bench-gpu bench-host bench-growth bench-sync bench-delta bench-start bench-driver bench-checkpoint bench-agents bench-hostile bench-hybrid bench-data bench-memory bench-sandbox bench-explain bench-rewind docs
 
 quickstart: .venv/installed
 	$(BIN)/python examples/quickstart/run.py $(ARGS)
@@ -86,8 +86,8 @@ bench-gpu: .venv/installed-bench
 bench-host: .venv/installed-dev
 	$(BIN)/python benchmarks/host.py
 
-bench-sync: .venv/installed-ray
-	$(BIN)/python benchmarks/sync.py $(ARGS)
+bench-sync bench-delta bench-start bench-driver: bench-%: .venv/installed-ray
+	$(BIN)/python benchmarks/$*.py $(ARGS)
 
 bench-checkpoint: .venv/installed
 	$(BIN)/python benchmarks/checkpoint.py $(ARGS)

@@ -87,10 +87,10 @@ def watch(rank):
     """Has a trainer rank remember each update's gradient. Weights would not do: Adam hides a wrong scale."""
     optimizer, step, rank.seen = rank.optimizer, rank.optimizer.step, []
 
-    def remember(lr):
+    def remember(*given):
         grads = {name: master.grad for name, master in optimizer.masters.items() if master.grad is not None}
         rank.seen.append({name: g.full_tensor() if isinstance(g, DTensor) else g.clone() for name, g in grads.items()})
-        return step(lr)
+        return step(*given)
 
     optimizer.step = remember
     return rank

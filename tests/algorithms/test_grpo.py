@@ -21,7 +21,7 @@ def watched(folder, budget=1000, lr=0.0):
     rank = naive.watch(rank_of(folder, f"train.micro_batch_tokens={budget}", optimizer={"lr": lr, "eps": 1e-3}))
     learner, backward = rank, rank.backward
     learner.batches, learner.gradients = [], rank.seen
-    learner.backward = lambda batch, loss: learner.batches.append(batch) or backward(batch, loss)
+    learner.backward = lambda batch, *rest: learner.batches.append(batch) or backward(batch, *rest)
     return learner
 
 

@@ -1,9 +1,15 @@
+import pickle
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests import tiny
 from tests.tiny import turn
 from treadle.algorithms.packing import pack
+from treadle.records import Batch
+from treadle.system.imports import pickled, pickled_once
+from treadle.trainer.client import _for_the_wire
 
 ids = st.lists(st.integers(0, 2), min_size=1, max_size=6)  # Few symbols, so that prefixes collide.
 batches = st.lists(st.builds(turn, ids, ids | st.just([])), max_size=12)
@@ -61,3 +67,14 @@ def test_each_distinct_prefix_is_computed_once(turns):
 def test_the_last_token_is_a_target_and_no_input():
     (packed,) = pack([turn([7, 2, 8], [5, 2])], 100)
     assert (list(packed.tokens), list(packed.sources), list(packed.targets)) == ([7, 2, 8, 5], [2, 3], [5, 2])
+
+
+def test_a_batch_reaches_other_processes_with_its_tokens_and_columns():
+    turns = tuple(tiny.tangled_turns())
+    sizes = [len(turn.ids) for turn in turns]
+    steady = np.repeat(np.float32([0.5, np.nan, -1]), [40, 1, sum(sizes) - 41])
+    columns = {"steady": steady, "varied": np.arange(sum(sizes)), "wide": np.ones((sum(sizes), 2)), "none": steady[:0]}
+    arrived = pickle.loads(pickled(pickled_once(_for_the_wire(Batch(turns, columns)))))
+    assert [(it.context, it.ids) for it in arrived.turns] == [(it.context, it.ids) for it in turns]
+    for name, column in columns.items():
+        np.testing.assert_array_equal(arrived.columns[name], column, strict=True)

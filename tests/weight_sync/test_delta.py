@@ -83,8 +83,8 @@ def test_after_dense_changes_everything_is_sent_and_the_next_delta_starts_from_t
 def test_links_admit_only_the_key_and_break_when_an_end_closes():
     listening, reaching = Links(10), Links(10)
     ticket = listening.listen("127.0.0.1", 1)
-    with socket.create_connection(ticket[:2], 10) as stranger:
-        stranger.sendall(bytes(16))
+    with socket.create_connection((ticket.host, ticket.port), 10) as stranger:
+        stranger.sendall(bytes(32))
         assert stranger.recv(1) == b""
     reaching.reach(ticket)
     listening.tell({"number": 2**63 - 1})

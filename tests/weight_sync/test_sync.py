@@ -65,7 +65,7 @@ class Staging(Receiver, StagingReceiver):
 
     def accept(self, specs, settings, *rest):
         super().accept(specs, settings, *rest)
-        self.staged, self.loaded = settings.folder / os.environ["RANK"], []
+        self.staged, self.loaded, self.probe = settings.folder / os.environ["RANK"], [], None
         return {"file": self.staged}
 
     async def arrived(self, number):
@@ -138,7 +138,7 @@ def test_a_server_loads_a_bucket_while_all_its_devices_have_it(pool, ends, tmp_p
     servers.call("reset")
     StagedTransfer(ends[0], servers, TransferSettings("disk", 512, tmp_path, 60), lambda: "probe").run(1)
     found = servers.run(lambda it: (it.loaded, it.verified, it.probe))
-    assert found == [([[0, 0], [1, 1]], 1, "probe"), ([], 1, "probe")]
+    assert found == [([[0, 0], [1, 1]], 1, "probe"), ([], 1, None)]
     servers.close()
 
 

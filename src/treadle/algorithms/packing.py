@@ -5,6 +5,7 @@ the tokens that its predecessor lacks, as one branch, and takes the rest of its 
 """
 
 import itertools
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -102,9 +103,11 @@ def in_order(parts: Sequence[PackedBatch | BatchShard], scores: Sequence[Scores[
     filled = [(part, its) for part, its in zip(parts, scores, strict=True) if part.members]
     if not filled:
         return Scores(np.zeros(0, np.float32), np.zeros(0, np.float32))
-    order = np.argsort(np.concatenate([part.places for part, _ in filled]))
-    columns = [its.columns() for _, its in filled]
-    joined = {name: np.concatenate([part[name] for part in columns])[order] for name in columns[0]}
+    count = sum(len(part.places) for part, _ in filled)
+    joined = {name: np.empty((count, *it.shape[1:]), it.dtype) for name, it in filled[0][1].columns().items()}
+    for part, its in filled:
+        for name, values in its.columns().items():
+            joined[name][part.places] = values
     experts = {m: chosen for part, its in filled for m, chosen in zip(part.members, its.experts, strict=False)}
     return Scores(**joined, experts=tuple(experts[member] for member in sorted(experts)))
 
@@ -126,12 +129,21 @@ def _following(last: _Row | None, unit: Sequence[_Row]) -> tuple[list[_Placed], 
 
 def _rows(turns: Sequence[Turn]) -> list[_Row]:
     starts = list(itertools.accumulate((len(turn.ids) for turn in turns), initial=0))
-    placed = sorted(enumerate(turns), key=lambda pair: pair[1].context + pair[1].ids[:-1])
-    return [
-        _Row(turn, index, np.array(turn.context + turn.ids[:-1], np.int64), starts[index] + np.arange(len(turn.ids)))
-        for index, turn in placed
+    rows = [
+        _Row(turn, index, _inputs(turn), np.arange(starts[index], starts[index + 1]))
+        for index, turn in enumerate(turns)
         if turn.ids
     ]
+    return sorted(rows, key=lambda row: row.inputs.astype(">i8").tobytes())  # That is the order of the ids.
+
+
+def _inputs(turn: Turn) -> NDArray[np.int64]:
+    return np.concatenate([as_array(turn.context, np.int64), as_array(turn.ids, np.int64)[:-1]])
+
+
+def as_array(values: Sequence[float], dtype: type[np.int64 | np.float32]) -> NDArray[Any]:
+    """Twice as fast as `np.array`, which the driver feels with millions of tokens a step."""
+    return np.frombuffer(struct.pack(f"{len(values)}{np.dtype(dtype).char}", *values), dtype)
 
 
 def _common_prefix(first: _Row, second: _Row) -> int:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from treadle.algorithms.divergence import Divergence
 from treadle.algorithms.models import FrozenModel
+from treadle.algorithms.packing import as_array
 from treadle.algorithms.reporting import averaged
 from treadle.protocols import Learner, Loss, Scorer
 from treadle.records import Batch, Episode, Group, HeadOutputs, Prompt, Scores, Turn, Update, source_of
@@ -56,7 +57,7 @@ def batch_of(live: Sequence[ScoredEpisode], counted: Sequence[ScoredEpisode], av
     advantages = np.array([value for scored in live for value in scored.by_turn], np.float32)
     sizes = np.array([len(turn.ids) for scored in live for turn in scored.episode.turns], np.int64)
     columns = {
-        "weight": (1 / np.repeat(denominators[average], lengths)).astype(np.float32),
+        "weight": np.repeat((1 / denominators[average].clip(min=1)).astype(np.float32), lengths),
         "advantage": np.repeat(advantages, sizes),
         "turn": np.repeat(np.arange(len(turns)), [len(turn.ids) for turn in turns]),
     }
@@ -70,13 +71,17 @@ def adding(batch: Batch, **columns: NDArray[Any]) -> Batch:
 
 
 def sampled_logprobs(turns: Sequence[Turn]) -> NDArray[np.float32]:
-    return np.array([logprob for turn in turns for logprob in turn.logprobs], np.float32)
+    return np.concatenate([np.zeros(0, np.float32), *(as_array(turn.logprobs, np.float32) for turn in turns)])
 
 
 def as_in_a_loss(batch: Batch, scores: Scores[NDArray[Any]]) -> tuple[Scores[Tensor], dict[str, Tensor]]:
     """So that a metric can use the same functions that the loss did."""
-    tensors: dict[str, Any] = {name: torch.tensor(values) for name, values in scores.columns().items()}
-    return Scores(**tensors), _completed({k: torch.tensor(v) for k, v in batch.columns.items()}, tensors["logprob"])
+    tensors: dict[str, Any] = {name: _shared(values) for name, values in scores.columns().items()}
+    return Scores(**tensors), _completed({k: _shared(v) for k, v in batch.columns.items()}, tensors["logprob"])
+
+
+def _shared(values: NDArray[Any]) -> Tensor:
+    return torch.from_numpy(np.require(values, requirements=("C", "W")))
 
 
 def _completed(columns: Mapping[str, Tensor], logprob: Tensor) -> dict[str, Tensor]:
@@ -108,18 +113,23 @@ def stand_in(groups: Sequence[Group], policy: Scorer) -> Seen:
 
 def agreement(batches: Sequence[Batch], updates: Sequence[Update], stand_in: Seen | None, version: int) -> Metrics:
     """The trainer's view of the tokens under the weights that sampled them, against the engine's."""
-    turns, scores = stand_in or (batches[0].turns, updates[0].scores)
-    old = [(turns, scores.logprob), *((b.turns, b.columns["old"]) for b in batches if "old" in b.columns)]
-    gaps = [
-        np.abs(logprob - sampled_logprobs(turns))[np.array([v == version for t in turns for v in t.versions], bool)]
-        for turns, logprob in old
-        if all(turn.sampled for turn in turns)
-    ]
+    first, scores = (Batch(tuple(stand_in[0])), stand_in[1]) if stand_in else (batches[0], updates[0].scores)
+    old = [(first, scores.logprob), *((batch, batch.columns["old"]) for batch in batches if "old" in batch.columns)]
+    gaps = [_gaps(batch, logprob, version) for batch, logprob in old if all(turn.sampled for turn in batch.turns)]
     seen = [scores, *(update.scores for update in updates[1:])]
     metrics = {"entropy": _mean([it.entropy for it in seen]), "logprob_gap": _mean(gaps)}
     if rerouted := [it.rerouted for it in seen if it.rerouted is not None]:
         metrics["routing_disagreement"] = _mean(rerouted)
     return metrics
+
+
+def _gaps(batch: Batch, logprob: NDArray[Any], version: int) -> NDArray[Any]:
+    """At the tokens that this version of the weights sampled."""
+    sampled = batch.columns["sampled"] if "sampled" in batch.columns else sampled_logprobs(batch.turns)
+    gaps = np.abs(logprob - sampled)
+    if all(turn.versions.count(version) == len(turn.ids) for turn in batch.turns):
+        return gaps
+    return gaps[np.concatenate([as_array(turn.versions, np.int64) for turn in batch.turns]) == version]
 
 
 def means(

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 import psutil
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
 _MADV_HUGEPAGE = 14
 # A thread keeps the arena that it first used. A process that has threads before `keep_freed_memory` starts with this.
 ONE_ARENA = {"MALLOC_ARENA_MAX": "1"}
@@ -43,6 +43,19 @@ def keep_freed_memory() -> bool:
 def return_freed_memory() -> None:
     if libc := glibc():
         libc.malloc_trim(0)
+
+
+@contextlib.contextmanager
+def unmapping_large_blocks() -> Iterator[None]:
+    """A pause in `keep_freed_memory`, during which each large block goes back to the kernel once it is freed."""
+    if libc := glibc():
+        libc.malloc_trim(0)  # Blocks are mapped only when the heap has no room.
+        libc.mallopt(_M_MMAP_MAX, 1 << 16)
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 18)
+    try:
+        yield
+    finally:
+        keep_freed_memory()
 
 
 class _ResolverState(ctypes.Structure):

@@ -40,7 +40,8 @@ from treadle.runtime.ray import Cluster
 from treadle.runtime.workers import WorkerGroup
 from treadle.system.threads import Background
 from treadle.trainer.torch.rank import TrainerRank
-from treadle.weight_sync.channels import Shared, TransferSettings
+from treadle.weight_sync.channels import Shared, Spec, TransferSettings, WeightSlice
+from treadle.weight_sync.delta import Baseline, Positions, decode, encode
 
 TEMPERATURE = 0.8
 
@@ -302,6 +303,27 @@ def weight_sync(colocated: bool, folder: Path) -> str:
     return _run_on_ray(folder, "apart", size // 2, ["colocate=[]"])
 
 
+def delta_sync(folder: Path) -> str:
+    """Changes are found, encoded and applied on the device, against a plain cast."""
+    device, shape = pick_device(), (300, 1000)
+    masters = torch.randn(shape, device=device) / 50
+    held, specs = masters.bfloat16(), [Spec("weight", shape, torch.bfloat16)]
+    baseline, targets = (
+        Baseline(specs, [("weight", WeightSlice.whole(masters))], device),
+        {"weight": WeightSlice.whole(held)},
+    )
+    baseline.reset()
+    masters += 1e-6
+    delta, positions = baseline.advance(), Positions(specs)
+    assert delta is not None
+    for data, layout in map(encode, baseline.gather(delta, 1000, everywhere=False)):
+        positions.apply(decode(data, **layout), targets)
+    on_host = positions.checksum_of({"weight": WeightSlice.whole(held.cpu())}, torch.device("cpu"))
+    if not held.equal(masters.bfloat16()) or delta.checksum != on_host:
+        raise Failed("the changes did not give the new weights and their checksum")
+    return f"{sum(delta.counts)} changes gave the new weights bit for bit"
+
+
 def _run_on_ray(folder: Path, name: str, each: int, layout: list[str]) -> str:
     """Every sync is checksummed. An engine with stale weights would also show in the gap."""
     layout = [
@@ -335,6 +357,7 @@ CHECKS: dict[str, Check] = {
     "NCCL and sleep": collectives,
     "weight sync, colocated": partial(weight_sync, True),
     "weight sync, apart": partial(weight_sync, False),
+    "delta sync": delta_sync,
     "tensor-parallel decoding": split_engine,
     "Megatron's pipeline": megatron_pipeline,
 }

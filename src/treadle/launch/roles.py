@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from treadle.compat.glibc import keep_freed_memory
 from treadle.config import Config
 from treadle.config.learned import JudgeConfig
 from treadle.config.roles import EngineConfig, ModelSpec, Role, TrainConfig
@@ -45,6 +46,8 @@ from treadle.weight_sync.driver import FolderTransfer, RemoteSync, Transfer, mak
 from treadle.weight_sync.transfer import BucketTransfer, StagedTransfer
 
 log = logging.getLogger(__name__)
+
+MANY_DEVICES = 64  # From here on, page faults in a batch's arrays would be much of the driver's time.
 
 
 def start_workers(
@@ -186,6 +189,8 @@ def start_roles(
     pools = _reserve(config, placed, stack.enter_context(closing(_runtime(config, launcher))))
     if training:
         config = fit(config, training, _machine(config, pools) if distributed else this_machine(config.precision, 1))
+    if training and config.devices >= MANY_DEVICES:
+        keep_freed_memory()
     steps = training.data.steps if training else 0
     for role in placed:
         if distributed or role.kind != "generates":  # In one process, the engine reads the trainer's own tensors.

@@ -12,6 +12,7 @@ from typing import Any, Concatenate, Generic, Literal, ParamSpec, Protocol, Type
 from treadle.errors import InputError, RunError, WorkerLost
 from treadle.runtime.host import Host
 from treadle.runtime.waiting import Process, RemoteCall, wait
+from treadle.system.imports import pickled_once
 
 log = logging.getLogger(__name__)
 
@@ -158,6 +159,13 @@ class WorkerGroup(Generic[W]):
 
     def send_to(self, rank: int, method: Method[W, P, Any], /, *args: P.args, **kwargs: P.kwargs) -> RemoteCall:
         return self._send(rank, Host.call, method.__name__, *args, **kwargs)
+
+    def send_to_each(
+        self, ranks: Sequence[int], method: Method[W, P, Any], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[RemoteCall]:
+        """For large arguments, which are pickled only once."""
+        shared = [pickled_once(it) for it in args] if len(ranks) > 1 else args
+        return [self._send(rank, Host.call, method.__name__, *shared, **kwargs) for rank in ranks]
 
     def send_if_up(
         self, rank: int, life: int, method: Method[W, P, Any], /, *args: P.args, **kwargs: P.kwargs

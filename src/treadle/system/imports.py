@@ -10,6 +10,7 @@ import marshal
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, TypeVar, cast
@@ -82,15 +83,18 @@ def pickled(value: Any) -> bytes:
 
 def pickled_once(value: T) -> T:
     """Stands for a value in calls to many other processes, where it arrives as itself."""
-    return cast(T, _Pickled(pickled(value)))
+    return cast(T, Unpickled(cloudpickle.loads, (pickled(value),)))
 
 
-class _Pickled:
-    def __init__(self, data: bytes) -> None:
-        self._data = data
+@dataclass(frozen=True)
+class Unpickled:
+    """It arrives in another process as `make(*args)`."""
+
+    make: Callable[..., Any]
+    args: tuple[Any, ...]
 
     def __reduce__(self) -> Any:
-        return cloudpickle.loads, (self._data,)
+        return self.make, self.args
 
 
 def send_with_its_code(value: Any) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 from treadle.algorithms.packing import BatchShard, in_order, split_across_ranks
@@ -15,6 +16,7 @@ from treadle.protocols import Loss
 from treadle.records import LOGPROBS_ONLY, Batch, HeadOutputs, Scores, Turn, Update
 from treadle.runtime.waiting import RemoteCall, wait
 from treadle.runtime.workers import WorkerGroup
+from treadle.system.imports import Unpickled
 from treadle.system.urls import Location
 from treadle.trainer.rank import Rank
 
@@ -30,8 +32,8 @@ class RemoteScorer:
     role: str | None = None
 
     def score(self, turns: Sequence[Turn], ask: HeadOutputs = LOGPROBS_ONLY) -> Scores[NDArray[Any]]:
-        def send(rank: int, part: Batch) -> RemoteCall:
-            return self.ranks.send_to(rank, ScoringWorker.score, part.turns, part.ask, self.role)
+        def send(replica: Sequence[int], part: Batch) -> list[RemoteCall]:
+            return self.ranks.send_to_each(replica, ScoringWorker.score, part.turns, part.ask, self.role)
 
         return in_order(*_scatter(self.ranks, Batch(tuple(turns), ask=ask), send, "scoring"))
 
@@ -46,8 +48,8 @@ class RemoteTrainer:
         return RemoteScorer(self.ranks).score(turns, ask)
 
     def update(self, batch: Batch, loss: Loss, step: int) -> Update:
-        def send(rank: int, part: Batch) -> RemoteCall:
-            return self.ranks.send_to(rank, Rank.update, part, loss, step)
+        def send(replica: Sequence[int], part: Batch) -> list[RemoteCall]:
+            return self.ranks.send_to_each(replica, Rank.update, part, loss, step)
 
         shards, updates = _scatter(self.ranks, batch, send, "the update")
         scores = in_order(shards, [update.scores for update in updates])
@@ -147,11 +149,32 @@ class JointState:
 
 
 def _scatter(
-    ranks: WorkerGroup[Any], batch: Batch, send: Callable[[int, Batch], RemoteCall], phase: str
+    ranks: WorkerGroup[Any], batch: Batch, send: Callable[[Sequence[int], Batch], list[RemoteCall]], phase: str
 ) -> tuple[list[BatchShard], list[Any]]:
     """All the ranks of one replica of the model get the same shard, and the first of its last stage answers."""
     replicas = ranks.size // (ranks.span * ranks.stages)
     shards = split_across_ranks(batch.turns, replicas)
-    parts = [shard.of(batch) for shard in shards]
-    replies = wait([send(rank, parts[rank // ranks.span % replicas]) for rank in range(ranks.size)], phase)
+    calls = []
+    for number, shard in enumerate(shards):
+        leaders = ranks.leaders[number::replicas]
+        replica = [rank for leader in leaders for rank in range(leader, leader + ranks.span)]
+        calls += send(replica, _for_the_wire(shard.of(batch)) if ranks.size > 1 else shard.of(batch))
+    replies = dict(zip((call.rank for call in calls), wait(calls, phase), strict=True))
     return shards, [replies[rank] for rank in ranks.leaders[-replicas:]]
+
+
+def _for_the_wire(batch: Batch) -> Batch:
+    """What the engine said of the tokens is most of a turn's size, and a loss finds it among the columns."""
+    turns = tuple(replace(turn, logprobs=(), versions=(), alternatives=()) for turn in batch.turns)
+    return replace(batch, turns=turns, columns={name: _in_runs(column) for name, column in batch.columns.items()})
+
+
+def _in_runs(column: NDArray[Any]) -> Any:
+    """Most columns have one value a turn. Such a one is pickled as its runs, and arrives as itself."""
+    if column.ndim != 1 or not len(column):
+        return column
+    differs = column[1:] != column[:-1]
+    if np.count_nonzero(differs) > len(column) // 8:
+        return column
+    starts = np.flatnonzero(np.r_[True, differs])
+    return Unpickled(np.repeat, (column[starts], np.diff(starts, append=len(column))))

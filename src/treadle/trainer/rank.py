@@ -165,6 +165,8 @@ class Rank(WeightSender, CheckpointSaver):
             if math.isfinite(norm):
                 break
         value, scores = result()
+        if self.place[0] % self._spec.train.span:  # The driver has the same from the first rank of its span.
+            scores = Scores(scores.logprob[:0], scores.logprob[:0])
         return Update(value, norm, lr, scores, reported())
 
     def backward(self, batch: Batch, loss: Loss, loss_scale: float = 1.0) -> LazyResult:

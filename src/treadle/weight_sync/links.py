@@ -5,25 +5,17 @@ A worker that dies or gives up closes its links, so the others learn of it at on
 
 import contextlib
 import json
-import secrets
 import socket
 import threading
 from collections.abc import Iterator
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 from treadle.errors import summary
-
-_KEY_SECONDS = 5  # For a new connection to show that it is one of ours.
+from treadle.system.sockets import Endpoint, Listener, allow_many_connections
 
 
 class BrokenOff(Exception):
     """Another worker has left the sync."""
-
-
-class LinkTicket(NamedTuple):
-    host: str
-    port: int
-    key: bytes
 
 
 class Links:
@@ -35,18 +27,15 @@ class Links:
         self._peers = 1
         self._admitting: threading.Thread | None = None
 
-    def listen(self, host: str, peers: int) -> LinkTicket:
-        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        ticket = LinkTicket(host, listener.getsockname()[1], secrets.token_bytes(16))
-        self._peers = peers
-        self._admitting = threading.Thread(target=self._admit, args=(listener, ticket.key), daemon=True)
+    def listen(self, host: str, peers: int) -> Endpoint:
+        allow_many_connections()
+        self._peers, listener = peers, Listener(host)
+        self._admitting = threading.Thread(target=self._admit, args=(listener,), daemon=True)
         self._admitting.start()
-        return ticket
+        return listener.endpoint
 
-    def reach(self, ticket: LinkTicket) -> None:
-        link = socket.create_connection(ticket[:2], self._timeout)
-        link.sendall(ticket.key)
-        self._add(link)
+    def reach(self, endpoint: Endpoint) -> None:
+        self._add(endpoint.connect(self._timeout))
 
     def tell(self, message: Any = None) -> None:
         line = json.dumps(message).encode() + b"\n"
@@ -76,28 +65,14 @@ class Links:
         except OSError as error:
             raise BrokenOff(summary(error)) from None
 
-    def _admit(self, listener: socket.socket, key: bytes) -> None:
-        with listener, contextlib.suppress(TimeoutError):
-            listener.settimeout(self._timeout)
+    def _admit(self, listener: Listener) -> None:
+        with contextlib.closing(listener), contextlib.suppress(TimeoutError):
             while len(self._links) < self._peers:
-                link = listener.accept()[0]
-                if _shows(link, key):
-                    self._add(link)
-                else:
-                    link.close()
+                self._add(listener.accept(self._timeout))
 
     def _add(self, link: socket.socket) -> None:
         link.settimeout(self._timeout)
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._links.append((link, link.makefile("rb")))
-
-
-def _shows(link: socket.socket, key: bytes) -> bool:
-    link.settimeout(_KEY_SECONDS)
-    try:
-        return secrets.compare_digest(link.recv(len(key)), key)
-    except OSError:
-        return False
 
 
 def _message(line: bytes) -> Any:

@@ -14,6 +14,7 @@ from treadle.accelerator.device import half_the_cores, synchronize
 from treadle.errors import RunError
 from treadle.records import Turn
 from treadle.runtime.host import compute
+from treadle.system.sockets import Endpoint
 from treadle.weight_sync.channels import (
     CHANNELS,
     Channel,
@@ -25,7 +26,7 @@ from treadle.weight_sync.channels import (
     checksum,
 )
 from treadle.weight_sync.delta import Positions, decode
-from treadle.weight_sync.links import BrokenOff, Links, LinkTicket
+from treadle.weight_sync.links import BrokenOff, Links
 
 
 class WeightReceiver(ABC):
@@ -145,12 +146,12 @@ class StagingReceiver(WeightReceiver):
 
     _peers: Links | None = None
 
-    def lead(self, tickets: Sequence[dict[str, Any]], timeout: float) -> LinkTicket:
+    def lead(self, tickets: Sequence[dict[str, Any]], timeout: float) -> Endpoint:
         """On the first of a server's devices. `tickets` are what `accept` returned on each."""
         self._tickets, self._peers = tickets, Links(timeout)
         return self._peers.listen(os.environ.get("TREADLE_HOST", "127.0.0.1"), len(tickets) - 1)
 
-    def follow(self, leader: LinkTicket, timeout: float) -> None:
+    def follow(self, leader: Endpoint, timeout: float) -> None:
         self._tickets, self._peers = (), Links(timeout)
         self._peers.reach(leader)
 

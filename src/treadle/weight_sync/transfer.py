@@ -121,4 +121,4 @@ class StagedTransfer(BucketTransfer):
 
     def run(self, version: int) -> None:
         super().run(version)
-        self._servers.call(StagingReceiver.expect, self._probe())
+        _wait(self._servers.send_to_each(self._servers.leaders, StagingReceiver.expect, self._probe()))

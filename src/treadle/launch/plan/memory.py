@@ -99,6 +99,8 @@ class Estimate:
         each = {"offloaded": offloaded, "frozen models": sum(self._frozen()), "checkpoint": self._staged}
         graders = (it for it in self.config.roles_that("grades") if it.name in self._trainer_pool)
         each["frozen models"] += sum(self.work.scorers[it.name].parameters for it in graders) * self.machine.itemsize
+        if kept := self._baseline + self._kept_by_engine() * self.config.colocated:
+            each["delta sync"] = kept
         each["processes"] = HOST_PROCESS * (len(self._trainer_pool) if self.config.distributed else 1)
         return {name: size * train.devices / self.nodes(self._trainer_pool) for name, size in each.items()}
 
@@ -169,6 +171,24 @@ class Estimate:
     def _staged(self) -> float:
         """One device's part of a checkpoint, on its way to the disk."""
         return 12 * self.work.model.trained / self.config.train.devices * bool(self.config.checkpoint.keep)
+
+    @property
+    def _sends_deltas(self) -> bool:
+        return bool(self.config.distributed and self.engine) and self.config.sends_deltas(self.machine.itemsize < 4)
+
+    @property
+    def _baseline(self) -> float:
+        """What one of the trainer's ranks keeps in host memory of the weights that it last sent."""
+        if self.config.train.lora or not self._sends_deltas:
+            return 0
+        return self.work.model.parameters * self.machine.itemsize / self.config.train.devices
+
+    def _kept_by_engine(self) -> float:
+        """In host memory, for each of its devices. Adapters are taken to be on every weight."""
+        config, whole = self.config, self.work.model.parameters * self.machine.itemsize
+        if not self._sends_deltas:
+            return 0
+        return whole if config.rollout.engine != "builtin" else whole / config.rollout.tensor * bool(config.train.lora)
 
     def _peak_of(self, pool: Sequence[str], phases: Sequence[str]) -> int:
         return round(max(sum(sum(self.roles[role][phase].values()) for role in pool) for phase in phases))
@@ -251,6 +271,8 @@ class Estimate:
             del idle["gradients"]
         if not self.on_gpu:  # Nothing can be offloaded, and the staged copy of a checkpoint is in the same memory.
             always["frozen models"] = sum(frozen)
+            if baseline := self._baseline:
+                always["delta sync"] = baseline
             saving = config.checkpoint
             midway = saving.best or 0 < saving.every < (config.steps or math.inf)  # The copy stays, once it is made.
             (always if midway else last)["checkpoint"] = self._staged
@@ -291,6 +313,8 @@ class Estimate:
         model = self.work.scorers.get(role.name, self.work.model)
         size, sleeps = machine.itemsize / section.tensor, config.sleeps(role)
         own: Parts = {"process": self._process} if config.distributed else {}
+        if role.kind == "generates" and not self.on_gpu and (kept := self._kept_by_engine()):
+            own["delta sync"] = kept
         shares_weights = role.kind == "generates" and not config.distributed
         weights: Parts = {} if shares_weights else {"weights": model.parameters * size}
         if role.kind == "scores" and section.engine == "builtin":

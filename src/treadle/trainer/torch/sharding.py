@@ -3,6 +3,7 @@
 Ranks that are next to each other share a tensor-parallel group, and those groups a context-parallel one.
 """
 
+import contextlib
 import math
 import os
 from collections.abc import Callable, Mapping
@@ -16,6 +17,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from treadle.accelerator.matmul import use_fastest
+from treadle.compat.glibc import unmapping_large_blocks
 from treadle.compat.torch import reset_fsdp
 from treadle.compat.transformers import declared_layers, parallelize
 from treadle.config.roles import TrainConfig
@@ -126,8 +128,10 @@ class ShardedRanks(Ranks):
         else:
             loader.fill(model, given)
         use_fastest(model)
-        capabilities = probe(model, dtype, recover=lambda: reset_fsdp(model))
-        self.settle(model)
+        # A CPU's heap would fragment until it held as much as all the gathered layers.
+        with unmapping_large_blocks() if self._device.type == "cpu" else contextlib.nullcontext():
+            capabilities = probe(model, dtype, recover=lambda: reset_fsdp(model))
+            self.settle(model)
         return Policy(model, capabilities, dtype)
 
 
