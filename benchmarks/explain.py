@@ -1,6 +1,6 @@
 """Whether `treadle explain` names what wrecked a real run, and leaves healthy ones alone. `make bench-explain` runs it.
 
-It sees only each run's metrics and episodes. The detectors' thresholds were set on seeds from 100 up.
+It sees only each run's metrics and episodes. The detectors' thresholds were set on seed 100.
 """
 
 import argparse
