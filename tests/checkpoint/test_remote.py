@@ -6,6 +6,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import treadle
+from treadle.checkpoint.plugin import find_storage
 from treadle.checkpoint.remote import RemoteStore
 from treadle.checkpoint.store import seal
 from treadle.errors import InputError, Superseded
@@ -90,3 +91,12 @@ def test_what_cannot_work_is_refused(resumable, tmp_path, monkeypatch, checkpoin
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match=message):
         treadle.train(resumable | {"checkpoint": checkpoint})
+
+
+def test_a_storage_that_would_take_the_url_for_a_path_is_refused(url, tmp_path):
+    code = "import torch.distributed.checkpoint as dcp\n"
+    code += "make = lambda folder: {'writer': dcp.FileSystemWriter(folder), 'reader': dcp.FileSystemReader(folder)}"
+    (file := tmp_path / "plain_storage.py").write_text(code)
+    assert find_storage(f"{file}:make", Url.parse(str(tmp_path)))
+    with pytest.raises(InputError, match="for a path on this machine"):
+        find_storage(f"{file}:make", url)

@@ -8,6 +8,7 @@ import pickle
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from treadle.checkpoint.store import INDEX, PLUGIN
 from treadle.checkpoint.tensors import CODES, Shard, Stored
 from treadle.errors import InputError, RunError, summary
 from treadle.system.imports import find, pickled, send_with_its_code
-from treadle.system.urls import Location
+from treadle.system.urls import Location, is_url
 
 _PARTS = {
     "writer": dcp.StorageWriter,
@@ -47,7 +48,7 @@ def find_storage(reference: str | None, example: Location) -> bytes | None:
 
 
 def _parts(factory: Callable[[str], Any], folder: Location) -> Mapping[str, Any]:
-    parts = factory(str(folder / PLUGIN))
+    parts = factory(place := str(folder / PLUGIN).removeprefix("file://"))
     if not (isinstance(parts, Mapping) and {"writer", "reader"} <= parts.keys() <= _PARTS.keys()):
         raise InputError(
             f"it must return a dict with a writer, a reader, and any save_planner and load_planner, not {parts!r:.80}."
@@ -55,6 +56,8 @@ def _parts(factory: Callable[[str], Any], folder: Location) -> Mapping[str, Any]
     for key, part in parts.items():
         if not isinstance(part, _PARTS[key]):
             raise InputError(f"its {key} must be an instance of torch's {_PARTS[key].__name__}, not {part!r:.80}.")
+        if is_url(place) and getattr(part, "path", None) == Path(place):  # It would use a folder here called `s3:`.
+            raise InputError(f"its {key} takes {place} for a path on this machine. Use one that knows URLs.")
     return parts
 
 
