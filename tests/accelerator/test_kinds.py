@@ -1,4 +1,4 @@
-"""The names of each kind of accelerator, against torch's and Ray's own. Only CUDA's has met its device."""
+"""The names of each kind of accelerator, against torch's and Ray's own."""
 
 import importlib
 import inspect

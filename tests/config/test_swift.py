@@ -203,6 +203,8 @@ def test_sft_has_no_rlhf_type_and_may_use_the_keys_of_transformers_trainer():
     assert (config.algorithm.name, config.batch.prompts, config.data.max_length) == ("sft", 32, 512)
     assert (config.optimizer.lr, config.optimizer.warmup, config.train.lora.rank) == (3e-4, 0.05, 8)
     assert (config.precision, config.data.holdout, config.eval.every) == ("bf16", 0.01, 50)
+    halves = [{"fp16": True, "bf16": False}, {"torch_dtype": "float16"}, {"fp16": False}]
+    assert [load_config(OFFLINE | it).precision for it in halves] == ["fp16", "fp16", "auto"]
     with pytest.raises(InputError, match="loss_scale is unsupported"):
         load_config(OFFLINE | {"loss_scale": "last_round"})
 

@@ -34,7 +34,7 @@ def _normed_and_rotated(x: Tensor, norm: Norm | None, cos: Tensor | None, sin: T
     count, rows = x.numel() // width, rows_per_program(width)
     weight, eps, offset = norm or (None, 0.0, 0.0)
     _norm_and_rotate[(triton.cdiv(count, rows),)](
-        x, weight, cos, sin, output, count, eps, offset, heads, width, rows, triton.next_power_of_2(width), num_warps=8
+        x, weight, cos, sin, output, count, eps, offset, heads, width, rows, triton.next_power_of_2(width)
     )
     return output
 
