@@ -22,6 +22,7 @@ from treadle.config import load_config
 MODEL = re.compile(r"HuggingFaceTB/SmolLM2-\w+-Instruct")
 LEAST = {"model": "a/b", "data": {"train": "train.jsonl"}, "rewards": ["math"]}
 NEEDS_MORE = re.compile(r"ray\.address|^serve")  # A cluster, or a port for good.
+SLOW_PAGES = ("audit", "evaluation", "explain", "gpus", "stages", "storage")
 
 
 def blocks(language, page=None):
@@ -75,10 +76,7 @@ def test_getting_started(shrunk, capsys):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(
-            it.name,
-            marks=[pytest.mark.slow] * (it.name in ("audit.md", "evaluation.md", "explain.md", "gpus.md", "stages.md")),
-        )
+        pytest.param(it.name, marks=[pytest.mark.slow] * (it.stem in SLOW_PAGES))
         for it in PAGES
         if commands(it.name) and it.name != "getting-started.md"
     ],
@@ -92,9 +90,11 @@ def test_commands(page, shrunk, base_config):
     Path("swift.yaml").write_text(GRPO)
     small = {"steps": 1, "batch": {"prompts": 1, "samples": 2}, "sampling": {"max_tokens": 2}}
     config = yaml.safe_load(shrunk(*blocks("yaml", "README.md"))) | small
-    Path("config.yaml").write_text(yaml.safe_dump(config))
+    for name in ("config.yaml", "other.yaml"):
+        Path(name).write_text(yaml.safe_dump(config))
     for words in commands(page):
         words = [re.sub(r"(^|@)50$", r"\g<1>1", shrunk(word)) for word in words]  # That step is the last of a run here.
+        words = [word.replace("s3://", f"file://{Path.cwd()}/") for word in words]
         if NEEDS_MORE.search(" ".join(words)):
             load_config(config, [word for word in words if "=" in word and "$" not in word])
         elif words == ["train", "swift.yaml"]:  # It names no real model.

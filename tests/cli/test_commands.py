@@ -50,6 +50,7 @@ def test_train_prints_plain_lines_when_piped_and_eval_scores_the_result():
     assert line == tiny.read_rows(Path("run/eval.jsonl"))[-1] | {"step": 0}
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_bar():
     ours, theirs = pty.openpty()
     with subprocess.Popen([TREADLE, "train", "c.yaml"], stderr=theirs, env=os.environ | {"TERM": "xterm"}) as process:

@@ -63,6 +63,7 @@ def test_init_writes_a_project_that_plans_and_overwrites_nothing(model_of):
     assert treadle("init", ".").returncode == 2 and Path("rewards.py").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_the_schema_takes_every_example_and_no_misspelt_key():
     jsonschema.Draft202012Validator.check_schema(schema := json.loads(treadle("schema").stdout))
     for path in [*ROOT.glob("examples/**/*.yaml"), ROOT / "src/treadle/cli/starter/config.yaml"]:

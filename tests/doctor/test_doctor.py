@@ -40,6 +40,7 @@ def test_the_command_prints_json_and_exits_with_1_on_a_failure(monkeypatch):
     assert ipc == {"name": "CUDA IPC", "status": "skipped", "detail": "there is no GPU"}
 
 
+@pytest.mark.slow
 def test_a_sound_cpu_passes(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     verdicts = [runner.judge(name, check, tmp_path) for name, check in checks.CHECKS.items()]

@@ -52,6 +52,7 @@ def test_a_reward_that_crashed_is_mended_and_the_same_command_goes_on(config, tm
     assert changes(config) == [(0, "changed_code", "The code of rewards.0 has changed, in mine.py.")]
 
 
+@pytest.mark.slow
 def test_an_algorithm_and_an_environment_are_watched_too(config, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path[:])
     (file := tmp_path / "mine.py").write_text("import treadle\nclass Mine(treadle.Algorithm): pass\n")
@@ -67,6 +68,7 @@ def test_an_algorithm_and_an_environment_are_watched_too(config, tmp_path, monke
     }
 
 
+@pytest.mark.slow
 def test_allowed_changes_are_recorded_with_their_step_and_outlive_a_crash(config, monkeypatch, capsys):
     treadle.train(config, ["steps=1"])
     allowed = ["optimizer.lr=0.5", "checkpoint.allow_changes=true"]

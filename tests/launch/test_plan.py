@@ -93,6 +93,7 @@ def test_4b_fits_one_device_with_the_fewest_savings(large, tokens, expected):
     assert made["cache"]["sequences"] >= min(64, 400_000 // tokens)
 
 
+@pytest.mark.slow
 def test_host_memory_is_planned_and_decides_against_offloading(large):
     roomy = planned(large, QWEN3_4B, "sampling.max_tokens=2048", "checkpoint.keep=1")
     assert roomy["host_memory"]["offloaded"] == roomy["host_memory"]["checkpoint"] == 12 * roomy["parameters"]

@@ -92,6 +92,7 @@ def test_an_engine_a_writer_and_a_trainer_rank_are_lost_in_one_run(cluster, conf
     check({1: ("engine", KILL), 3: ("writer", KILL), 5: ("trainer", KILL)}, config, TWO, monkeypatch)
 
 
+@pytest.mark.slow
 def test_reward_workers_are_killed_and_frozen(config, monkeypatch):
     check({1: ("reward", KILL), 3: ("reward", FREEZE)}, config, [], monkeypatch)
 

@@ -102,6 +102,7 @@ def test_prompts_that_were_sampled_ahead_are_trained_once_after_a_resume(config,
     assert [line["staleness"] for line in result.metrics] == [0, 1, 0, 1, 2, 2]
 
 
+@pytest.mark.slow
 def test_a_finished_run_says_so_and_can_be_extended_and_exported(config, tmp_path, monkeypatch, capsys):
     config["eval"] = {"every": 2}
     short = treadle.train(config, ["steps=2"])
@@ -149,6 +150,7 @@ def test_a_change_of_meaning_is_named_and_needs_the_flag(config, tmp_path):
     assert sorted({sample["group"] for sample in rows(result, "samples")}) == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_outlives_newer_ones(config, monkeypatch):
     monkeypatch.setattr(Logs, "held_out", lambda _: {0: 9, 1: 1, 2: 5, 3: 2, 4: 3})
     result = treadle.train(config, ["eval.every=1", "checkpoint={keep: 1, best: true}"])

@@ -34,6 +34,7 @@ def refs(config, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("asked", "moved"), [([], "main"), pytest.param(["revision=v1"], "v1", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_a_run_resumes_and_exports_with_the_commit_that_it_got(config, refs, tmp_path, asked, moved):
     options = ["checkpoint.keep=1", "train.lora={}"]
     expected = weights(again(config, "folder", *options).model_dir)

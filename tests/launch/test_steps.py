@@ -231,6 +231,7 @@ def lose_a_worker(monkeypatch, at):
 
 
 @pytest.mark.parametrize("at", [1, 3])
+@pytest.mark.slow
 def test_an_empty_state_is_restored_too(config, at, monkeypatch):
     lose_a_worker(monkeypatch, at)
     result = treadle.train(config | {"algorithm": f"{__file__}:Counting"}, ["checkpoint.every=2"])

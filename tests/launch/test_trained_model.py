@@ -57,6 +57,7 @@ def test_every_folder_has_the_runs_template_with_its_arguments(trained, tmp_path
             find_model(str(folder))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_has_the_bases_template_takes_the_file_or_says_that_it_is_gone(trained, tmp_path, caplog):
     checkpoint = trained.output_dir / "checkpoints/step-000001"
     manifest = json.loads((checkpoint / "checkpoint.json").read_text())

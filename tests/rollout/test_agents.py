@@ -34,6 +34,7 @@ def ascii_share(text):
     return sum(map(str.isascii, text)) / max(len(text), 1)
 
 
+@pytest.mark.slow
 def test_an_agent_of_a_public_library_learns(config):
     async def run(row, client):
         from agents import Agent, OpenAIChatCompletionsModel, Runner, function_tool, set_tracing_disabled
@@ -72,6 +73,7 @@ def test_an_agent_behind_a_url(config):
     assert all(len(it["turns"]) == 2 and it["reward"] == float(it["answer"]) for it in rows(result, "samples"))
 
 
+@pytest.mark.slow
 def test_an_environment_ends_at_its_limit_and_adds_up_with_the_rewards(config):
     class Endless:
         def reset(self, row):
@@ -158,6 +160,7 @@ def test_a_tool_that_raises_is_shown_and_counted(config, monkeypatch, capsys):
     assert '"name": "look"' in shown.partition("as the model reads it")[2].partition("gold answer")[0]
 
 
+@pytest.mark.slow
 def test_an_unanswered_tool_call_is_no_reply(config, monkeypatch):
     say(monkeypatch, f"Oslo, I think. {CALL}")
     config |= {"tools": [look], "rewards": [{"name": "regex", "args": {"pattern": "Oslo"}}]}

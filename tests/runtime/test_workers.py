@@ -72,6 +72,7 @@ def connections(process):
     return []
 
 
+@pytest.mark.slow
 def test_a_users_files_can_be_imported_on_the_workers(cluster, tmp_path):
     (file := tmp_path / "mine.py").write_text("VALUE = 7")
     with treadle.Cluster(device="cpu", files=[file]) as joined:

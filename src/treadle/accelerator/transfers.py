@@ -32,9 +32,9 @@ def shareable(*shape: int, device: torch.device) -> Tensor:
 
 def upload(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
     tensor = torch.as_tensor(values, device="cpu")
-    if device.type in ("cpu", "mps"):  # These have no pinned memory, which alone outlives a copy that is under way.
+    if device.type == "mps":  # It has no pinned memory, which alone outlives a copy that is under way.
         return tensor.to(device)
-    return tensor.pin_memory().to(device, non_blocking=True)
+    return (tensor if device.type == "cpu" else tensor.pin_memory()).to(device, non_blocking=True)
 
 
 class Download:
