@@ -52,6 +52,6 @@ def test_the_scale_depends_on_no_split_of_the_batch():
 @pytest.mark.parametrize("layout", ["torch 2", "megatron 2 pipeline=2"])
 def test_several_ranks_in_a_whole_run(cluster, config, layout):
     ours = again(config, "ranks", "precision=fp16", "steps=2", *overrides(layout)).metrics
-    alone = again(config, "alone", "precision=fp16", "steps=1").metrics
+    alone = again(config, "alone", "precision=fp16", "steps=1", "train.offload=false").metrics
     assert ours[0]["grad_norm"] == pytest.approx(alone[0]["grad_norm"], rel=0.02)
     assert all(line["logprob_gap"] < 0.01 and line["grad_norm"] > 0 for line in ours)
