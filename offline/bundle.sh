@@ -9,7 +9,7 @@ platforms=$(for glibc in 17 24 27 28 31 34; do echo "--platform manylinux_2_${gl
     $platforms --platform manylinux2014_x86_64 \
     --constraint constraints.txt --requirement offline/carried.txt --dest "$folder/wheels"
 "$python" -m pip wheel --quiet --no-deps --wheel-dir "$folder/wheels" .
-tar --create --exclude __pycache__ tests benchmarks examples conftest.py pyproject.toml | tar --extract --directory "$folder"
+tar --create --exclude __pycache__ tests benchmarks examples README.md conftest.py pyproject.toml | tar --extract --directory "$folder"
 cp offline/prove.py "$folder"
 size=$(du -sm "$folder" | cut -f1)
 echo "$folder holds $size MiB. On the other machine: python3 $folder/prove.py"
