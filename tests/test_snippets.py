@@ -4,7 +4,6 @@ import contextlib
 import json
 import re
 import shlex
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -21,8 +20,8 @@ from treadle.config import load_config
 
 MODEL = re.compile(r"HuggingFaceTB/SmolLM2-\w+-Instruct")
 LEAST = {"model": "a/b", "data": {"train": "train.jsonl"}, "rewards": ["math"]}
-NEEDS_MORE = re.compile(r"ray\.address|^serve")  # A cluster, or a port for good.
-SLOW_PAGES = ("audit", "evaluation", "explain", "gpus", "stages", "storage")
+NEEDS_MORE = re.compile(r"ray\.address|^serve|rollout\.python")  # A cluster, a port for good, or an engine.
+QUICK_PAGES = ("README", "data", "failures", "gateway", "launching", "migrating", "planning", "rewards")
 
 
 def blocks(language, page=None):
@@ -64,45 +63,50 @@ def test_getting_started(shrunk, capsys):
     init, *others = commands("getting-started.md")
     call(init)
     with contextlib.chdir(init[1]):
+        one_word, script = blocks("python", "getting-started.md")
+        assert one_word in Path("rewards.py").read_text()
+        assert yaml.safe_load(Path("config.yaml").read_text()) == yaml.safe_load(*blocks("yaml", "getting-started.md"))
         Path("config.yaml").write_text(shrunk(Path("config.yaml").read_text()))
         for words in others:
-            call(words)
-        assert json.loads(Path("runs/starter/run.json").read_text())["steps"] == 25
+            if not NEEDS_MORE.search(" ".join(words)):
+                call(words)
+        assert json.loads(Path("runs/starter/run.json").read_text())["steps"] == 20
         assert Path("runs/starter/report.html").exists()
-        exec(shrunk(*blocks("python", "getting-started.md")), {})
+        exec(shrunk(script), {})
         assert "runs/brief/model -" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(it.name, marks=[pytest.mark.slow] * (it.stem in SLOW_PAGES))
+        pytest.param(it.name, marks=[pytest.mark.slow] * (it.stem not in QUICK_PAGES))
         for it in PAGES
         if commands(it.name) and it.name != "getting-started.md"
     ],
 )
-def test_commands(page, shrunk, base_config):
+def test_commands(page, shrunk, monkeypatch):
+    """In the starter project, as getting started leaves it, but with runs of one step."""
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    call(["init"])
     for name in ("train", "test", "a", "b", "answers"):
         rows = [{"question": f"Why {name} {'so ' * n}?", "answer": n, "completion": "1"} for n in range(4)]
         tiny.write_rows(Path(f"{name}.jsonl"), rows)
-    Path("train.csv").write_text("question,answer\nWhy?,1\n")
-    Path("my_rewards.py").write_text("def runs_ok(completion):\n    return len(completion)\n")
     Path("swift.yaml").write_text(GRPO)
+    (text,) = blocks("yaml", page) if page == "README.md" else [Path("config.yaml").read_text()]
     small = {"steps": 1, "batch": {"prompts": 1, "samples": 2}, "sampling": {"max_tokens": 2}}
-    config = yaml.safe_load(shrunk(*blocks("yaml", "README.md"))) | small
-    for name in ("config.yaml", "other.yaml"):
-        Path(name).write_text(yaml.safe_dump(config))
+    config = yaml.safe_load(shrunk(text)) | small
+    Path("config.yaml").write_text(yaml.safe_dump(config))
     for words in commands(page):
-        words = [re.sub(r"(^|@)50$", r"\g<1>1", shrunk(word)) for word in words]  # That step is the last of a run here.
+        words = [re.sub(r"^steps=\d+", "steps=2", re.sub(r"@20$", "@1", shrunk(word))) for word in words]
         words = [word.replace("s3://", f"file://{Path.cwd()}/") for word in words]
         if NEEDS_MORE.search(" ".join(words)):
             load_config(config, [word for word in words if "=" in word and "$" not in word])
         elif words == ["train", "swift.yaml"]:  # It names no real model.
             load_config("swift.yaml")
         else:
-            runs = re.findall(r"(?<= )(?:model=)?(runs/\w+)(?:/model)?(?!\S)", " ".join(words))
+            runs = re.findall(r" (?:model=)?(runs/\w+)", " ".join(words))
             for run in (run for run in runs if not Path(run).exists()):
-                shutil.copytree(treadle.train(config | {"output_dir": "made"}).output_dir, run)
+                treadle.train(config | {"output_dir": run})
             call(words)
 
 
@@ -149,5 +153,11 @@ def test_a_notebooks_cell(shrunk):
     assert len(cell["result"].metrics) == 2 and cell["trained"].config.model_type == "llama"
 
 
+@pytest.mark.slow
+def test_a_script_that_came_from_trl(shrunk):
+    exec(shrunk(*blocks("python", "migrating.md")), {})
+    assert [line["reward"] <= 0 for line in tiny.read_rows(Path("runs/from-trl/metrics.jsonl"))] == [True, True]
+
+
 def test_no_python_block_is_left_out():
-    assert len(blocks("python")) == 10
+    assert len(blocks("python")) == 12
