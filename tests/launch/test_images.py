@@ -137,3 +137,10 @@ def test_a_reward_model_that_sees(config, model_of, tmp_path, family):
     result = again(config, "run", "algorithm=reward_model", "steps=8", "optimizer.lr=5e-3")
     assert result.evals[1]["loss"] < result.evals[0]["loss"]
     assert classifier(result.model_dir).score.weight.equal(tensors(result.model_dir)["score.weight"])
+
+
+def test_both_outputs_of_an_evaluation_name_them(config, tmp_path):
+    config["data"] = {"eval": config["data"]["train"]}
+    treadle.evaluate(config, to=tmp_path / "all.jsonl")
+    for file in (tmp_path / "all.jsonl", tmp_path / "run/evaluations/1/eval_samples.jsonl"):
+        assert [len(line.get("images", ())) for line in tiny.read_rows(file)] == [1, 1, 0]

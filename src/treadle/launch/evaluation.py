@@ -103,8 +103,7 @@ def _write_samples(file: Path, sets: Mapping[str, Sequence[Group]], inputs: Inpu
         prompt = group.prompt
         source = {"index": prompt.index, "file": prompt.file, "line": prompt.line, "row": dict(prompt.row)}
         for episode in transcripts([group], inputs.codec):
-            images = {"images": list(episode["images"])} if "images" in episode else {}
-            line = {"set": name, **source, **episode, **images, **labels, "step": 0, **({} if lines else config)}
+            line = {"set": name, **source, **episode, **labels, "step": 0, **({} if lines else config)}
             lines.append(f"{to_json(line)}\n")
     try:
         replace_text(file, "".join(lines))

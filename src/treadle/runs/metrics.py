@@ -2,7 +2,6 @@
 
 import logging
 import math
-import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,15 +10,11 @@ from typing import Any
 from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config.rollout import EvalConfig
 from treadle.errors import RunError
-from treadle.images import images_in, with_placeholders
+from treadle.images import Image, images_in, with_placeholders
 from treadle.records import Episode, Group, Turn, source_of
+from treadle.runs.scores import mean_of
 
 log = logging.getLogger(__name__)
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    present = [value for value in values if value is not None]
-    return statistics.fmean(present) if present else None
 
 
 def describe(groups: Sequence[Group]) -> dict[str, Any]:
@@ -29,20 +24,20 @@ def describe(groups: Sequence[Group]) -> dict[str, Any]:
     counted = dict.fromkeys(name for episode in episodes for name in episode.counts)
     reported = dict.fromkeys(name for episode in episodes for name in episode.metrics)
     return {
-        "reward": _mean(episode.reward for episode in episodes),
-        **{f"rewards/{label}": _mean(episode.scores.get(label) for episode in episodes) for label in labels},
+        "reward": mean_of(episode.reward for episode in episodes),
+        **{f"rewards/{label}": mean_of(episode.scores.get(label) for episode in episodes) for label in labels},
         **{
-            f"failures/{label}": _mean(label in episode.failures for episode in episodes)
+            f"failures/{label}": mean_of(label in episode.failures for episode in episodes)
             for label in labels
             if "/" not in label
         },
-        "unscored": _mean(episode.reward is None for episode in episodes),
+        "unscored": mean_of(episode.reward is None for episode in episodes),
         "completion_tokens": sum(episode.length for episode in episodes),
-        "length": _mean(episode.length for episode in episodes),
-        "truncated": _mean(episode.truncated for episode in episodes),
-        **({"turns": _mean(len(episode.turns) for episode in episodes)} if "agent" in labels else {}),
-        **{name: _mean(episode.counts.get(name, 0) for episode in episodes) for name in counted},
-        **{f"environment/{name}": _mean(episode.metrics.get(name) for episode in episodes) for name in reported},
+        "length": mean_of(episode.length for episode in episodes),
+        "truncated": mean_of(episode.truncated for episode in episodes),
+        **({"turns": mean_of(len(episode.turns) for episode in episodes)} if "agent" in labels else {}),
+        **{name: mean_of(episode.counts.get(name, 0) for episode in episodes) for name in counted},
+        **{f"environment/{name}": mean_of(episode.metrics.get(name) for episode in episodes) for name in reported},
     }
 
 
@@ -57,7 +52,7 @@ def by_source(groups: Iterable[Group]) -> dict[str, list[Group]]:
 def describe_sources(groups: Sequence[Group]) -> dict[str, Any]:
     line: dict[str, Any] = {}
     for name, own in by_source(groups).items():
-        values = {"prompts": len(own), **describe(own), "flat_groups": _mean(group.flat for group in own)}
+        values = {"prompts": len(own), **describe(own), "flat_groups": mean_of(group.flat for group in own)}
         line |= {f"sources/{name}/{key}": value for key, value in values.items() if name}
     return line
 
@@ -72,7 +67,7 @@ def describe_eval(
         scores = [[episode.scores.get(first) for episode in group.episodes] for group in groups]
         passes = [sum(score is not None and score >= config.pass_score for score in group) for group in scores]
         for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
-            line[f"pass@{k}"] = _mean(pass_at(k, samples, passed) for passed in passes)
+            line[f"pass@{k}"] = mean_of(pass_at(k, samples, passed) for passed in passes)
     return line
 
 
@@ -92,7 +87,7 @@ def transcripts(
             played = episode.turns or [Turn((), (), (), (), "abort")]
             turns = [_transcript(turn, group.prompt.prefill, codec) for turn in played]
             credit = turn_advantages[index][sample] if turn_advantages and turn_advantages[index] else None
-            images = {image.name: image for turn in played for _, image in images_in(turn.context)}
+            images = list(images_of(episode))
             yield {
                 "group": group.draw,
                 "sample": sample,
@@ -109,6 +104,11 @@ def transcripts(
                 **({} if episode.answered else {"reply": ""}),
                 **({"turns": _with_credit(turns, episode, credit)} if "agent" in episode.scores else {}),
             }
+
+
+def images_of(episode: Episode) -> dict[str, Image]:
+    """By the names that its transcript has."""
+    return {image.name: image for turn in episode.turns for _, image in images_in(turn.context)}
 
 
 def _with_credit(

@@ -24,7 +24,7 @@ from treadle.records import Group, Outcome, Sampled
 from treadle.runs.display import Display
 from treadle.runs.folder import THUMBNAILS, Result, RunFolder
 from treadle.runs.guard import Guard
-from treadle.runs.metrics import Health, describe, describe_eval, describe_sources, transcripts
+from treadle.runs.metrics import Health, describe, describe_eval, describe_sources, images_of, transcripts
 from treadle.runs.scores import score_line
 from treadle.runs.signals import describe_signals, influential
 from treadle.runs.sources import SourceLog
@@ -162,6 +162,7 @@ class Recorder:
 
     def step(self, step: int, sampled: Sampled, outcome: Outcome) -> None:
         groups = sampled.groups
+        self._save_thumbnails(groups)
         self._keep(
             "samples", {"step": step}, transcripts(groups, self.codec, outcome.advantages, outcome.turn_advantages)
         )
@@ -183,6 +184,7 @@ class Recorder:
             self.health.check(line, groups)
 
     def evaluation(self, step: int, name: str, groups: Sequence[Group], measured: Mapping[str, Any]) -> None:
+        self._save_thumbnails(groups)
         self._keep("eval_samples", {"step": step, "set": name}, transcripts(groups, self.codec))
         line = describe_eval(step, name, groups, self.eval, measured)
         self.folder.logs.append("eval_scores", [score_line(step, name, groups)])
@@ -200,15 +202,14 @@ class Recorder:
         return result
 
     def _keep(self, log: str, labels: dict[str, Any], episodes: Iterable[dict[str, Any]]) -> None:
-        kept = itertools.islice(episodes, self.log.limit)
-        self.folder.logs.append(log, (labels | episode | self._thumbnails(episode) for episode in kept))
+        self.folder.logs.append(log, (labels | episode for episode in itertools.islice(episodes, self.log.limit)))
 
-    def _thumbnails(self, episode: Mapping[str, Any]) -> dict[str, list[str]]:
-        """They are saved once each, and the episode's line names them."""
-        for name, image in episode.get("images", {}).items():
+    def _save_thumbnails(self, groups: Sequence[Group]) -> None:
+        """Once each, of the images that the kept transcripts name."""
+        kept = itertools.islice((episode for group in groups for episode in group.episodes), self.log.limit)
+        for name, image in (pair for episode in kept for pair in images_of(episode).items()):
             path = self.folder.path / THUMBNAILS / f"{name}.jpg"
             if not path.exists():
                 with contextlib.suppress(OSError):  # The line itself then reports a full disk.
                     path.parent.mkdir(exist_ok=True)
                     path.write_bytes(image.saved("jpeg", THUMBNAIL_PIXELS))
-        return {"images": list(episode["images"])} if "images" in episode else {}

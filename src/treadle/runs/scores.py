@@ -37,7 +37,7 @@ def _by_prompt(samples: Iterable[Mapping[str, Any]]) -> Line:
         parts = {f"rewards/{label}": score for label, score in sample["rewards"].items()}
         groups[sample["group"]].append((sample.get("row"), {"reward": sample["reward"], **parts}))
     metrics = dict.fromkeys(key for own in groups.values() for _, scores in own for key in scores)
-    means = {key: [_mean(scores.get(key) for _, scores in own) for own in groups.values()] for key in metrics}
+    means = {key: [mean_of(scores.get(key) for _, scores in own) for own in groups.values()] for key in metrics}
     rows: list[Any] = [own[0][0] for own in groups.values()]
     return {"rows": None if None in rows else list(map(_hash, rows)), "scores": means}
 
@@ -46,7 +46,8 @@ def _hash(row: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(dict(row), sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _mean(values: Iterable[float | None]) -> float | None:
+def mean_of(values: Iterable[float | None]) -> float | None:
+    """Of those that are present."""
     present = [value for value in values if value is not None]
     return statistics.fmean(present) if present else None
 
