@@ -43,6 +43,19 @@ class OutOfMemory(WorkerLost):
         self.remedy = remedy  # Keys of `train`.
 
 
+class Diverged(RunError):
+    """An engine cannot sample, since the weights overflow."""
+
+    def __init__(
+        self, message: str = "The model's logits are not finite. If it has been training, lower optimizer.lr."
+    ) -> None:
+        super().__init__(message)
+
+
+class WentBack(RunError):
+    """The guard has taken the run back from the middle of a step, so the body of the loop cannot go on."""
+
+
 class Superseded(RunError):
     """Another command has taken over the place where this one keeps its checkpoints."""
 

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 import treadle
 from tests import tiny
-from treadle import InputError
+from treadle import InputError, RunError
 from treadle.config.schema import GuardConfig
 from treadle.runs.explain import explain
 from treadle.runs.folder import Logs
@@ -90,6 +90,41 @@ def test_with_no_checkpoint_yet_it_goes_back_to_the_start(config, tmp_path):
 def test_on_ray(config, cluster):
     result = treadle.train(config, ["runtime=ray", "ray.device=cpu"])
     assert [line["lr"] for line in result.metrics] == pytest.approx([1e-3] * 2 + [2.5e-4] * 7)
+
+
+@pytest.fixture
+def overflowing(base_config):
+    """Steps 1 and 2 are sound. The rate of step 3 then makes the logits overflow."""
+    config = base_config | {"batch": {"prompts": 2, "samples": 4}, "checkpoint": {"every": 1, "allow_changes": True}}
+    treadle.train(config, ["steps=2"])
+    return config | {"steps": 5, "optimizer": {"lr": 1e39}, "guard": {"action": "rewind"}}
+
+
+def assert_rewound_once(result):
+    (decision,) = tiny.read_rows(result.output_dir / "guard.jsonl")
+    assert (decision["trouble"]["kind"], decision["trouble"]["step"], decision["to"]) == ("divergence", 4, 2)
+    assert [line["lr"] for line in result.metrics] == pytest.approx([1e-3] * 5)
+
+
+def test_logits_that_overflow_are_rewound(overflowing):
+    assert_rewound_once(treadle.train(overflowing))
+
+
+@pytest.mark.slow
+def test_logits_that_overflow_on_ray(overflowing, cluster):
+    assert_rewound_once(treadle.train(overflowing, ["runtime=ray", "ray.device=cpu"]))
+
+
+@pytest.mark.slow
+def test_a_run_that_has_overflowed_resumes_under_a_guard_and_a_users_loop_ends_first(overflowing):
+    overflowing["data"]["eval"] = overflowing["data"]["train"]
+    overflowing["eval"] = {"every": 1}
+    with pytest.raises(RunError, match="logits are not finite"):
+        treadle.train(overflowing, ["guard.action=warn"])
+    with pytest.raises(RunError, match="The same command carries on"), treadle.Run(overflowing) as run:
+        for step in run.steps():
+            step.learn(step.sample())
+    assert_rewound_once(treadle.train(overflowing))
 
 
 @pytest.mark.parametrize("every", [1, 5, 50])

@@ -3,12 +3,12 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import Any, Self
 
 from treadle.accelerator.device import release_memory
 from treadle.config import Config, ConfigSource, load_config
-from treadle.errors import InputError, RunError
+from treadle.errors import InputError, RunError, WentBack
 from treadle.launch.audit import warn_of_findings
 from treadle.launch.opening import open_run
 from treadle.launch.placement import launched
@@ -112,11 +112,12 @@ class Run:
 
     def train(self) -> Result:
         """Train for the steps that are left, and save the model. It starts the run if need be."""
-        for step in self.steps():
-            groups = step.sample()
-            step.learn(groups)
-        self._trained = True
-        return self.finish()
+        while True:
+            with suppress(WentBack):
+                for step in self.steps():
+                    step.learn(step.sample())
+                self._trained = True
+                return self.finish()
 
     def finish(self) -> Result:
         """End the run where it stands, with a checkpoint, an evaluation and its model."""

@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TypeVar
 from treadle.algorithms.grpo import Algorithm
 from treadle.checkpoint.description import HAS_TEMPLATE, with_image_processor, with_template
 from treadle.config import Config
-from treadle.errors import InputError, OutOfMemory, Preempted, RunError, WorkerLost
+from treadle.errors import Diverged, InputError, OutOfMemory, Preempted, RunError, WentBack, WorkerLost
 from treadle.launch.assembly import make_loop, start_collector, users_code
 from treadle.launch.inputs import Inputs
 from treadle.launch.resume import check_resume
@@ -149,18 +149,27 @@ class Training:
     def _guard_lets_go_on(self) -> bool:
         """It may first take the run back, which starts the workers again as a recovery does."""
         while not self._stopped_by_guard() and (trouble := self._guard.check()):
-            decision = self._call(functools.partial(self._go_back, trouble))
-            log.warning(decision["message"], extra={"event": f"guard_{decision['action']}"})
-            self.stop()
-            self.step, self._journal, self._changed = 0, [], False
+            self._call(functools.partial(self._go_back, trouble))
             self._begin()
         if stopped := self._stopped_by_guard():
             self._display.say("The guard has stopped this run. To go on, change its settings, or guard's.", "bold")
         return not stopped
 
-    def _go_back(self, trouble: Trouble, loop: Loop) -> dict[str, Any]:
-        loop.checkpoints.wait()
-        return go_back(trouble, self._guard, self._inputs.config, loop.steps, loop.checkpoints, self._folder)
+    def _go_back(self, trouble: Trouble, loop: Loop) -> None:
+        with contextlib.suppress(WorkerLost):  # All are about to start again anyway.
+            loop.checkpoints.wait()
+        decision = go_back(trouble, self._guard, self._inputs.config, loop.steps, loop.checkpoints, self._folder)
+        log.warning(decision["message"], extra={"event": f"guard_{decision['action']}"})
+        self.stop()
+        self.step, self._journal, self._changed = 0, [], False
+
+    def _give_up_step(self, error: Diverged) -> NoReturn:
+        """Nothing can be sampled, so no detector would ever see this trouble."""
+        if self._guard.config.action == "warn" or not (self.loop and self.loop.version):
+            raise error
+        self._go_back(Trouble("divergence", self.loop.version + 1, "The model's logits are not finite."), self.loop)
+        self._failed = False
+        raise WentBack("The guard has gone back from the middle of a step. The same command carries on.") from None
 
     def _stopped_by_guard(self) -> bool:
         guard = self._guard
@@ -232,6 +241,8 @@ class Training:
                 result = call(self._ready_loop())
             except WorkerLost as lost:
                 self._give_up_workers(lost)
+            except Diverged as error:
+                self._give_up_step(error)
             except Preempted:
                 self._save_and_exit()
             else:

@@ -1,12 +1,13 @@
 """The driver's side of a sync: the turns that trainer and engines take, and replacing an engine."""
 
+import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
-from treadle.errors import WorkerLost
+from treadle.errors import Diverged, WorkerLost
 from treadle.images import FIRST_ID, images_in
 from treadle.protocols import Learner
 from treadle.records import HeadOutputs, Ids, Turn
@@ -30,7 +31,14 @@ def make_probe(learner: Learner, prompt: Ids) -> Callable[[], Turn]:
     for start, last in images_in(prompt)[-1:]:
         image = (prompt[start],) * last.tokens
     turn = Turn(image + tokens[:1], tokens[1:], (), (), "stop")
-    return lambda: replace(turn, logprobs=tuple(learner.score([turn], HeadOutputs(temperature=1)).logprob.tolist()))
+
+    def scored() -> Turn:
+        logprobs = tuple(learner.score([turn], HeadOutputs(temperature=1)).logprob.tolist())
+        if not all(map(math.isfinite, logprobs)):  # That a server cannot reproduce them is then no fault of its own.
+            raise Diverged
+        return replace(turn, logprobs=logprobs)
+
+    return scored
 
 
 @dataclass(frozen=True)

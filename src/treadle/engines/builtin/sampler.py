@@ -17,7 +17,7 @@ from torch import Tensor
 from treadle.accelerator.device import precise
 from treadle.accelerator.transfers import upload
 from treadle.engines.sample import Sample
-from treadle.errors import RunError
+from treadle.errors import Diverged
 from treadle.model.allowed import Allowed
 from treadle.records import Request, TopLogprobs
 
@@ -67,7 +67,7 @@ def checked(drawn: NDArray[np.float64]) -> tuple[list[int], list[float]]:
     """Unpack [2, B] tokens and their log-probabilities, which must be finite."""
     ids, chosen = drawn
     if not np.isfinite(chosen).all():
-        raise RunError("The model's logits are not finite. If it has been training, lower optimizer.lr.")
+        raise Diverged
     return ids.astype(int).tolist(), chosen.tolist()
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from treadle.engines.sample import Detokenize, Sample, check_request
 from treadle.engines.servers.api import ServerApi, Unreachable
-from treadle.errors import RunError
+from treadle.errors import Diverged, RunError
 from treadle.records import FinishReason, Request, Scores, Turn
 
 ABORT_SECONDS = 0.25  # An abort can overtake its request, so it is sent again until the request ends.
@@ -142,7 +142,7 @@ class ServerEngine:
     def _take(self, sample: Sample, generated: Turn, version: int) -> FinishReason | None:
         """Add a reply's tokens to the sample. Our own stopping rule applies, which is the same for every engine."""
         if None in generated.logprobs or not all(-9999 < value <= 1e-3 for value in generated.logprobs):
-            raise RunError("The model's logits are not finite. If it has been training, lower optimizer.lr.")
+            raise Diverged
         known = len(sample.tokens) - 1 if sample.ids else 0
         reason = None
         for token, logprob in zip(generated.ids, generated.logprobs, strict=True):
