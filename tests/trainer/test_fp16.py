@@ -35,6 +35,13 @@ def test_a_loss_that_no_scale_mends_changes_nothing(model_of):
     assert np.isnan(result.grad_norm) and not moment.any() and rank.optimizer.updates == 0
 
 
+def test_a_rehearsal_offloads_the_masters_again_after_an_export(model_of, tmp_path, monkeypatch):
+    monkeypatch.setenv("TREADLE_REHEARSE", "1")
+    rank = rank_of(model_of("llama"), "train.offload=true", precision="fp16")
+    assert rank.export(tmp_path) is None
+    assert not any(master.untyped_storage().nbytes() for master in rank.optimizer.masters.values())
+
+
 def test_the_scale_depends_on_no_split_of_the_batch():
     rng = np.random.default_rng(0)
     for _ in range(50):
@@ -52,6 +59,6 @@ def test_the_scale_depends_on_no_split_of_the_batch():
 @pytest.mark.parametrize("layout", ["torch 2", "megatron 2 pipeline=2"])
 def test_several_ranks_in_a_whole_run(cluster, config, layout):
     ours = again(config, "ranks", "precision=fp16", "steps=2", *overrides(layout)).metrics
-    alone = again(config, "alone", "precision=fp16", "steps=1", "train.offload=false").metrics
+    alone = again(config, "alone", "precision=fp16", "steps=1").metrics
     assert ours[0]["grad_norm"] == pytest.approx(alone[0]["grad_norm"], rel=0.02)
     assert all(line["logprob_gap"] < 0.01 and line["grad_norm"] > 0 for line in ours)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from treadle.accelerator.device import PRECISIONS
+from treadle.accelerator.rehearsal import rehearsing
 from treadle.checkpoint.store import NAME, BaseStore, Checkpoint, Corrupt, open_checkpoint
 from treadle.checkpoint.tensors import Shape, Stored, as_bytes, header
 from treadle.errors import InputError, RunError
@@ -60,7 +61,8 @@ def _write_file(path: Path, specs: Specs, get: Callable[[str], Tensor]) -> None:
     with path.open("wb") as file:
         file.write(header((name, *spec) for name, spec in specs.items()))
         for name, (_, dtype) in specs.items():
-            file.write(as_bytes(get(name).to(dtype)))
+            # A rehearsal copies, as a GPU would: memory that NumPy has seen can never be offloaded.
+            file.write(as_bytes(get(name).to(dtype, copy=rehearsing())))
 
 
 def weights_of(stored: Stored) -> tuple[Specs, Callable[[str], Tensor]]:
