@@ -1,5 +1,6 @@
 """Whole runs with `checkpoint.to` and `checkpoint.storage`, against runs with neither."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -127,3 +128,12 @@ def test_torchs_own_storage_saves_on_two_ranks_and_loads_on_others(cluster, resu
     (file,) = run.glob("checkpoints/step-000004/storage/*.distcp")
     file.write_bytes(file.read_bytes()[:-1])
     assert rows(treadle.train(ours, ["steps=5"]), "events")[-2]["event"] == "corrupt_checkpoint"
+
+
+@pytest.mark.parametrize("step", ["", "@2"])
+def test_a_model_from_a_run_whose_store_is_out_of_reach(config, tmp_path, step):
+    (tmp_path / "loop").symlink_to(tmp_path / "loop")
+    (tmp_path / "other/model").mkdir(parents=True)
+    (tmp_path / "other/run.json").write_text(json.dumps({"format": 1, "checkpoints": f"file://{tmp_path}/loop"}))
+    with pytest.raises(InputError, match=r"loop/checkpoints cannot be reached"):
+        treadle.train(config | {"model": f"{tmp_path}/other{step}"})

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from treadle.accelerator.device import PRECISIONS
 from treadle.accelerator.rehearsal import rehearsing
-from treadle.checkpoint.store import NAME, BaseStore, Checkpoint, Corrupt, open_checkpoint
+from treadle.checkpoint.store import BaseStore, Checkpoint, use_checkpoint
 from treadle.checkpoint.tensors import Shape, Stored, as_bytes, header
 from treadle.errors import InputError, RunError
 from treadle.system.files import replacing
@@ -74,21 +74,7 @@ def export(run: Path, store: BaseStore, step: int | None, to: Path, write: Write
     """Export a checkpoint, given a run's folder or one checkpoint's. Returns the step."""
     if to.exists() and (not to.is_dir() or any(to.iterdir())):
         raise InputError(f"{to} already exists, and is never overwritten. Choose another with --to.")
-    single = run if (run / NAME).exists() else None
-    if not single and not store.steps():
-        raise InputError(f"{run} holds no checkpoints." if run.is_dir() else f"There is no folder {run}.")
-    if not single and step is None:
-        return store.newest(lambda checkpoint: _export(checkpoint, to, write)) or 0
-    if not single and step not in store.steps():
-        raise InputError(f"{run} has no checkpoint of step {step}. It has: {', '.join(map(str, store.steps()))}.")
-    path = single or store.path(step or 0)
-    try:
-        checkpoint = open_checkpoint(path)
-        if step is not None and checkpoint.step != step:
-            raise InputError(f"{path} is the checkpoint of step {checkpoint.step}, not {step}.")
-        return _export(checkpoint, to, write)
-    except Corrupt as problem:
-        raise InputError(f"The checkpoint {path} is corrupt: {problem}.") from None
+    return use_checkpoint(run, store, step, lambda checkpoint: _export(checkpoint, to, write))
 
 
 def _export(checkpoint: Checkpoint, to: Path, write: Write) -> int:

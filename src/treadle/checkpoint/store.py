@@ -185,6 +185,27 @@ class BaseStore(ABC):
         return None
 
 
+def use_checkpoint(run: Path, store: BaseStore, step: int | None, use: Callable[[Checkpoint], T]) -> T:
+    """The one that a user names, by a run's folder or by its own. Without a `step`, the newest that is sound."""
+    path: Location = run
+    if not (run / NAME).is_file():
+        steps = store.steps()
+        if not steps:
+            raise InputError(f"{run} holds no checkpoints." if run.is_dir() else f"There is no folder {run}.")
+        if step is None and (used := store.newest(use)) is not None:
+            return used
+        if step is None or step not in steps:
+            raise InputError(f"{run} has no checkpoint of step {step}. It has: {', '.join(map(str, steps))}.")
+        path = store.path(step)
+    try:
+        checkpoint = open_checkpoint(path)
+        if step not in (None, checkpoint.step):
+            raise InputError(f"{path} is the checkpoint of step {checkpoint.step}, not {step}.")
+        return use(checkpoint)
+    except Corrupt as problem:
+        raise InputError(f"The checkpoint {path} is corrupt: {problem}.") from None
+
+
 class CheckpointStore(BaseStore):
     """On a disk, where a rename is the commit."""
 

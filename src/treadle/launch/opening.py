@@ -41,7 +41,7 @@ def open_run(
         folder.reserve({"revisions": inputs.revisions.commits})
     if parent:
         adopt(parent, folder, aside)
-        display.say(f"Branching from step {parent.checkpoint.step} of {parent.run}.", "bold")
+        display.say(f"Branching from step {parent.checkpoint.step} of {parent.name}.", "bold")
     return replace(inputs, storage=storage), folder
 
 

@@ -11,10 +11,10 @@ from typing import Self
 
 from huggingface_hub import snapshot_download
 
-from treadle.checkpoint.store import NAME, Checkpoint, Corrupt, open_checkpoint
+from treadle.checkpoint.store import NAME, Checkpoint, use_checkpoint
 from treadle.errors import InputError
 from treadle.launch.export import export
-from treadle.launch.stores import store_of
+from treadle.launch.stores import reaching, store_of
 from treadle.model import lora
 from treadle.model.adapter_files import SETTINGS, read_settings
 from treadle.model.loading import find_model
@@ -52,6 +52,7 @@ class RunReference:
         return (self.path / NAME).is_file() or is_run(self.path) or bool(store_of(self.path).steps())
 
     @property
+    @reaching()
     def finished(self) -> bool:
         """Whether the run's `model/` has the weights that are meant."""
         if not (is_run(self.path) and (self.path / "model").is_dir()):
@@ -62,26 +63,12 @@ class RunReference:
         pruned = self.step not in store_of(self.path).steps()
         return pruned and bool(facts.get("finished")) and facts["steps"] == self.step
 
+    @reaching()
     def checkpoint(self, check: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint) -> Checkpoint:
         """Without a step, the newest sound one. `check` may look further than the manifest, and raise `Corrupt`."""
         if not self.exists:
             raise InputError(f"{self.path} is not a run's folder or a checkpoint's.")
-        store, single = store_of(self.path), (self.path / NAME).is_file()
-        if not single and not store.steps():
-            raise InputError(f"{self.path} holds no checkpoints.")
-        if not single and self.step is None and (newest := store.newest(check)):
-            return newest
-        if not single and self.step not in store.steps():
-            steps = ", ".join(map(str, store.steps()))
-            raise InputError(f"{self.path} has no checkpoint of step {self.step}. It has: {steps}.")
-        path = self.path if single else store.path(self.step or 0)
-        try:
-            checkpoint = check(open_checkpoint(path))
-        except Corrupt as problem:
-            raise InputError(f"The checkpoint {path} is corrupt: {problem}.") from None
-        if self.step not in (None, checkpoint.step):
-            raise InputError(f"{path} is the checkpoint of step {checkpoint.step}, not {self.step}.")
-        return checkpoint
+        return use_checkpoint(self.path, store_of(self.path), self.step, check)
 
 
 def is_run(folder: Path) -> bool:
