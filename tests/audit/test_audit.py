@@ -132,6 +132,12 @@ def test_the_command_samples_the_model_and_exits_with_1(config, tmp_path, capsys
         main(["audit", str(file), "--form=x"], standalone_mode=False)
 
 
+@pytest.mark.slow
+def test_a_config_for_torchrun_is_sampled_in_one_process(config, caplog):
+    _, sampled = audit(load_config(config, ["runtime=torchrun", "rewards=exact"]), 2, (), sample=2)
+    assert sampled["prompts"] == 2 and "in one process" in caplog.text
+
+
 def test_train_warns_also_inside_an_event_loop_and_calls_no_reward_of_the_users(config, tmp_path, caplog):
     def counted(reply):
         with (tmp_path / "calls").open("a") as file:

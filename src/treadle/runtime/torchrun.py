@@ -25,7 +25,8 @@ class Torchrun:
     """The `Runtime`, for the job that this process drives. Closing it frees the devices for the next."""
 
     def __init__(self, device: Literal["auto", "gpu", "cpu"] = "auto") -> None:
-        assert Job.current, "This is for the inside of `joined`."
+        if Job.current is None:
+            raise Unavailable("The roles are to run on torchrun, but this command is no part of a torchrun job.")
         self.job = Job.current
         self.job.require_all()
         self.gpu = device == "gpu" or (device == "auto" and any(agent.device.gpus for agent in self.job.agents))
