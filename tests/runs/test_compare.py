@@ -86,6 +86,14 @@ def test_a_sweep_checks_every_point_first_and_outlives_a_run_that_fails(file, co
     assert len(list(Path("grid").glob("*/model"))) == 1
 
 
+@pytest.mark.slow
+def test_each_run_of_a_sweep_has_its_own_url(file, command, tmp_path):
+    store = ["checkpoint.keep=1", f"checkpoint.to=file://{tmp_path}/bucket/"]
+    result = command("sweep", file, "output_dir=grid", *store, "--seeds", 2, "--json")
+    assert list(result["settings"]) == ["seed"]
+    assert sorted(it.parent.name for it in tmp_path.glob("bucket/*/checkpoints")) == ["seed=0", "seed=1"]
+
+
 def test_a_run_of_the_first_release_is_compared_by_its_samples(command, tmp_path):
     run = shutil.copytree(ROOT / "tests/fixtures/release-0.1/run", tmp_path / "run")
     shutil.copytree(ROOT / "tests/fixtures/release-0.1/finished", run, dirs_exist_ok=True)

@@ -33,7 +33,8 @@ def sweep(
     runs = {}
     for name, point in grid_of([*(grid or ()), *by_seed]).items():  # Each is checked before the first starts.
         folder = f"{parent.rstrip('/')}/{name}"
-        runs[folder] = [*fixed, *point, f"output_dir={folder}"]
+        store = [f"checkpoint.to={url.rstrip('/')}/{name}"] if (url := base.checkpoint.to) else []
+        runs[folder] = [*fixed, *store, *point, f"output_dir={folder}"]
         if not load_config(config, runs[folder]).data.eval_sets:
             raise InputError("A sweep compares its runs on held-out prompts. Set data.eval or data.holdout.")
     failed = []

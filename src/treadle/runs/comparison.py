@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 Arm = Sequence[Evaluated]  # One setting, under one seed or several.
 
-_INCIDENTAL = re.compile(r"(output_dir|log|checkpoint\.allow_changes)(\..*)?")
+_INCIDENTAL = re.compile(r"(output_dir|log|checkpoint\.(to|allow_changes))(\..*)?")
 _T = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}  # Student's, for 95%, by degrees of freedom.
 
 
