@@ -35,13 +35,10 @@ class Algorithm(BaseAlgorithm):
 
     def loss(self, scores: Scores[Tensor], columns: Mapping[str, Tensor]) -> Tensor:
         """The loss of each token of a micro-batch. It runs on the trainer, on a copy of this object."""
-        options, old, turn = self.config.algorithm, columns["old"], columns["turn"]
-        advantage = columns["advantage"]
+        options, advantage = self.config.algorithm, columns["advantage"]
         if "teacher" in columns:
-            advantage = advantage + options.teacher_weight * (columns["teacher"] - old)
-        loss = losses.surrogate(losses.ratio(scores.logprob, old, turn, options), scores.logprob, advantage, options)
-        if self.config.correction != "none" and "sampled" in columns:
-            loss = loss * losses.correction(old, columns["sampled"], turn, self.config.correction, options)
+            advantage = advantage + options.teacher_weight * (columns["teacher"] - columns["old"])
+        loss = losses.policy_gradient(scores.logprob, advantage, columns, self.config.correction, options)
         if options.kl:
             loss = loss + options.kl * losses.kl(scores.logprob, columns["reference"], options.kl_estimator)
         return loss - options.entropy_bonus * scores.entropy if options.entropy_bonus else loss

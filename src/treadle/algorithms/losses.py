@@ -1,5 +1,7 @@
 """The per-token terms of the policy loss. Averaging is not done here: see `Batch`."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -36,6 +38,17 @@ def clipped(ratio: Tensor, advantage: Tensor, options: AlgorithmConfig) -> Tenso
     gaining = ratio.clamp(max=1 + options.clip_high)
     losing = ratio.clamp(1 - options.clip_low, options.dual_clip)
     return torch.where(advantage > 0, gaining, losing)
+
+
+def policy_gradient(
+    logprob: Tensor, advantage: Tensor, columns: Mapping[str, Tensor], correcting: str, options: AlgorithmConfig
+) -> Tensor:
+    """The surrogate, with the correction that `correcting` names on tokens that an engine sampled."""
+    old, turn = columns["old"], columns["turn"]
+    loss = surrogate(ratio(logprob, old, turn, options), logprob, advantage, options)
+    if correcting == "none" or "sampled" not in columns:
+        return loss
+    return loss * correction(old, columns["sampled"], turn, correcting, options)
 
 
 def correction(old: Tensor, sampled: Tensor, turn: Tensor, kind: str, options: AlgorithmConfig) -> Tensor:

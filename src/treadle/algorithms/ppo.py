@@ -23,13 +23,13 @@ class Ppo(BaseAlgorithm):
         return [*super().roles(), "critic", *(["reference"] if self.config.algorithm.kl else ())]
 
     def loss(self, scores: Scores[Tensor], columns: Mapping[str, Tensor]) -> tuple[Tensor, Mapping[str, Tensor]]:
-        options, old, turn, advantage = self.config.algorithm, columns["old"], columns["turn"], columns["advantage"]
-        ratio = losses.ratio(scores.logprob, old, turn, options)
-        loss = losses.surrogate(ratio, scores.logprob, advantage, options)
-        if self.config.correction != "none":
-            loss = loss * losses.correction(old, columns["sampled"], turn, self.config.correction, options)
+        options, advantage = self.config.algorithm, columns["advantage"]
+        loss = losses.policy_gradient(scores.logprob, advantage, columns, self.config.correction, options)
         loss = loss - options.entropy_bonus * scores.entropy if options.entropy_bonus else loss
-        return loss, {"clipped": losses.clipped(ratio, advantage, options) != ratio} if options.loss == "clip" else {}
+        if options.loss != "clip":
+            return loss, {}
+        ratio = losses.ratio(scores.logprob, columns["old"], columns["turn"], options)
+        return loss, {"clipped": losses.clipped(ratio, advantage, options) != ratio}
 
     def value_loss(self, scores: Scores[Tensor], columns: Mapping[str, Tensor]) -> Tensor:
         assert scores.value is not None

@@ -93,6 +93,7 @@ def _completed(columns: Mapping[str, Tensor], logprob: Tensor) -> dict[str, Tens
 
 
 Metrics = dict[str, float | None]
+Measure = Callable[[Scores[Tensor], Mapping[str, Tensor]], Mapping[str, Tensor]]  # Values whose means are metrics.
 Seen = tuple[Sequence[Turn], Scores[NDArray[Any]]]
 
 
@@ -132,11 +133,7 @@ def _gaps(batch: Batch, logprob: NDArray[Any], version: int) -> NDArray[Any]:
     return gaps[np.concatenate([as_array(turn.versions, np.int64) for turn in batch.turns]) == version]
 
 
-def means(
-    measure: Callable[[Scores[Tensor], Mapping[str, Tensor]], Mapping[str, Tensor]],
-    batches: Sequence[Batch],
-    updates: Sequence[Update],
-) -> Metrics:
+def means(measure: Measure, batches: Sequence[Batch], updates: Sequence[Update]) -> Metrics:
     values = defaultdict(list)
     for batch, update in zip(batches, updates, strict=True):
         for name, part in measure(*as_in_a_loss(batch, update.scores)).items() if batch.turns else ():
@@ -145,10 +142,7 @@ def means(
 
 
 def source_means(
-    measure: Callable[[Scores[Tensor], Mapping[str, Tensor]], Mapping[str, Tensor]],
-    batches: Sequence[Batch],
-    updates: Sequence[Update],
-    weighted: bool = False,
+    measure: Measure, batches: Sequence[Batch], updates: Sequence[Update], weighted: bool = False
 ) -> Metrics:
     """Over the tokens of each source of a mixture. If `weighted`, they count as they do in the loss."""
     totals = []
@@ -178,9 +172,6 @@ def held_out_divergence(
 
 def _mean(parts: Sequence[NDArray[Any]]) -> float | None:
     return float(np.concatenate(parts).astype(np.float64).mean()) if sum(map(len, parts)) else None
-
-
-Measure = Callable[[Scores[Tensor], Mapping[str, Tensor]], Mapping[str, Tensor]]  # Values whose means are metrics.
 
 
 def run_updates(

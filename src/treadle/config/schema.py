@@ -300,6 +300,11 @@ class Schema(Section):
         return any(task.rewarded for task in self.tasks.values())
 
     @property
+    def needs_contrast(self) -> bool:
+        """Whether a flat group teaches nothing. A teacher or a critic gives a signal of its own."""
+        return not (self.teachers or self.critic)
+
+    @property
     def correction(self) -> str:
         """`algorithm.correction`, with `auto` decided."""
         if self.algorithm.correction != "auto":

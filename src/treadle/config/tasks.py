@@ -29,9 +29,14 @@ class Task:
         return self.code_key and self.code_key.rpartition(".")[2]
 
     @property
+    def self_contained(self) -> bool:
+        """Whether its code makes its own prompts of a row and gives its own reward, as tools do not."""
+        return self.entry_point in ("agent", "environment")
+
+    @property
     def rewarded(self) -> bool:
         only_plays = _bare(self.code) == "swift" and getattr(self.code, "args", {}).get("reward_weight") == 0
-        return bool(self.rewards) or (self.entry_point in ("agent", "environment") and not only_plays)
+        return bool(self.rewards) or (self.self_contained and not only_plays)
 
     def for_source(self, name: str, number: int, source: SourceConfig) -> Self:
         """From the run's own."""

@@ -113,7 +113,7 @@ def make_loop(
         max_tokens=config.sampling.max_tokens,
         rewarded=config.rewarded,
         needs_rewards=config.algorithm.name != "gkd",
-        needs_contrast=not (config.teachers or config.critic),
+        needs_contrast=config.needs_contrast,
     )
     trackers = stack.enter_context(closing(Trackers(config.log.to, folder.path, settings)))
     adapter = {"adapter": tokenizer_files(description) | inputs.adapter} if inputs.adapter else {}

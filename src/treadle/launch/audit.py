@@ -42,7 +42,7 @@ def audit(config: Config, rows: int, forms: Sequence[str], sample: int) -> tuple
         if sample and not config.algorithm.on_policy:
             raise InputError("--sample shows what training would sample, and this algorithm samples nothing.")
         for task in config.tasks.values():
-            if task.rewards and task.entry_point in ("agent", "environment"):
+            if task.rewards and task.self_contained:
                 log.warning(f"Only --sample tests {task.rewards_key}, which grade the episodes of {task.code_key}.")
         for role in config.roles_that("grades"):
             log.warning(f"Only --sample tests the reward `{role.name}`, which needs its weights.")
@@ -52,8 +52,7 @@ def audit(config: Config, rows: int, forms: Sequence[str], sample: int) -> tuple
         if not sample:
             return findings, {}
         groups = sample_sets(_for_sampling(inputs, sample), display)["train"]
-        needs_contrast = not (config.teachers or config.critic)
-        return findings + audit_samples(groups, inputs.codec, needs_contrast), describe_samples(groups)
+        return findings + audit_samples(groups, inputs.codec, config.needs_contrast), describe_samples(groups)
 
 
 def warn_of_findings(inputs: Inputs) -> None:
@@ -71,7 +70,7 @@ def warn_of_findings(inputs: Inputs) -> None:
 
 def _data(inputs: Inputs, training: Iterable[Prompt]) -> list[AuditFinding]:
     config = inputs.config
-    played = [name for name, task in config.tasks.items() if task.entry_point in ("agent", "environment")]
+    played = [name for name, task in config.tasks.items() if task.self_contained]
     graded = [name for name, task in config.tasks.items() if task.rewards and config.data.layout == "prompts"]
     return audit_data(training, inputs.data.held_out, played, graded)
 
@@ -95,7 +94,7 @@ def _of_source(
     probers = [
         Prober(label, reward, grader, inputs.codec, inputs.source.stop_ids, background)
         for label, reward in zip(labels_of(task.rewards), task.rewards, strict=True)
-        if chosen(reward) and task.entry_point not in ("agent", "environment")
+        if chosen(reward) and not task.self_contained
     ]
     prompts = spread(rows.checked, GOLD_FACTOR * options.rows)
     if not all(prober.reward.reference in BUILT_IN for prober in probers):  # It may look at the images.

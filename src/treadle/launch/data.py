@@ -84,7 +84,7 @@ def _reader(
         _room(source, context, section, sampling),
         sampling.max_tokens,
         teacher_prompt=task.teacher is not None,
-        may_lack_prompt=task.entry_point in ("agent", "environment"),
+        may_lack_prompt=task.self_contained,
         response_ends=source.stop_ids if whole or samples < 1 else None,
         pad_id=source.pad_id if source.scalar else None,
         source=task.name,

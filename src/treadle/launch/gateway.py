@@ -18,6 +18,7 @@ from treadle.model.loading import ModelSource
 from treadle.protocols import Engine, Environment, Grader, Sessions
 from treadle.records import Ids, Prompt, Service
 from treadle.rollout.agents import AgentEnvironment, AgentPool
+from treadle.system.sockets import host_and_port, listen
 from treadle.system.threads import Background
 
 KEY = "TREADLE_API_KEY"
@@ -63,8 +64,8 @@ class GatewaySetup:
 
     def _url(self) -> str:
         host, port = self.listener.getsockname()[:2]
-        host = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
-        return f"http://{host}:{port}"
+        host = socket.gethostname() if host in ("0.0.0.0", "::") else host
+        return f"http://{host_and_port(host, port)}"
 
 
 def check_gateway(
@@ -97,8 +98,6 @@ def _listen(settings: GatewayConfig) -> socket.socket:
         raise InputError(f"gateway.host is {settings.host}, which other machines can reach. Put a key in {KEY}.")
     address = (settings.host, settings.port or 0)
     try:
-        return socket.create_server(
-            address, family=socket.AF_INET6 if ":" in settings.host else socket.AF_INET, backlog=4096
-        )
+        return listen(*address, backlog=4096)
     except OSError as error:
         raise InputError(f"The gateway cannot listen on {address[0]}, port {address[1]}: {error.strerror}.") from None

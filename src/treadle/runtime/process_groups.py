@@ -8,7 +8,6 @@ import contextlib
 import functools
 import logging
 import os
-import socket
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, ClassVar
@@ -31,13 +30,14 @@ from treadle.accelerator.rehearsal import on_host, rehearsing
 from treadle.compat.glibc import without_name_servers
 from treadle.compat.torch import ForwardingGroup, bare_group, choosing_backends, collective_names
 from treadle.errors import InputError
+from treadle.system.sockets import host_and_port, listen
 
 log = logging.getLogger(__name__)
 
 
 def host_store(host: str, timeout: timedelta) -> dist.TCPStore:
     """A store on a socket that is already bound: no other process can take the port, and only `host` is listened on."""
-    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096)
+    listener = listen(host, backlog=4096)
     port = listener.getsockname()[1]
     with without_name_servers(host):
         return dist.TCPStore(
@@ -246,7 +246,7 @@ class World:
         store = dist.PrefixStore("control", reach_store(host, port, timeout))
         self._control = connect(store, self.rank, self.size, torch.device("cpu"), timeout)
         dist.Backend.register_backend(BACKEND, self._make_group, extended_api=True, devices=[device.type])
-        method = "env://" if rendezvous == "env" else f"tcp://{f'[{host}]' if ':' in host else host}:{port}"
+        method = "env://" if rendezvous == "env" else f"tcp://{host_and_port(host, port)}"
         dist.init_process_group(BACKEND, method, timeout, self.size, self.rank, pg_options=options)
         self._stack = contextlib.ExitStack()
         self._stack.enter_context(choosing_backends(self._backend_for))

@@ -33,7 +33,7 @@ class Endpoint:
 class Listener:
     def __init__(self, host: str) -> None:
         """On a free port of that address alone."""
-        self._socket = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self._socket = listen(host)
         self.endpoint = Endpoint(host, self._socket.getsockname()[1], secrets.token_hex(_HALF))
 
     def accept(self, seconds: float) -> socket.socket:
@@ -53,6 +53,18 @@ class Listener:
 
     def close(self) -> None:
         self._socket.close()
+
+
+def listen(host: str, port: int = 0, backlog: int | None = None) -> socket.socket:
+    """On that address alone, of IPv4 or IPv6. Port 0 is any that is free."""
+    return socket.create_server(
+        (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=backlog
+    )
+
+
+def host_and_port(host: str, port: int) -> str:
+    """As a URL writes them."""
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def allow_many_connections() -> None:

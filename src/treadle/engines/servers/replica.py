@@ -5,7 +5,6 @@ import contextlib
 import functools
 import os
 import secrets
-import socket
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -30,6 +29,7 @@ from treadle.model.names import checkpoint_parts
 from treadle.model.routing import routed_layers
 from treadle.records import HeadOutputs, Request, Scores, Turn
 from treadle.runtime.host import compute
+from treadle.system.sockets import listen
 from treadle.weight_sync.channels import Piece, Spec, TransferSettings, WeightSlice
 from treadle.weight_sync.receiver import StagingReceiver, check_names
 
@@ -55,11 +55,7 @@ class ServerWorker:
         if self._nodes == 1:
             return None
         host = os.environ["TREADLE_HOST"]
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        with (
-            socket.create_server((host, 0), family=family) as one,
-            socket.create_server((host, 0), family=family) as other,
-        ):
+        with listen(host) as one, listen(host) as other:
             return Nodes(self._nodes, 0, host, (one.getsockname()[1], other.getsockname()[1]))
 
     def start(self, nodes: Nodes | None) -> None:

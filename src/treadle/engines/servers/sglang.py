@@ -16,6 +16,7 @@ from torch import Tensor
 from treadle.engines.servers.api import Control, Nodes, ServerApi, ranked
 from treadle.images import ImageLayout, with_placeholders
 from treadle.records import Ids, Request, TopLogprobs, Turn
+from treadle.system.sockets import host_and_port
 
 _CACHE = ["kv_cache", "cuda_graph"]
 _ON_A_CPU = {
@@ -163,8 +164,7 @@ class Sglang(ServerApi):
 
 
 def _meeting(nodes: Nodes) -> dict[str, Any]:
-    host = f"[{nodes.host}]" if ":" in nodes.host else nodes.host
-    return {"nnodes": nodes.count, "node-rank": nodes.rank, "dist-init-addr": f"{host}:{nodes.ports[0]}"}
+    return {"nnodes": nodes.count, "node-rank": nodes.rank, "dist-init-addr": host_and_port(nodes.host, nodes.ports[0])}
 
 
 def _ranked(top: list[Any]) -> TopLogprobs:
