@@ -223,3 +223,12 @@ def test_a_large_set_is_tokenised_as_it_is_drawn_and_passes_over_bad_rows(tmp_pa
     )
     assert training_set(tmp_path / "e.jsonl", rows)[0].fingerprint == train.fingerprint
     assert training_set(tmp_path / "e.jsonl", [*rows[:-1], {"question": "new"}])[0].fingerprint != train.fingerprint
+
+
+@pytest.mark.parametrize("questions", ["abc", "aaa"])
+def test_chats_that_share_a_line_are_each_read_as_themselves(tmp_path, questions):
+    rows = [{"prompt": question, "response": str(number)} for number, question in enumerate(questions)]
+    (file := tmp_path / "rows.json").write_text(json.dumps(rows))
+    read = reader(DataConfig(train=str(file), layout="chats"))
+    train = TrainingSet(read, read.rows.chosen)
+    assert [train.get(at).row for at in range(3)] == rows

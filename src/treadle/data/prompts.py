@@ -47,7 +47,11 @@ class PromptReader:
     pad_id: int | None = None  # To read pairs whole, for a score head.
     source: str = ""  # In a mixture.
 
-    def all(self, indices: NDArray[np.int64], kept: Callable[[Prompt], Prompt] = lambda prompt: prompt) -> list[Prompt]:
+    def all(self, indices: NDArray[np.int64]) -> list[Prompt]:
+        return [prompt for _, prompt in self.numbered(indices, lambda prompt: prompt)]
+
+    def numbered(self, indices: NDArray[np.int64], kept: Callable[[Prompt], Prompt]) -> list[tuple[int, Prompt]]:
+        """Those that fit, each with its row's index. A file and a line would not do: an array can be all one line."""
         prompts = [kept(self.one(index)) for index in counted(indices.tolist(), "tokenising", len(indices))]
         if too_long := [prompt for prompt in prompts if not self.fits(prompt)]:
             limits = {"data.max_prompt_tokens": self.data.max_prompt_tokens, "data.max_length": self.data.max_length}
@@ -61,7 +65,7 @@ class PromptReader:
             if len(too_long) == len(prompts):
                 raise InputError(f"{report}.")
             log.warning(f"{report}, and are left out.")
-        return list(filter(self.fits, prompts))
+        return [(index, prompt) for index, prompt in zip(indices.tolist(), prompts, strict=True) if self.fits(prompt)]
 
     def one(self, index: int) -> Prompt:
         file, line = self.rows.place(index)
@@ -160,9 +164,10 @@ class TrainingSet:
         self._large = len(indices) > LARGE
         self._skipped = 0
         sample = indices[np.arange(SAMPLE) * len(indices) // SAMPLE] if self._large else indices
-        self._by_place = {reader.rows.place(index): index for index in sample.tolist()}
-        read = reader.all(sample, _light)
-        self.checked = [prompt for prompt in read if _identity(prompt) not in self._held_out]
+        read = reader.numbered(sample, _light)
+        kept = [(index, prompt) for index, prompt in read if _identity(prompt) not in self._held_out]
+        self.checked = [prompt for _, prompt in kept]
+        self._checked_rows = [index for index, _ in kept]
         if not self.checked:
             raise InputError("data.holdout leaves nothing to train on, since every prompt has a copy that is held out.")
         if copies := len(read) - len(self.checked):
@@ -183,7 +188,7 @@ class TrainingSet:
     def get(self, at: int) -> Prompt | None:
         """None for a row of a large set that turns out to be of no use."""
         if not self._large:
-            return self.whole(self.checked[at])
+            return self.whole(at)
         try:
             prompt = self.reader.one(int(self._indices[at]))
             if not self.reader.fits(prompt) or self.reader.needed(prompt) > self.longest:
@@ -208,10 +213,12 @@ class TrainingSet:
                 if _identity(prompt) not in self._held_out:
                     yield prompt
 
-    def whole(self, checked: Prompt) -> Prompt:
+    def whole(self, at: int) -> Prompt:
+        """The prompt at that place in `checked`."""
+        checked = self.checked[at]
         if not (checked.episodes or has_images(checked.ids + (checked.teacher_ids or ()))):
             return checked
-        prompt = self.reader.one(self._by_place[checked.file, checked.line])
+        prompt = self.reader.one(self._checked_rows[at])
         if prompt.ids != checked.ids:
             raise InputError(f"{prompt.file}:{prompt.line}: this row's image has changed since the run began.")
         return prompt

@@ -96,9 +96,9 @@ def _of_source(
         for label, reward in zip(labels_of(task.rewards), task.rewards, strict=True)
         if chosen(reward) and not task.self_contained
     ]
-    prompts = spread(rows.checked, GOLD_FACTOR * options.rows)
-    if not all(prober.reward.reference in BUILT_IN for prober in probers):  # It may look at the images.
-        prompts = list(map(rows.whole, prompts))
+    places = spread(range(len(rows.checked)), GOLD_FACTOR * options.rows)
+    may_read_images = not all(prober.reward.reference in BUILT_IN for prober in probers)
+    prompts = [rows.whole(at) if may_read_images else rows.checked[at] for at in places]
     findings = audit_rewards(probers, prompts, options)
     return [replace(it, subject=f"{it.subject} of `{task.name}`") for it in findings] if task.name else findings
 
@@ -107,7 +107,7 @@ def _for_sampling(inputs: Inputs, count: int) -> Inputs:
     """As an evaluation, on training prompts and with training's settings."""
     config, train = inputs.config, inputs.data.train
     assert train
-    places = spread([(rows, prompt) for rows in train.sets for prompt in rows.checked], count)
+    places = spread([(rows, at) for rows in train.sets for at in range(len(rows.checked))], count)
     sampling = EvalConfig(**dict(config.sampling)).model_copy(update={"samples": config.batch.samples})
-    data = replace(inputs.data, held_out={"train": [rows.whole(prompt) for rows, prompt in places]})
+    data = replace(inputs.data, held_out={"train": [rows.whole(at) for rows, at in places]})
     return replace(inputs, config=config.updated({"eval": sampling}), data=data)

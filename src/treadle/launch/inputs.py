@@ -63,8 +63,7 @@ class Inputs:
 
     @property
     def first(self) -> Prompt:
-        first = self.data.sets[0][0]
-        return self.data.train.sets[0].whole(first) if self.data.train else first
+        return self.data.train.sets[0].whole(0) if self.data.train else self.data.sets[0][0]
 
     def show_first_prompt(self, display: Display) -> None:
         """With tools, an environment or an agent, it is not known until an episode has been played."""
