@@ -117,7 +117,9 @@ class Url:
             raise FileNotFoundError(2, str(error.strerror or error), str(self)) from None
         except Exception as error:  # Each store's library has its own kinds.
             if isinstance(error, OSError) and error.strerror and error.filename:
-                raise
+                if not Path(str(error.filename)).is_relative_to(self.root.partition("://")[2]):
+                    raise  # It is about the other end of a copy.
+                raise OSError(error.errno, error.strerror, str(self)) from None
             raise OSError(getattr(error, "errno", None) or 5, summary(error).rstrip("."), str(self)) from None
 
     @contextlib.contextmanager
