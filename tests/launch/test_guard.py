@@ -102,7 +102,7 @@ def overflowing(base_config):
 
 def assert_rewound_once(result):
     (decision,) = tiny.read_rows(result.output_dir / "guard.jsonl")
-    assert (decision["trouble"]["kind"], decision["trouble"]["step"], decision["to"]) == ("divergence", 4, 2)
+    assert (decision["trouble"]["kind"], decision["trouble"]["step"], decision["to"]) == ("overflow", 4, 2)
     assert [line["lr"] for line in result.metrics] == pytest.approx([1e-3] * 5)
 
 

@@ -167,7 +167,7 @@ class Training:
         """Nothing can be sampled, so no detector would ever see this trouble."""
         if self._guard.config.action == "warn" or not (self.loop and self.loop.version):
             raise error
-        self._go_back(Trouble("divergence", self.loop.version + 1, "The model's logits are not finite."), self.loop)
+        self._go_back(Trouble("overflow", self.loop.version + 1, "The model's logits are not finite."), self.loop)
         self._failed = False
         raise WentBack("The guard has gone back from the middle of a step. The same command carries on.") from None
 
