@@ -1,5 +1,8 @@
 """Whole runs under each kind of parallelism, against the same config in one process."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import AutoConfig
@@ -147,3 +150,14 @@ def test_what_does_not_divide_is_refused_before_ray_starts(config, model_of, fam
     monkeypatch.setattr("treadle.launch.training.start_roles", None)
     with pytest.raises(treadle.InputError, match=message):
         again(config, "run", f"model={model_of(family)}", *overrides(layout))
+
+
+@MORE
+def test_megatron_takes_a_tokenizer_that_has_code_of_its_own(cluster, config, tmp_path):
+    folder = Path(tiny.save_model(tmp_path / "own", "llama"))
+    (folder / "own.py").write_text("import transformers\n\nclass Own(transformers.PreTrainedTokenizerFast):\n    pass\n")
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    settings |= {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    options = [f"model={folder}", "trust_remote_code=true", "steps=1", *overrides("megatron 1")]
+    assert again(config, "run", *options).metrics[0]["logprob_gap"] < 1e-4

@@ -25,12 +25,12 @@ class MegatronRank(Rank):
         _make_groups(train)
 
         def load(model: ModelSpec, frozen: bool = True) -> MegatronBackend:
-            backend = MegatronBackend(find_model(model.name), train, dtype, device, world)
+            backend = MegatronBackend(find_model(model.name, model.trust_remote_code), train, dtype, device, world)
             fill(backend.shards() if frozen else backend.tower_shards(), mapped_reader(model.name))
             return backend
 
         backend = load(spec.model, frozen=bool(train.lora))
-        source = find_model(spec.model.name)
+        source = find_model(spec.model.name, spec.model.trust_remote_code)
         initial = lora.initial_factors(backend.skeleton, train.lora, spec.seed) if train.lora else {}
         adapters = adapt(backend.model, backend.held, initial, train.lora) if train.lora else []
         if spec.replays_routing:
