@@ -25,7 +25,7 @@ from treadle.config import load_config
 from treadle.launch.roles import trainer_spec
 from treadle.model.loading import describe, find_model
 from treadle.records import Batch, Progress, Turn
-from treadle.runs.folder import Logs
+from treadle.runs.logs import Logs
 from treadle.trainer.torch.rank import TrainerRank
 
 TURNS = tuple(Turn((100 + n,), tuple(range(200, 328)), (0.0,) * 128, (0,) * 128, "stop") for n in range(8))

@@ -21,7 +21,7 @@ from treadle.checkpoint.tensors import Shard, Stored
 from treadle.config.schema import CheckpointConfig
 from treadle.errors import InputError
 from treadle.records import Position, Progress
-from treadle.runs.folder import Logs
+from treadle.runs.logs import Logs
 
 
 class Trainer(CheckpointSaver):

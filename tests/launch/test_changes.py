@@ -9,7 +9,7 @@ import pytest
 import treadle
 from tests import tiny
 from tests.launch.test_resume import after_steps, contents
-from treadle.runs.folder import Logs
+from treadle.runs.logs import Logs
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from tests import tiny
 from treadle import InputError, RunError
 from treadle.config.schema import GuardConfig
 from treadle.runs.explain import explain
-from treadle.runs.folder import Logs
 from treadle.runs.guard import Guard
+from treadle.runs.logs import Logs
 
 
 @pytest.fixture
@@ -106,6 +106,7 @@ def assert_rewound_once(result):
     assert [line["lr"] for line in result.metrics] == pytest.approx([1e-3] * 5)
 
 
+@pytest.mark.slow
 def test_logits_that_overflow_are_rewound(overflowing):
     assert_rewound_once(treadle.train(overflowing))
 

@@ -155,7 +155,9 @@ def test_what_does_not_divide_is_refused_before_ray_starts(config, model_of, fam
 @MORE
 def test_megatron_takes_a_tokenizer_that_has_code_of_its_own(cluster, config, tmp_path):
     folder = Path(tiny.save_model(tmp_path / "own", "llama"))
-    (folder / "own.py").write_text("import transformers\n\nclass Own(transformers.PreTrainedTokenizerFast):\n    pass\n")
+    (folder / "own.py").write_text(
+        "import transformers\n\nclass Own(transformers.PreTrainedTokenizerFast):\n    pass\n"
+    )
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     settings |= {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))

@@ -9,7 +9,7 @@ from treadle import RunError
 from treadle.config.rollout import EvalConfig
 from treadle.records import Episode, Group
 from treadle.runs.display import Display
-from treadle.runs.folder import to_json
+from treadle.runs.logs import to_json
 from treadle.runs.metrics import Health, describe_eval, pass_at
 
 SETTINGS = {"updates": 1, "max_tokens": 256, "rewarded": True, "needs_rewards": True, "needs_contrast": True}

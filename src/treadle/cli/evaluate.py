@@ -16,7 +16,7 @@ def evaluate(config: ConfigFile, overrides: Overrides = None, to: To = None, as_
     """Score a model on data.eval. For a trained one, add model=RUN. To keep the samples, add --to FILE."""
     from treadle.config import load_config
     from treadle.runs.display import eval_summary
-    from treadle.runs.folder import to_json
+    from treadle.runs.logs import to_json
     from treadle.runtime.torchrun_job import joined
 
     with joined():

@@ -14,7 +14,8 @@ def status(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")], as_json: AsJson = False
 ) -> None:
     """Show how far a run has got, and what it serves."""
-    from treadle.runs.folder import Logs, read_facts
+    from treadle.runs.folder import read_facts
+    from treadle.runs.logs import Logs
     from treadle.runs.services import read_services
 
     run = run.expanduser()

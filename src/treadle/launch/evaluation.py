@@ -26,7 +26,8 @@ from treadle.launch.roles import Roles, model_spec, start_roles
 from treadle.records import Group
 from treadle.rollout.collector import Evaluation
 from treadle.runs.display import Display
-from treadle.runs.folder import EVALUATIONS, to_json
+from treadle.runs.folder import EVALUATIONS
+from treadle.runs.logs import to_json
 from treadle.runs.metrics import always_fails, by_source, describe_eval, transcripts
 from treadle.runs.scores import score_line
 from treadle.runtime.workers import Restarts

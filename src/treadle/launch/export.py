@@ -22,7 +22,7 @@ from treadle.model.loading import find_model, load_model
 from treadle.model.names import checkpoint_parts, stored_tensors
 from treadle.model.original import Getter, Specs, completed, never_loaded
 from treadle.model.score_head import SCORE
-from treadle.runs.folder import Logs
+from treadle.runs.logs import Logs
 from treadle.runs.pinned import relocated
 from treadle.system.files import write_files
 

@@ -15,7 +15,7 @@ from treadle.runs.explain.detectors import Trouble
 from treadle.runs.explain.history import History
 from treadle.runs.folder import RunFolder
 from treadle.runs.guard import LAG, Guard
-from treadle.runs.lines import Line
+from treadle.runs.logs import Line
 from treadle.trainer.rank import learning_rate
 
 LOWER = 0.25  # Of the rate that did the harm.

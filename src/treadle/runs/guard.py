@@ -10,8 +10,7 @@ from typing import Any
 from treadle.config.schema import GuardConfig
 from treadle.runs.explain.detectors import STALL, Trouble, last_good_step, troubles
 from treadle.runs.explain.history import History
-from treadle.runs.folder import Logs
-from treadle.runs.lines import Line
+from treadle.runs.logs import Line, Logs
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ import yaml
 
 from treadle.errors import InputError, summary
 from treadle.records import Group
-from treadle.runs.lines import Line, read_lines
+from treadle.runs.logs import Line, read_lines
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from treadle.runs.folder import Logs
+from treadle.runs.logs import Logs
 from treadle.system.user_code import UserCode
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from treadle.runs.explain.detectors import Trouble, in_order, troubles
 from treadle.runs.explain.history import History, is_number
 from treadle.runs.explain.phrases import risen_phrases
 from treadle.runs.folder import ABANDONED, read_facts
-from treadle.runs.lines import Line, read_lines
+from treadle.runs.logs import Line, read_lines
 from treadle.runs.signals import INFLUENTIAL, repetition, reward_spread
 
 PHRASE_EPISODES = 200  # At most, from each end of a run.

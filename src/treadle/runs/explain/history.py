@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.runs.lines import Line
+from treadle.runs.logs import Line
 
 Numbers = NDArray[np.float64]
 

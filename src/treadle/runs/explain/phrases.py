@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from treadle.runs.lines import Line
+from treadle.runs.logs import Line
 
 SHOWN = 5
 LEAST_RISE = 0.25  # In the share of episodes that have it.

@@ -13,7 +13,7 @@ from treadle.errors import InputError
 from treadle.images import data_url
 from treadle.runs.explain import explain
 from treadle.runs.folder import THUMBNAILS, read_facts
-from treadle.runs.lines import Line, read_lines
+from treadle.runs.logs import Line, read_lines
 from treadle.system.files import replace_text
 
 _PAGE = """<!doctype html>
