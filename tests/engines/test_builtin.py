@@ -93,13 +93,14 @@ def test_a_small_batch_or_cache_changes_no_sample(model_of, family, options, mon
 
 def test_a_prompt_is_computed_and_stored_once_and_finished_samples_leave(model_of):
     # Four copies of the prompt would not fit in this cache.
-    bench = Bench(model_of("llama"), cache_tokens=70)
+    bench = Bench(model_of("llama"), cache_tokens=70, speculate=False)
     bench.generate([Request(str(n), tuple(range(10, 50)), n, length) for n, length in enumerate([1, 2, 2, 4])])
     assert bench.passes == [39 + 4, 3, 1, 1]
 
 
 def test_a_later_turn_computes_only_what_is_new_even_in_a_tight_cache(model_of):
-    bench, first = Bench(model_of("llama"), cache_tokens=64), Request("", tuple(range(10, 30)), 0, 8, continues=True)
+    bench = Bench(model_of("llama"), cache_tokens=64, speculate=False)
+    first = Request("", tuple(range(10, 30)), 0, 8, continues=True)
     for seed in range(6):
         turn = bench.generate([replace(first, id=str(n), seed=seed + n) for n in range(3)])[0]
         bench.passes.clear()
@@ -116,7 +117,7 @@ def test_the_plain_path_computes_a_prompt_once_too(model_of):
 
 @BOTH_PATHS
 def test_requests_join_abort_and_cancel_in_flight(model_of, family):
-    bench = Bench(model_of(family), longest=1000)
+    bench = Bench(model_of(family), longest=1000, speculate=False)
     long, late = Request("long", (5, 6, 7), 0, 900), Request("late", (5, 6, 8), 1, 5)
 
     async def play():

@@ -17,6 +17,7 @@ from tests import tiny
 from tests.conftest import ROOT
 from tests.launch.test_train import rows, untimed, weights
 from treadle.checkpoint.store import CheckpointStore
+from treadle.engines.builtin import sampler
 from treadle.launch import assembly, training
 from treadle.launch.export import export
 from treadle.rollout.collector import Collector
@@ -72,6 +73,24 @@ def test_stopping_after_each_step_in_turn_changes_no_bit(config, options, monkey
         (step, event) for step in (1, 2, 3, 4) for event in ("preempted", "resume")
     ]
     assert signal.getsignal(signal.SIGINT) is handler
+
+
+def test_a_run_that_speculates_has_the_same_samples_and_resumes_bit_for_bit(config, monkeypatch):
+    options = ["steps=2", "eval.every=1", "sampling.max_tokens=16", "sampling.top_k=2"]
+    accept, extra = sampler.accepted, []
+
+    def counted(samples, *drawn):
+        extra.append(len((result := accept(samples, *drawn)).tokens) - len(samples))
+        return result
+
+    monkeypatch.setattr(sampler, "accepted", counted)
+    treadle.train(config, [*options, "steps=1"])
+    resumed = treadle.train(config, options)
+    assert sum(extra) > 0
+    assert_identical(resumed, unbroken(config, *options))
+    plain = unbroken(config | {"output_dir": f"{config['output_dir']}-plain"}, *options, "rollout.speculate=false")
+    on, off = ([row["completion_ids"] for row in rows(run, "samples")] for run in (resumed, plain))
+    assert on == off
 
 
 def test_a_crash_loses_only_the_steps_since_the_last_checkpoint_and_logs_each_once(config, monkeypatch):

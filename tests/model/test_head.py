@@ -50,6 +50,26 @@ def test_no_tensor_is_as_large_as_tokens_times_vocabulary():
     assert 0 < max(sizes) <= 1000 * 30_000 / 25
 
 
+@pytest.mark.parametrize(("room", "matmuls"), [(0, 18), (6 * 256, 14), (6 * 700, 6)])
+def test_kept_slices_are_computed_once_and_change_no_bit(room, matmuls, monkeypatch):
+    monkeypatch.setattr(head, "tile_elements", lambda _: 1)
+    product, calls = head.product, []
+    monkeypatch.setattr(head, "product", lambda *factors: calls.append(0) or product(*factors))
+
+    def distil(room):
+        monkeypatch.setattr(head, "kept_logits", lambda _: room)
+        torch.manual_seed(0)
+        inputs = hidden, weight = [torch.randn(*shape, requires_grad=True) for shape in [(6, 8), (700, 8)]]
+        terms = functools.partial(jsd_terms, beta=0.5)
+        teacher = TeacherDistribution(Head(torch.randn(700, 4)), torch.randn(6, 4), terms)
+        columns = Head(weight, softcap=3.0).score(hidden, torch.arange(6), teacher=teacher).columns().values()
+        return *columns, *torch.autograd.grad(sum(map(torch.sum, columns)), inputs)
+
+    results = distil(room)
+    assert len(calls) == matmuls
+    torch.testing.assert_close(results, distil(0), rtol=0, atol=0)
+
+
 def test_the_likeliest_ids_across_slices(monkeypatch):
     monkeypatch.setattr(head, "tile_elements", lambda _: 1)
     torch.manual_seed(0)

@@ -113,6 +113,11 @@ def tile_elements(device: torch.device) -> int:
     return 1 << 20 if device.type == "cpu" else 1 << 26
 
 
+def kept_logits(device: torch.device) -> int:
+    """How many of a micro-batch's logits are worth their memory, to spare computing them again."""
+    return 1 << 26 if device.type == "cpu" else 0
+
+
 def release_memory() -> None:
     """Give back to the system whatever is no longer used."""
     gc.collect()

@@ -11,10 +11,10 @@ import os
 import platform
 import tempfile
 import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -46,6 +46,24 @@ def _rows_first(x: Tensor) -> Tensor:
     return F.channel_shuffle(channels, x.shape[1]).view(x.shape)
 
 
+class _Joined(NamedTuple):
+    """Linear layers that read one input, as one layer."""
+
+    weight: Tensor
+    bias: Tensor | None
+    widths: list[int]
+
+    @classmethod
+    def of(cls, weight: Tensor, layers: Sequence[nn.Linear]) -> Self:
+        widths = [layer.out_features for layer in layers]
+        if all(layer.bias is None for layer in layers):
+            return cls(weight, None, widths)
+        biases: list[Tensor] = [
+            torch.zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers
+        ]
+        return cls(weight, torch.cat(biases), widths)
+
+
 class Packed:
     """Copies of weights in oneDNN's own layout, which it would otherwise make anew for every token.
 
@@ -56,7 +74,8 @@ class Packed:
 
     def __init__(self, room: int) -> None:
         self._room = room
-        self._copies: dict[tuple[int, torch.Size], tuple[Tensor, Tensor]] = {}
+        self._copies: dict[tuple[int, torch.Size], tuple[Tensor, Tensor | None]] = {}
+        self._joined: dict[tuple[nn.Module, ...], _Joined | None] = {}
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -68,12 +87,23 @@ class Packed:
 
     def of(self, weight: Tensor) -> Tensor | None:
         if (key := (weight.data_ptr(), weight.shape)) not in self._copies:
-            if weight.nbytes > self._room or not _can_pack(weight.dtype):
-                return None
-            self._room -= weight.nbytes
             # Holding the weight keeps any other from taking its address.
-            self._copies[key] = weight, _pack(weight)
+            self._copies[key] = weight, self._copy([weight])
         return self._copies[key][1]
+
+    def joined(self, layers: tuple[nn.Module, ...]) -> _Joined | None:
+        if layers not in self._joined:
+            plain = [layer for layer in layers if type(layer) is Linear]
+            weight = self._copy([layer.weight for layer in plain]) if len(plain) == len(layers) else None
+            self._joined[layers] = None if weight is None else _Joined.of(weight, plain)
+        return self._joined[layers]
+
+    def _copy(self, weights: Sequence[Tensor]) -> Tensor | None:
+        size = sum(weight.nbytes for weight in weights)
+        if size > self._room or not _can_pack(weights[0].dtype):
+            return None
+        self._room -= size
+        return _pack(torch.cat(list(weights)) if len(weights) > 1 else weights[0])
 
 
 def _pack(weight: Tensor) -> Tensor:
@@ -92,7 +122,11 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
         return _onednn(x, copy)
     if x.dtype != torch.float32:
         return F.linear(x, weight)
-    return _unpacked(_onednn if choice() == "onednn" else F.linear, x, weight)
+    return _unpacked(_multiply, x, weight)
+
+
+def _multiply(x: Tensor, weight: Tensor) -> Tensor:
+    return _onednn(x, weight) if choice() == "onednn" else F.linear(x, weight)
 
 
 def _unpacked(multiply: Callable[[Tensor, Tensor], Tensor], x: Tensor, weight: Tensor) -> Tensor:
@@ -103,19 +137,32 @@ def _unpacked(multiply: Callable[[Tensor, Tensor], Tensor], x: Tensor, weight: T
     return _rows_first(multiply(weight, x.reshape(-1, width)).T).view(*leading, -1)
 
 
+def add_product(total: Tensor, x: Tensor, weight: Tensor) -> None:
+    """`total += x @ weight.T`, with no temporary where the library can do without."""
+    if x.is_cpu and x.dtype == total.dtype == torch.float32 and choice() != "onednn":
+        total.addmm_(x, weight.T)
+    else:
+        total.add_(product(x, weight))
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return _onednn(x, weight)
+        ctx.weight = weight  # What is saved may come back as a copy, without the gradient.
+        return _multiply(x, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
-        return (
-            _onednn(grad, weight.T) if ctx.needs_input_grad[0] else None,
-            _onednn(grad.flatten(0, -2).T, x.flatten(0, -2).T) if ctx.needs_input_grad[1] else None,
-        )
+        grad_x = _multiply(grad, weight.T) if ctx.needs_input_grad[0] else None
+        if not ctx.needs_input_grad[1]:
+            return grad_x, None
+        factors = grad.flatten(0, -2).T, x.flatten(0, -2).T
+        if not ctx.weight.is_leaf or ctx.weight.grad is None:
+            return grad_x, _multiply(*factors)
+        add_product(ctx.weight.grad, *factors)  # To that of the earlier micro-batches.
+        return grad_x, None
 
 
 class Linear(nn.Linear):
@@ -125,11 +172,23 @@ class Linear(nn.Linear):
             return super().forward(input)
         if not torch.is_grad_enabled():
             output = product(input, self.weight)
-        elif choice() == "onednn" and input.numel() and input.dtype == torch.float32:
+        elif input.numel() and input.dtype == torch.float32:
             output = _Product.apply(input, self.weight)
         else:
             return super().forward(input)
         return output if self.bias is None else output + self.bias
+
+
+def linears(x: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
+    """What each layer makes of `x`. While weights are packed, that takes one matmul."""
+    packed = Packed.current.get()
+    joined = packed.joined(layers) if packed else None
+    if joined is None:
+        return [layer(x) for layer in layers]
+    output = _onednn(x, joined.weight)
+    if joined.bias is not None:
+        output += joined.bias
+    return output.split_with_sizes(joined.widths, -1) if len(layers) > 1 else (output,)
 
 
 def limit_caches() -> None:

@@ -268,6 +268,14 @@ class RolloutConfig(EngineConfig):
     """How many steps ahead the engines may sample while the trainer works. They need devices of their own."""
     drain: NonNegativeFloat = 0
     """Seconds for open requests to finish before a replica sleeps, syncs or leaves. The rest go on afterwards."""
+    speculate: bool | Literal["auto"] = "auto"
+    """Check drafted tokens in passes that have room. No sample changes. `auto` is on for a dense model on a CPU."""
+
+    @model_validator(mode="after")
+    def _can_speculate(self) -> Self:
+        if self.speculate is True and self.engine != "builtin":
+            raise KeyProblem("speculate", f"is for the built-in engine, and not for {self.engine}.")
+        return self
 
 
 class ScorerConfig(OwnModel, EngineConfig):

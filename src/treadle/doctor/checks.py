@@ -30,6 +30,7 @@ from treadle.doctor import images
 from treadle.doctor.grammar import constrained
 from treadle.doctor.models import FAMILIES, random_ids, stock_logprobs, stock_model, tiny_model, tiny_run
 from treadle.doctor.runner import Check, Failed, Skipped, within
+from treadle.doctor.speculation import speculative
 from treadle.engines.builtin.engine import BuiltinEngine
 from treadle.launch import train
 from treadle.launch.roles import trainer_spec
@@ -348,6 +349,7 @@ CHECKS: dict[str, Check] = {
     },
     **{f"images in {family}": partial(image_inputs, family) for family in images.FAMILIES},
     "constrained decoding": constrained,
+    "speculative decoding": speculative,
     "compiled layers": compiled,
     "a step in fp16": half_precision,
     **{f"a base in {bits} bits": partial(quantized, bits) for bits in (4, 8)},

@@ -23,6 +23,7 @@ class Sample:
     experts: list[NDArray[np.int16]] = field(default_factory=list)  # Runs of the rows of `Turn.experts`.
     alternatives: list[TopLogprobs] = field(default_factory=list)
     constraint: Constraint | None = None  # The scheduler makes it of the request's grammar.
+    draft: Ids = ()  # A guess at its next tokens, for the coming pass to check.
 
     def __post_init__(self) -> None:
         if begun := self.request.begun:
@@ -63,7 +64,8 @@ class Sample:
         return "length" if len(self.ids) == self.request.max_tokens else None
 
     def turn(self, reason: FinishReason) -> Turn:
-        experts = np.concatenate(self.experts) if self.experts else None
+        read = len(self.request.context) + len(self.ids) - 1  # Its last pass may have read a draft beyond its end.
+        experts = np.concatenate(self.experts)[:read] if self.experts else None
         return Turn(
             self.request.context,
             tuple(self.ids),

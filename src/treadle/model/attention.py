@@ -133,19 +133,23 @@ def additive_mask(visible: Tensor, distance: Tensor, window: int | None, dtype: 
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer: Layer) -> Tensor:
-    """Rows of [Q, H, D] queries over rows of [K, G, D] keys and values. The mask is [Q, K] or [rows, 1, Q, K]."""
+    """Rows of [Q, H, D] queries over rows of [K, G, D] keys and values. The mask is [Q, K] or [rows, 1, Q, K].
+
+    A mask that serves many layers may have its Q rows repeated H / G times already.
+    """
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     rows, heads, queries, _ = query.shape
     repeats = heads // key.shape[1]
     if not layer.fusable:
-        output = _unfused(query, key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1), mask, layer)
+        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+        output = _unfused(query, key, value, mask[..., :queries, :], layer)
     elif queries <= FEW_QUERIES:
         # Heads that share their keys pose as more queries, so that the keys are read once.
         folded = query.reshape(rows, key.shape[1], repeats * queries, -1)
-        output = kernels.fused_attention(folded, key, value, mask.tile(repeats, 1), layer.scale)
-        output = output.reshape(rows, heads, queries, -1)
+        mask = mask.tile(repeats, 1) if mask.shape[-2] == queries else mask
+        output = kernels.fused_attention(folded, key, value, mask, layer.scale).reshape(rows, heads, queries, -1)
     else:
-        output = kernels.fused_attention(query, key, value, mask, layer.scale)
+        output = kernels.fused_attention(query, key, value, mask[..., :queries, :], layer.scale)
     return output.transpose(1, 2)
 
 

@@ -1,7 +1,8 @@
-"""Fused kernels in the place of a model's norms, rotary embedding, activations and experts, while the engine runs it.
+"""Fused forms in the place of a model's norms, rotary embedding, activations and experts, for the length of a pass.
 
-A decoding pass moves few activations, so it pays for each launch: these cut a Qwen3 layer's to about a third. The
-modules stay transformers' own, and outside `in_use` are unchanged. Each kind is first compared with what it replaces.
+A decoding pass moves few activations, so it pays for each launch: Triton's kernels cut a Qwen3 layer's to about a
+third. A CPU has forms in plain torch, which can train too. The modules stay transformers' own, and outside `in_use`
+are unchanged. Each kind is first compared with what it replaces.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treadle.accelerator import layers as cpu_layers
 from treadle.accelerator.choice import Results, noise, trusted
-from treadle.accelerator.kernels import layers
-from treadle.accelerator.kernels.layers import ExpertRoutes, grouped_matmul
+from treadle.accelerator.layers import Norm
+from treadle.accelerator.matmul import linears
 from treadle.compat.torch import is_wrapped, replacing_forwards
 from treadle.compat.transformers import apply_gate, are_gated_experts
 from treadle.model.attention import Layer, Plan
@@ -29,26 +31,30 @@ Replacements = list[tuple[Any, Callable[..., Any]]]  # Each is a module and its 
 
 
 class Fusion:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, triton: bool = False) -> None:
         self._like = policy.model.get_input_embeddings().weight
         self._forwards: Replacements = []
         if policy.split:  # Tensor parallelism has wrapped those modules, and their weights are sharded.
+            return
+        if triton:
+            from treadle.accelerator.kernels import layers
+        elif policy.device.type == "cpu" and policy.dtype == torch.float32:
+            layers = cpu_layers  # type: ignore[misc]
+        else:
             return
         modules = [it for it in policy.modules() if not is_wrapped(it)]
         attentions, seen = _of_kind(modules, "Attention"), policy.capabilities.attention
         layered = zip(attentions, seen, strict=True) if len(attentions) == len(seen) else ()
         mlps = [it for it in _of_kind(modules, "MLP") if type(getattr(it, "act_fn", None)).__name__ in _IS_GELU]
+        norms, experts = _of_kind(modules, "RMSNorm"), [it for it in modules if triton and are_gated_experts(it)]
         kinds: dict[str, tuple[Replacements, Callable[..., Tensor]]] = {
-            "the fused norm": ([(it, partial(_rms_norm, it)) for it in _of_kind(modules, "RMSNorm")], self._try_norm),
-            "the fused activation": ([(it, partial(_mlp, it)) for it in mlps], self._try_mlp),
+            "the fused norm": ([(it, partial(layers.rms_norm, norm=_norm(it))) for it in norms], self._try_norm),
+            "the fused activation": ([(it, _mlp(layers, it)) for it in mlps], self._try_mlp),
             "the fused rotary embedding": (
-                [(it, partial(_attention, it, its.layer)) for it, its in layered],
+                [(it, _attention(layers, it, its.layer)) for it, its in layered],
                 self._try_attention,
             ),
-            "the experts' grouped matmul": (
-                [(it, partial(_experts, it)) for it in modules if are_gated_experts(it)],
-                self._try_experts,
-            ),
+            "the experts' grouped matmul": ([(it, partial(_experts, layers, it)) for it in experts], self._try_experts),
         }
         for name, (replacements, run) in kinds.items():
             if replacements and trusted(name, policy.dtype, partial(_compared, replacements, run)):
@@ -94,39 +100,43 @@ def _of_kind(modules: Sequence[Any], kind: str) -> list[Any]:
     return [module for module in modules if type(module).__name__ in {family + kind for family in FAMILIES}]
 
 
-def _norm(module: Any) -> layers.Norm:
+def _norm(module: Any) -> Norm:
     eps = module.eps if hasattr(module, "eps") else module.variance_epsilon
-    return layers.Norm(module.weight, eps, FAMILIES[type(module).__name__.removesuffix("RMSNorm")])
+    return Norm(module.weight, eps, FAMILIES[type(module).__name__.removesuffix("RMSNorm")])
 
 
-def _rms_norm(module: Any, hidden: Tensor) -> Tensor:
-    return layers.rms_norm(hidden, _norm(module))
+# Each of these looks up its module's parts once: on a CPU, Python is up to half of a decoding pass.
 
 
-def _mlp(module: Any, hidden: Tensor) -> Tensor:
+def _mlp(layers: Any, module: Any) -> Callable[..., Tensor]:
     gelu = _IS_GELU[type(module.act_fn).__name__]
-    return module.down_proj(layers.gated(module.gate_proj(hidden), module.up_proj(hidden), gelu))
+    gate, up, down = module.gate_proj, module.up_proj, module.down_proj
+    return lambda hidden: linears(layers.gated(*linears(hidden, gate, up), gelu), down)[0]
 
 
-def _attention(
-    module: Any, layer: Layer, hidden_states: Tensor, position_embeddings: Sequence[Tensor], plan: Plan, **_: Any
-) -> tuple[Tensor, None]:
-    cos, sin = position_embeddings
-    shape = hidden_states.shape[1], -1, module.head_dim
-    query, key, value = (linear(hidden_states).view(shape) for linear in (module.q_proj, module.k_proj, module.v_proj))
-    normed = hasattr(module, "q_norm")
-    query = layers.rotary(query, cos[0], sin[0], _norm(module.q_norm) if normed else None)
-    key = layers.rotary(key, cos[0], sin[0], _norm(module.k_norm) if normed else None)
-    return module.o_proj(plan.attend(query, key, value, layer).flatten(1)[None]), None
+def _attention(layers: Any, module: Any, layer: Layer) -> Callable[..., tuple[Tensor, None]]:
+    inward, outward, width = (module.q_proj, module.k_proj, module.v_proj), module.o_proj, module.head_dim
+    query_norm, key_norm = (_norm(module.q_norm), _norm(module.k_norm)) if hasattr(module, "q_norm") else (None, None)
+
+    def forward(
+        hidden_states: Tensor, position_embeddings: Sequence[Tensor], plan: Plan, **_: Any
+    ) -> tuple[Tensor, None]:
+        tokens = hidden_states.shape[1]
+        cos, sin = (angles[0] for angles in position_embeddings)
+        query, key, value = (it.view(tokens, -1, width) for it in linears(hidden_states, *inward))
+        query, key = layers.rotary(query, cos, sin, query_norm), layers.rotary(key, cos, sin, key_norm)
+        return linears(plan.attend(query, key, value, layer).reshape(1, tokens, -1), outward)[0], None
+
+    return forward
 
 
-def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    routes = ExpertRoutes.of(top_k_index, len(module.down_proj))
+def _experts(layers: Any, module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    routes = layers.ExpertRoutes.of(top_k_index, len(module.down_proj))
 
     def project(x: Tensor, name: str) -> Tensor:
         weight = getattr(module, name)
         bias = getattr(module, f"{name}_bias") if module.has_bias else None
-        return grouped_matmul(x, weight if module.is_transposed else weight.mT, bias, routes)
+        return layers.grouped_matmul(x, weight if module.is_transposed else weight.mT, bias, routes)
 
     by_pair = project(apply_gate(module, project(hidden_states, "gate_up_proj")), "down_proj")
     return (by_pair.unflatten(0, top_k_index.shape) * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)

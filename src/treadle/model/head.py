@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.accelerator.choice import Results, noise, trusted, use_triton
-from treadle.accelerator.device import tile_elements
-from treadle.accelerator.matmul import product
+from treadle.accelerator.device import kept_logits, tile_elements
+from treadle.accelerator.matmul import add_product, product
 from treadle.model.allowed import Allowed
 from treadle.records import Scores
 
@@ -95,12 +95,6 @@ class Head:
             return ids.gather(1, best.topk(count).indices)
         return ids
 
-    @torch.no_grad()
-    def normaliser(self, hidden: Tensor) -> Tensor:
-        """[P, 1] The log-sum-exp of the logits."""
-        by_slice = [self.logits(hidden, part).logsumexp(1) for part in self.slices(hidden)]
-        return torch.stack(by_slice, dim=1).logsumexp(1, keepdim=True)
-
     def slices(self, hidden: Tensor) -> Iterator[slice]:
         """This rank's ids, in slices whose logits are small enough to hold."""
         rows = hidden.shape[1] if self.weight is None else len(self.weight)
@@ -133,16 +127,40 @@ class Head:
         return replace(self, weight=weight, bias=bias, vocabulary=None)
 
 
+class _Kept:
+    """[P, C] values of slices that will be needed again, as far as there is room. The others are computed twice."""
+
+    def __init__(self, room: int) -> None:
+        self._room = room
+        self._values: dict[tuple[int, int], Tensor] = {}
+
+    def keep(self, part: slice, values: Tensor) -> Tensor:
+        if values.numel() <= self._room:
+            self._room -= values.numel()
+            self._values[part.start, part.stop] = values
+        return values
+
+    def take(self, part: slice, compute: Callable[[], Tensor]) -> Tensor:
+        """The caller may overwrite the result."""
+        if (values := self._values.pop((part.start, part.stop), None)) is None:
+            return compute()
+        self._room += values.numel()
+        return values
+
+
 class TeacherDistribution:
     """A teacher's distribution at each of P tokens, and how a student's is compared with it."""
 
+    @torch.no_grad()
     def __init__(self, head: Head, hidden: Tensor, terms: Callable[[Tensor, Tensor], Tensor]) -> None:
         self._head, self._hidden, self._terms = head, hidden, terms
-        self._normaliser = head.normaliser(hidden)
+        self._logits = _Kept(kept_logits(hidden.device))
+        by_slice = [self._logits.keep(part, head.logits(hidden, part)).logsumexp(1) for part in head.slices(hidden)]
+        self._normaliser = torch.stack(by_slice, dim=1).logsumexp(1, keepdim=True)
 
     def compare(self, student: Tensor, ids: slice) -> tuple[Tensor, Tensor]:
         """[P, C] log-probabilities give each token's sum of terms, and its derivative by each of them."""
-        teacher = self._head.logits(self._hidden, ids).sub_(self._normaliser)
+        teacher = self._logits.take(ids, lambda: self._head.logits(self._hidden, ids)).sub_(self._normaliser)
         if missing := student.shape[1] - teacher.shape[1]:
             teacher = F.pad(teacher, (0, missing), value=ABSENT)
         with torch.enable_grad():
@@ -163,7 +181,7 @@ def _within(ids: Tensor, part: slice) -> tuple[Tensor, Tensor]:
 
 
 class _Score(torch.autograd.Function):
-    """Keeps a few numbers a token for the backward pass, which computes the logits again."""
+    """The backward pass needs only a few numbers a token. It computes again whatever slices were not kept."""
 
     @staticmethod
     def forward(
@@ -171,8 +189,10 @@ class _Score(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         chosen = torch.zeros(ids.shape, device=hidden.device)
         normalisers, means = [], []  # For each slice: its log-sum-exp, and its mean logit under its own softmax.
+        room = kept_logits(hidden.device) if teacher or any(ctx.needs_input_grad) else 0
+        ctx.logits, ctx.slopes = _Kept(room), _Kept(room)
         for part in head.slices(hidden):
-            normaliser, mean, inside = _moments(head, hidden, ids, part)
+            normaliser, mean, inside = _moments(head, hidden, ids, part, ctx.logits)
             normalisers.append(normaliser)
             means.append(mean)
             chosen += inside
@@ -183,9 +203,10 @@ class _Score(torch.autograd.Function):
         divergence, slope_sum = torch.zeros_like(entropy), torch.zeros_like(entropy)
         if teacher:
             for part in head.slices(hidden):
-                sums, slopes = teacher.compare(head.logits(hidden, part).sub_(normaliser), part)
+                logits = ctx.logits.keep(part, ctx.logits.take(part, functools.partial(head.logits, hidden, part)))
+                sums, slopes = teacher.compare(logits - normaliser, part)
                 divergence += sums
-                slope_sum += slopes.sum(1)
+                slope_sum += ctx.slopes.keep(part, slopes).sum(1)
             divergence, slope_sum = head.summed(divergence), head.summed(slope_sum)
         ctx.save_for_backward(hidden, weight, bias, ids, normaliser, entropy, slope_sum)
         ctx.head, ctx.teacher = replace(head, weight=None, bias=None), teacher
@@ -203,36 +224,37 @@ class _Score(torch.autograd.Function):
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         grads = tuple(None if grad is None else grad * (head.scale / head.temperature) for grad in grads)
         for part in head.slices(hidden):
-            grad_logits = _slice_gradient(head, hidden, part, ctx.teacher, saved, grads)
+            grad_logits = _slice_gradient(head, hidden, part, ctx, saved, grads)
             if weight is None:
                 grad_hidden[:, part] = grad_logits
                 continue
             grad_logits = grad_logits.to(weight.dtype)
             part = head.rows(part)
-            grad_hidden += product(grad_logits, weight[part].T)
+            add_product(grad_hidden, grad_logits, weight[part].T)
             if grad_weight is not None:
-                grad_weight[part].add_(product(grad_logits.T, hidden.T))
+                add_product(grad_weight[part], grad_logits.T, hidden.T)
             if grad_bias is not None:
                 grad_bias[part] = grad_logits.sum(0)
         return grad_hidden.to(hidden.dtype), grad_weight if earlier is None else None, grad_bias, None, None, None
 
 
-def _moments(head: Head, hidden: Tensor, ids: Tensor, part: slice) -> tuple[Tensor, ...]:
+def _moments(head: Head, hidden: Tensor, ids: Tensor, part: slice, kept: _Kept) -> tuple[Tensor, ...]:
     """Of one slice: [P, 1] its log-sum-exp and its mean logit, and [P, K] the logits of the ids, or 0 outside it."""
     if head.fused:
         from treadle.accelerator.kernels.head import moments
 
         return moments(*_kernel_arguments(head, hidden, ids, part))[:, :, None].unbind()
-    logits = head.logits(hidden, part)
+    logits = kept.keep(part, head.logits(hidden, part))
     inside, column = _within(ids, part)
     chosen = torch.where(inside, logits.gather(1, column), 0)
     peak = logits.amax(1, keepdim=True)
-    masses = logits.sub_(peak).exp()
+    shifted = logits - peak
+    masses = shifted.exp()
     total = masses.sum(1, keepdim=True)
-    return peak + total.log(), peak + masses.mul_(logits).sum(1, keepdim=True) / total, chosen
+    return peak + total.log(), peak + masses.mul_(shifted).sum(1, keepdim=True) / total, chosen
 
 
-def _slice_gradient(head: Head, hidden: Tensor, part: slice, teacher: Any, saved: list[Tensor], grads: Any) -> Tensor:
+def _slice_gradient(head: Head, hidden: Tensor, part: slice, ctx: Any, saved: list[Tensor], grads: Any) -> Tensor:
     """[P, C] The gradient of one slice's matmul."""
     if head.fused:
         from treadle.accelerator.kernels.head import to_gradient
@@ -240,9 +262,9 @@ def _slice_gradient(head: Head, hidden: Tensor, part: slice, teacher: Any, saved
         ids, normaliser, entropy, _ = saved
         given = [torch.zeros_like(entropy) if it is None else it.flatten() for it in (normaliser, entropy, *grads[:2])]
         return to_gradient(*_kernel_arguments(head, hidden, ids, part), torch.stack(given))
-    logits = head.logits(hidden, part)
+    logits = ctx.logits.take(part, lambda: head.logits(hidden, part))
     slope = None if head.softcap is None else 1 - (logits * (head.temperature / head.softcap)).square()
-    grad_logits = _for_logits(logits, part, teacher, saved, grads)
+    grad_logits = _for_logits(logits, part, ctx, saved, grads)
     return grad_logits if slope is None else grad_logits.mul_(slope)
 
 
@@ -271,7 +293,7 @@ def _kernels_work(device: torch.device, dtype: torch.dtype, biased: bool, softca
     return trusted("the fused head", dtype, lambda: (forward_backward(True), forward_backward(False)))
 
 
-def _for_logits(logits: Tensor, part: slice, teacher: Any, saved: list[Tensor], grads: tuple[Any, ...]) -> Tensor:
+def _for_logits(logits: Tensor, part: slice, ctx: Any, saved: list[Tensor], grads: tuple[Any, ...]) -> Tensor:
     """The gradient through a log-softmax: each id's own derivative, less its probability times the sum of them all."""
     ids, normaliser, entropy, slope_sum = saved
     grad_logprobs, grad_entropy, grad_divergence = grads
@@ -283,9 +305,9 @@ def _for_logits(logits: Tensor, part: slice, teacher: Any, saved: list[Tensor], 
         total = total + grad_entropy[:, None] * (logprobs + entropy[:, None])
     if grad_divergence is not None:
         total = total + (grad_divergence * slope_sum)[:, None]
-        own = teacher.compare(logprobs, part)[1] * grad_divergence[:, None]
+        own = ctx.slopes.take(part, lambda: ctx.teacher.compare(logprobs, part)[1])
     result = logprobs.exp_().mul_(-total)
     if grad_logprobs is not None:
         inside, column = _within(ids, part)
         result.scatter_add_(1, column, grad_logprobs * inside)
-    return result if own is None else result.add_(own)
+    return result if own is None else result.addcmul_(own, grad_divergence[:, None])

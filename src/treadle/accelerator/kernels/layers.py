@@ -8,14 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from treadle.accelerator.kernels import TILE, rows_per_program, tanh
-
-
-class Norm(NamedTuple):
-    """x / rms(x) * (offset + weight), over the last dimension."""
-
-    weight: Tensor
-    eps: float
-    offset: float
+from treadle.accelerator.layers import Norm
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:

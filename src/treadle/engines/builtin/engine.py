@@ -12,6 +12,7 @@ import torch.distributed as dist
 from treadle.accelerator.choice import use_triton
 from treadle.accelerator.device import total_memory
 from treadle.accelerator.transfers import local
+from treadle.compat.transformers import are_gated_experts
 from treadle.config.roles import WHOLE_ENGINE_SHARE, RolloutConfig
 from treadle.engines.builtin.packed import PackedRunner
 from treadle.engines.builtin.plain import PlainRunner
@@ -50,10 +51,12 @@ class BuiltinEngine:
         if experts:
             policy.routing = policy.routing or Routing.of(policy)
         runner_class = _runner_for(policy)
+        gains = runner_class is PackedRunner and _gains_from_drafts(policy)
+        speculates = gains if config.speculate == "auto" else config.speculate
 
         def make_runner(tokens: int) -> ModelRunner:
             capacity = min(allowed, config.max_running * tokens)
-            limits = Limits(capacity, config.max_running, tokens, config.sleep_level == 0)
+            limits = Limits(capacity, config.max_running, tokens, config.sleep_level == 0, speculates)
             return runner_class(policy, limits, policy.routing if experts else None)
 
         constrain = functools.partial(Constraint, tokenizer=tokenizer, vocabulary=self._vocabulary)
@@ -165,6 +168,11 @@ def _runner_for(policy: Policy) -> Callable[[Policy, Limits, Routing | None], Mo
         if paged.kernels_work(policy):
             return paged.PagedRunner
     return PackedRunner
+
+
+def _gains_from_drafts(policy: Policy) -> bool:
+    """In a mixture of experts each further token reads further weights. On a GPU the gain has not been measured."""
+    return policy.device.type == "cpu" and not any(map(are_gated_experts, policy.modules()))
 
 
 def _allowed_cache_tokens(config: RolloutConfig, policy: Policy, longest: int) -> int:

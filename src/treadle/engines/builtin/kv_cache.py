@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -142,6 +143,10 @@ class BlockTable:
     def overfull(self) -> bool:
         return self.slots.available < len(self.rows)
 
+    def room(self, tokens: int) -> int:
+        """Of `tokens` in a pass, how many have slots. A pass that computes new prefixes is full already."""
+        return 0 if self.queued else min(tokens, self.slots.available)
+
     def admit(self, sample: Sample) -> bool:
         """Whether the sample can start now. A long prefix is queued a chunk at a time (chunked prefill)."""
         prefix = sample.tokens[:-1]
@@ -168,6 +173,7 @@ class BlockTable:
     def release(self, sample: Sample) -> None:
         row = self.rows.pop(sample)
         self._free.append(row)
+        self.shorten(row, len(sample.request.context) + len(sample.ids))  # It may have ended inside its draft.
         start, end = self.prefix_lengths[row], self.lengths[row]
         if sample.request.continues and end > start:
             self.slots.keep(sample.tokens[:end], self.table[row, start:end])
@@ -191,14 +197,38 @@ class BlockTable:
         self.lengths[rows] += 1
         return positions, slots
 
+    def extend_by_drafts(self, samples: Sequence[Sample]) -> NDArray[np.int64]:
+        """[4, T] The id, row, position and slot of each sample's last token, and then of each token of its draft."""
+        columns = []
+        for sample in samples:
+            row = self.rows[sample]
+            for ahead, token in enumerate((sample.last_token, *sample.draft)):
+                columns.append((token, row, self.lengths[row] + ahead))
+        tokens, rows, positions = np.array(columns, np.int64).reshape(-1, 3).T
+        slots = self.table[rows, positions] = self.slots.take(len(rows))
+        np.add.at(self.lengths, rows, 1)
+        return np.array([tokens, rows, positions, slots])
+
+    def drop_rejected(self, drawn: Sequence[Sample]) -> None:
+        """Free the slots of drafts that were wrong. `drawn` has a sample once for each of its new tokens."""
+        for sample, count in Counter(drawn).items():
+            if sample.draft:
+                self.shorten(self.rows[sample], len(sample.request.context) + len(sample.ids) + count - 1)
+
+    def shorten(self, row: int, length: int) -> None:
+        if length < self.lengths[row]:
+            self.slots.give_back(self.table[row, length : self.lengths[row]])
+            self.lengths[row] = length
+
     def store_experts(self, slots: NDArray[np.int64], chosen: NDArray[np.int16]) -> None:
         if self._experts is None:
             self._experts = np.empty((self.slots.capacity, *chosen.shape[1:]), np.int16)
         self._experts[slots] = chosen
 
     def give_experts(self, samples: Sequence[Sample]) -> None:
-        """Give samples that are about to get a token the routed experts of all the tokens that they read for it."""
+        """Give samples that are about to get tokens the routed experts of all the tokens that they read for those."""
         assert self._experts is not None
-        for sample in samples:
-            end = len(sample.request.context) + len(sample.ids)
-            sample.experts.append(self._experts[self.table[self.rows[sample], end - 1 if sample.ids else 0 : end]])
+        for sample, count in Counter(samples).items():
+            last = len(sample.request.context) + len(sample.ids) - 1
+            read = self.table[self.rows[sample], last if sample.ids else 0 : last + count]
+            sample.experts.append(self._experts[read])

@@ -3,6 +3,7 @@
 A pass leaves its tokens on the device for the next, so the host launches that one before it reads them. It therefore
 learns one pass late that a sample has ended, and throws the extra token away. New prefixes have a pass of their own.
 A grammar's mask needs the token before, so it is made while the pass runs, and that sample is then drawn again.
+Drafts need it too, so while it speculates the host waits for each pass.
 """
 
 import contextlib
@@ -21,6 +22,7 @@ from treadle.accelerator.kernels import sampling
 from treadle.accelerator.kernels.paged_attention import Tiles, splits_for
 from treadle.accelerator.transfers import Download, local, upload
 from treadle.engines.builtin import sampler
+from treadle.engines.builtin.drafter import has_room
 from treadle.engines.builtin.kv_cache import BlockTable, Prefill
 from treadle.engines.builtin.packed import CachePlan
 from treadle.engines.builtin.paged_plan import KVCache, PagedPlan, attention_trial, decode_ranges, prefill_plan
@@ -34,10 +36,12 @@ from treadle.model.policy import Policy
 from treadle.model.routing import Routing
 from treadle.records import Request
 
-# The rows of a decoding pass's one input, which has a column for each sample.
-ROW, POSITION, SLOT, COUNTER, ROPE = range(5)
-SETTINGS, OWN_TILES, SHARED_TILES, FIELDS = slice(5, 10), slice(10, 15), slice(15, 20), 20
+# The rows of a decoding pass's one input, which has a column for each sample, and for each token of a draft.
+ROW, POSITION, SLOT, COUNTER, ROPE, TOKEN = range(6)
+SETTINGS, OWN_TILES, SHARED_TILES, FIELDS = slice(6, 11), slice(11, 16), slice(16, 21), 21
 GROWING = [COUNTER, ROPE, OWN_TILES.stop - 1]  # With the position.
+ON_DEVICE = -1  # As a token: the one that the pass before drew.
+ROOM = 64  # Tokens. A GPU's pass for so few is bound by reading the weights.
 
 
 @dataclass
@@ -63,7 +67,7 @@ def kernels_work(policy: Policy) -> bool:
 class PagedRunner:
     def __init__(self, policy: Policy, limits: Limits, routing: Routing | None = None) -> None:
         self._policy, self._device, self._limits, self._routing = policy, policy.device, limits, routing
-        self._fusion = Fusion(policy)
+        self._fusion = Fusion(policy, triton=True)
         self._cache = KVCache(
             policy.capabilities.attention, limits.cache_tokens, policy.model.get_input_embeddings().weight
         )
@@ -103,6 +107,9 @@ class PagedRunner:
             self._special.add(sample)
         return True
 
+    def room(self) -> int:
+        return self._blocks.room(ROOM) if self._limits.speculates and not self._special else 0
+
     def release(self, sample: Sample) -> None:
         self._samples[self._blocks.rows[sample]] = None
         self._special.discard(sample)
@@ -116,13 +123,17 @@ class PagedRunner:
             self.graphs.keep_if_unmoved(map(local, [*self._policy.parameters(), *self._policy.buffers()]))
             self._awake = True
         last, self._in_flight = self._in_flight, _InFlight()
+        speculating = has_room(samples, self.room())
         if self._blocks.queued:
             self._prefill(self._blocks.take_prefill())
         if self._joined:
             self._seat(self._joined)
             self._joined = []
-        if not samples:
+        if not samples or (speculating and last.samples):  # Those drafts were made without that pass's tokens.
             return self._collect(last)
+        if speculating:
+            self._collect(last)
+            return self._speculate(samples)
         hidden, drawn, fields = self._decode()
         if any(sample.constraint for sample in self._special):
             before = self._collect(last)
@@ -149,22 +160,47 @@ class PagedRunner:
         places = np.concatenate([row * self._limits.longest + np.arange(length) for row, length in spans])
         slots = np.concatenate([blocks.table[row, :length] for row, length in spans], dtype=np.int32)
         self._table.view(-1).index_copy_(0, upload(places, self._device), upload(slots, self._device))
-        last = np.array([2 * rows + lengths % 2, [sample.last_token for sample in samples]])
+        self._set_last({sample: sample.last_token for sample in samples})
+
+    def _set_last(self, tokens: dict[Sample, int]) -> None:
+        rows = np.array([self._blocks.rows[sample] for sample in tokens])
+        last = np.array([2 * rows + self._blocks.lengths[rows] % 2, list(tokens.values())])
         self._tokens.view(-1).index_copy_(0, *upload(last, self._device))
 
     def _decode(self) -> tuple[Tensor, Tensor, NDArray[np.int64]]:
         """Launch a pass. Returns its hidden states, what it draws, and its fields."""
         self._batch = self._batch or self._lay_out()
         samples, fields = self._batch
-        launched = self._in_flight
         fields = fields.copy()
-        count = len(samples)
-        fields[POSITION, :count], fields[SLOT, :count] = self._blocks.extend(fields[ROW, :count])
-        fields[GROWING, :count] += fields[POSITION, :count]
+        self._in_flight.samples = samples
+        return *self._launch(fields, *self._blocks.extend(fields[ROW, : len(samples)])), fields
+
+    def _launch(
+        self, fields: NDArray[np.int64], positions: NDArray[np.int64], slots: NDArray[np.int64]
+    ) -> tuple[Tensor, Tensor]:
+        count = len(positions)
+        fields[POSITION, :count], fields[SLOT, :count] = positions, slots
+        fields[GROWING, :count] += positions
         hidden, drawn, *experts = self.graphs.call(self._pass, [upload(fields, self._device)])
-        launched.samples = samples
-        launched.experts += [(fields[SLOT, :count], Download(chosen[:count])) for chosen in experts]
-        return hidden, drawn, fields
+        self._in_flight.experts += [(slots, Download(chosen[:count])) for chosen in experts]
+        return hidden, drawn
+
+    def _speculate(self, samples: Sequence[Sample]) -> SampledTokens:
+        """A whole pass, drafts included. The columns of one sample read its earlier keys together, as a group would."""
+        blocks = self._blocks
+        lengths = blocks.lengths.copy()
+        tokens, rows, positions, slots = blocks.extend_by_drafts(samples)
+        fields = self._fields(rows, rows, lengths[rows])
+        fields[TOKEN, : len(rows)] = tokens
+        _, drawn = self._launch(fields, positions, slots)
+        result = sampler.accepted(samples, *sampler.checked(Download(drawn).arrays()[0][:, : len(rows)]))
+        launched, self._in_flight = self._in_flight, _InFlight()
+        self._collect(launched)
+        blocks.drop_rejected(result.samples)
+        if self._routing:
+            blocks.give_experts(result.samples)
+        self._set_last(dict(zip(result.samples, result.tokens, strict=True)))
+        return result
 
     def _finish(self, hidden: Tensor, drawn: Tensor, fields: NDArray[np.int64], unread: dict[Sample, int]) -> None:
         """What the graph leaves to do. `unread` are the tokens of the pass before, which their samples still lack."""
@@ -185,22 +221,27 @@ class PagedRunner:
         launched.drawn = Download(drawn)
 
     def _lay_out(self) -> tuple[list[Sample], NDArray[np.int64]]:
-        """The samples, with each group's together, and their fields at a position of 0.
-
-        They are padded to one of a few sizes, each with its graph. Padding is in no tile, and writes only to spares.
-        """
+        """The samples, with each group's together, and their fields."""
         blocks = self._blocks
         rows = np.fromiter(blocks.rows.values(), np.int64)
         rows = rows[blocks.prefix_keys[rows].argsort(kind="stable")]
-        count = len(rows)
+        return self._samples[rows].tolist(), self._fields(rows, blocks.prefix_keys[rows], blocks.prefix_lengths[rows])
+
+    def _fields(
+        self, rows: NDArray[np.int64], keys: NDArray[np.int64], prefixes: NDArray[np.int64]
+    ) -> NDArray[np.int64]:
+        """At a position of 0. Neighbours with one key share a prefix.
+
+        They are padded to one of a few sizes, each with its graph. Padding is in no tile, and writes only to spares.
+        """
+        blocks, count = self._blocks, len(rows)
         fields = np.zeros((FIELDS, _padded(count)), np.int64)
-        fields[ROW], fields[SLOT] = self._limits.running, self._cache.spare
+        fields[ROW], fields[SLOT], fields[TOKEN] = self._limits.running, self._cache.spare, ON_DEVICE
         fields[ROW, :count], fields[COUNTER, :count] = rows, -self._context_ends[rows]
         fields[ROPE, :count], fields[SETTINGS, :count] = blocks.shifts[rows], self._settings[:, rows]
-        keys, prefixes = blocks.prefix_keys[rows], blocks.prefix_lengths[rows]
         own, shared = decode_ranges(rows, np.zeros_like(rows), keys, prefixes, self._cache.tile_queries)
         fields[OWN_TILES, :count], fields[SHARED_TILES, : shared.shape[1]] = own, shared
-        return self._samples[rows].tolist(), fields
+        return fields
 
     def _pass(self, fields: Tensor) -> Sequence[Tensor]:
         """The decoding pass that a graph captures. Returns the hidden states, what was drawn and any experts."""
@@ -211,7 +252,8 @@ class PagedRunner:
             work.append(self._tiles(fields[SHARED_TILES, : len(rows) // 2], self._cache.tile_queries))
         place = 2 * rows + positions % 2
         plan = PagedPlan(self._cache, self._table, positions, slots, work)
-        hidden, *experts = self._forward(self._tokens.view(-1).gather(0, place), fields[ROPE], plan)
+        tokens = self._tokens.view(-1).gather(0, place).where(fields[TOKEN] == ON_DEVICE, fields[TOKEN])
+        hidden, *experts = self._forward(tokens, fields[ROPE], plan)
         drawn = sampling.sample(self._policy.head.logits(hidden), fields[SETTINGS], fields[COUNTER], sampler.BLOCK)
         self._tokens.view(-1).scatter_(0, place ^ 1, drawn[0].long())
         return hidden, drawn, *experts

@@ -53,6 +53,9 @@ class PlainRunner:
         self._cohorts[sample].rows.append(sample)
         return True
 
+    def room(self) -> int:
+        return 0  # The stock cache cannot take a token back.
+
     def release(self, sample: Sample) -> None:
         del self._cohorts[sample]
 

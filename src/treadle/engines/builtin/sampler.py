@@ -26,7 +26,7 @@ TOP_P_CANDIDATES = 512  # How many ids top-p looks at before it sorts them all.
 
 
 class SampledTokens(NamedTuple):
-    """One more token for each of some samples."""
+    """More tokens for some samples. One whose draft was accepted comes several times, in order."""
 
     samples: Sequence[Sample]
     tokens: Sequence[int]
@@ -34,13 +34,33 @@ class SampledTokens(NamedTuple):
 
 
 def draw_for(samples: Sequence[Sample], logits: Tensor) -> SampledTokens:
-    """Draw each sample's next token, and record the top-k log-probabilities of those that ask for them."""
-    logits = restricted(logits, [sample.allowed() for sample in samples])
-    tokens, logprobs = draw(logits, [sample.request for sample in samples], [len(sample.ids) for sample in samples])
-    for row, sample in enumerate(samples):
+    """Draw each sample's next tokens, and record the top-k log-probabilities of those that ask for them.
+
+    A sample has a row of logits after its last token, and one after each token of its draft.
+    """
+    by_row = [sample for sample in samples for _ in range(1 + len(sample.draft))]
+    positions = [len(sample.ids) + ahead for sample in samples for ahead in range(1 + len(sample.draft))]
+    logits = restricted(logits, [sample.allowed() for sample in by_row])
+    tokens, logprobs = draw(logits, [sample.request for sample in by_row], positions)
+    for row, sample in enumerate(by_row):
         if sample.request.alternatives:
             sample.alternatives.append(as_pairs(*top_logprobs(logits[row], sample.request)))
-    return SampledTokens(list(samples), tokens, logprobs)
+    return accepted(samples, tokens, logprobs)
+
+
+def accepted(samples: Sequence[Sample], tokens: Sequence[int], logprobs: Sequence[float]) -> SampledTokens:
+    """Of each sample's rows, those up to the first whose token is not the draft's. Later ones read a wrong token."""
+    owners: list[Sample] = []
+    rows: list[int] = []
+    first = 0
+    for sample in samples:
+        count = 1
+        while count <= len(sample.draft) and tokens[first + count - 1] == sample.draft[count - 1]:
+            count += 1
+        owners += [sample] * count
+        rows += range(first, first + count)
+        first += 1 + len(sample.draft)
+    return SampledTokens(owners, [tokens[row] for row in rows], [logprobs[row] for row in rows])
 
 
 def restricted(logits: Tensor, masks: Sequence[bytes | None]) -> Tensor:
@@ -53,14 +73,15 @@ def draw(logits: Tensor, requests: Sequence[Request], positions: Sequence[int]) 
     temperatures = [request.temperature for request in requests]
     if any(temperature not in (0, 1) for temperature in temperatures):
         logits = logits / _column([temperature or 1 for temperature in temperatures], np.float32, logits)
-    logprobs = logits.log_softmax(1)
+    probs = logits.softmax(1)
     if any(temperatures):
-        tokens = _race(_truncate(logits.softmax(1), requests), [request.seed for request in requests], positions)
+        tokens = _race(_truncate(probs, requests), [request.seed for request in requests], positions)
     if not all(temperatures):
         greedy = logits.argmax(1)
         tokens = tokens.where(_column(temperatures, bool, logits)[:, 0], greedy) if any(temperatures) else greedy
+    logprobs = probs.gather(1, tokens[:, None])[:, 0].log()  # Truncation has left the chosen ones as they were.
     # One transfer, which is where the host waits for a GPU's pass.
-    return checked(torch.stack([precise(tokens), precise(logprobs.gather(1, tokens[:, None])[:, 0])]).numpy(force=True))
+    return checked(torch.stack([precise(tokens), precise(logprobs)]).numpy(force=True))
 
 
 def checked(drawn: NDArray[np.float64]) -> tuple[list[int], list[float]]:

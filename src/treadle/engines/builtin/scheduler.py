@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 import torch.distributed as dist
 
+from treadle.engines.builtin.drafter import Drafter, has_room
 from treadle.engines.builtin.sampler import SampledTokens
 from treadle.engines.constraint import Constraint
 from treadle.engines.sample import Detokenize, Sample
@@ -28,6 +29,7 @@ class Limits(NamedTuple):
     running: int  # Samples at once.
     longest: int  # Tokens in a request, context included.
     keeps_memory: bool = False  # Whether the cache's memory may stay while it is empty.
+    speculates: bool = False
 
 
 class ModelRunner(Protocol):
@@ -38,6 +40,9 @@ class ModelRunner(Protocol):
 
     def overfull(self) -> bool:
         """Whether the samples that were admitted lack the room for another token each."""
+
+    def room(self) -> int:
+        """How many tokens the next pass could take, drafts included, at little more cost than one. 0 takes no draft."""
 
     def advance(self, samples: Sequence[Sample]) -> SampledTokens:
         """Run a pass for all the samples that were admitted. It may return the tokens of the pass before."""
@@ -66,6 +71,7 @@ class Scheduler:
         self._constrain = constrain
         self._waiting: deque[Sample] = deque()
         self._running: list[Sample] = []
+        self._drafter = Drafter()
 
     def add(self, sample: Sample) -> None:
         if sample.request.grammar:
@@ -79,12 +85,14 @@ class Scheduler:
             self.runner.release(sample)
         else:
             self._waiting.remove(sample)
+        self._drafter.release(sample)
 
     def flush(self) -> None:
         """Empty the cache. Running samples keep their tokens, and are computed again."""
         self._waiting.extendleft(reversed(self._running))
         self._running = []
         self.runner.clear()
+        self._drafter = Drafter()
 
     def reset(self) -> None:
         """Forget every sample too."""
@@ -95,13 +103,24 @@ class Scheduler:
     def step(self, version: int) -> list[tuple[Sample, FinishReason]]:
         """One more pass. Returns the samples that have ended."""
         self._schedule()
-        ended = []
-        for sample, token, logprob in zip(*self.runner.advance(self._running), strict=True):
-            if reason := sample.add(token, logprob, version, self._detokenize):
-                ended.append((sample, reason))
-        for sample, _ in ended:
+        ended: dict[Sample, FinishReason] = {}
+        for sample, token, logprob in zip(*self._advance(), strict=True):
+            if sample not in ended and (reason := sample.add(token, logprob, version, self._detokenize)):
+                ended[sample] = reason
+        for sample in ended:
             self.remove(sample)
-        return ended
+        return list(ended.items())
+
+    def _advance(self) -> SampledTokens:
+        room = self.runner.room()
+        if not has_room(self._running, room):
+            return self.runner.advance(self._running)
+        for sample, draft in zip(self._running, self._drafter.drafts(self._running, room), strict=True):
+            sample.draft = draft
+        drawn = self.runner.advance(self._running)
+        for sample in self._running:
+            sample.draft = ()
+        return drawn
 
     def _schedule(self) -> None:
         if self._longest > self._sized_for:

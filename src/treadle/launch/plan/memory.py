@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from treadle.accelerator.device import CPU_WORKSPACE, activation_memory, tile_elements
+from treadle.accelerator.device import CPU_WORKSPACE, activation_memory, kept_logits, tile_elements
 from treadle.config import Config
 from treadle.config.learned import JudgeConfig
 from treadle.config.roles import EngineConfig, Role
@@ -244,7 +244,10 @@ class Estimate:
         config, train, budget = self.config, self.config.train, self.budget()
         most = budget.tokens + self.work.prompt * budget.elastic
         own = self.step_tokens // config.batch.updates // (train.devices // train.span // train.pipeline)
-        return token_bytes(train, self.work.model.shape, self.machine.itemsize) * max(min(most, own), self.work.longest)
+        tokens, shape = max(min(most, own), self.work.longest), self.work.model.shape
+        logits = 4 * min(tokens * shape.vocab_size, kept_logits(self.machine.device))
+        copies = 1 + any(role.full_logits for role in config.roles_that("scores"))
+        return token_bytes(train, shape, self.machine.itemsize) * tokens + logits * copies
 
     def _beside_activations(self) -> Parts:
         """The rest of what exists only in the middle of a pass."""

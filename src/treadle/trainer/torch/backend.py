@@ -18,6 +18,7 @@ from treadle.config.roles import TrainConfig
 from treadle.errors import InputError
 from treadle.model import lora
 from treadle.model.attention import TreePlan
+from treadle.model.fusion import Fusion
 from treadle.model.policy import Policy
 from treadle.records import PackedBatch
 from treadle.trainer.backend import Budget, Finish, Remedy, agree_on_budget, recompute
@@ -34,9 +35,10 @@ class TorchBackend:
         shape = policy.model.config.get_text_config(decoder=True)
         self.budget = agree_on_budget(config, shape, policy.dtype, policy.parameters(), ranks.most)
         self.can_recompute = bool(checkpointable_layers(policy))
+        self._fused = contextlib.nullcontext if config.compile is True else Fusion(policy).in_use
 
     def run(self, micro_batches: Sequence[PackedBatch], finish: Finish) -> list[Tensor | None]:
-        with self.policy.vision.remembering() if self.policy.vision else contextlib.nullcontext():
+        with self._fused(), self.policy.vision.remembering() if self.policy.vision else contextlib.nullcontext():
             routes = [self._pass(packed, finish) for packed in micro_batches]
         if not torch.is_grad_enabled():
             self._ranks.settle(self.policy)

@@ -1,0 +1,39 @@
+"""The CPU's fused layers and matmuls, against transformers' modules and torch's own."""
+
+import pytest
+import torch
+from torch import nn
+from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm, apply_rotary_pos_emb
+
+from treadle.accelerator import layers, matmul
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_norm_and_a_rotation_have_the_stock_values_and_gradients(trains):
+    torch.manual_seed(0)
+    stock, x = Gemma2RMSNorm(8, eps=0.1), torch.randn(5, 3, 8, requires_grad=True)
+    stock.weight = nn.Parameter(torch.randn(8), requires_grad=trains)
+    cos, sin, upstream = torch.randn(5, 8), torch.randn(5, 8), torch.randn(5, 3, 8)
+    norm, inputs = layers.Norm(stock.weight, 0.1, 1.0), [x, stock.weight][: 1 + trains]
+    ours, expected = layers.rotary(x, cos, sin, norm), apply_rotary_pos_emb(stock(x), x, cos, sin)[0]
+    torch.testing.assert_close(*((it, *torch.autograd.grad(it, inputs, upstream)) for it in (ours, expected)))
+    with torch.no_grad():
+        assert layers.rotary(x, cos, sin, norm).equal(ours)
+
+
+@pytest.mark.parametrize("library", matmul.CHOICES)
+def test_gradients_add_up_in_place_and_packed_layers_share_a_matmul(library, monkeypatch):
+    monkeypatch.setattr(matmul, "choice", lambda: library)
+    torch.manual_seed(0)
+    ours = nn.ModuleList([nn.Linear(8, 6), nn.Linear(8, 4, bias=False)])
+    stock, batches = nn.ModuleList([nn.Linear(8, 6), nn.Linear(8, 4, bias=False)]), torch.randn(3, 1, 5, 8)
+    stock.load_state_dict(ours.state_dict())
+    matmul.use_fastest(ours)
+    for x in batches:
+        for model in (ours, stock):
+            sum(it.square().sum() for it in matmul.linears(x, *model)).backward()
+    torch.testing.assert_close(*([it.grad for it in model.parameters()] for model in (ours, stock)))
+    packed = matmul.Packed(1 << 20)
+    with torch.no_grad(), packed.in_use():
+        torch.testing.assert_close(list(matmul.linears(x, *ours)), [layer(x) for layer in stock])
+    assert (packed.joined(tuple(ours)) is None) == (library == "default")
