@@ -7,7 +7,7 @@ INSTALL = $(BIN)/python -m pip install --quiet $(PIP_OPTIONS) --constraint const
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart stages distil interview frozen-lake pictures test test-trl test-engines test-environments test-s3 test-slow test-nodes test-parallel test-oldest bundle rehearse chaos fuzz lint bench bench-offline bench-gpu bench-host bench-growth bench-sync bench-delta bench-start bench-driver bench-checkpoint bench-agents bench-hostile bench-hybrid bench-data bench-memory bench-sandbox bench-explain bench-rewind docs
+.PHONY: quickstart stages distil interview frozen-lake pictures test test-trl test-engines test-environments test-s3 test-slow test-nodes test-parallel test-oldest bundle rehearse chaos fuzz lint bench bench-llama bench-curves bench-offline bench-gpu bench-host bench-growth bench-sync bench-delta bench-start bench-driver bench-checkpoint bench-agents bench-hostile bench-hybrid bench-data bench-memory bench-sandbox bench-explain bench-rewind docs
 
 quickstart: .venv/installed
 	$(BIN)/python examples/quickstart/run.py $(ARGS)
@@ -80,6 +80,14 @@ bench bench-growth bench-offline: .venv/installed-bench
 	$(if $(PROMPTS),,$(error Name a JSONL file of prompts, such as GSM8K's: make $@ PROMPTS=train.jsonl))
 	$(BIN)/python benchmarks/$(if $(filter bench,$@),step,$(@:bench-%=%)).py "$(PROMPTS)" $(ARGS)
 
+# Generation alone. LLAMA_SERVER names a build of your own, since conda-forge's leaves out AVX.
+bench-llama: .venv/installed-bench $(if $(LLAMA_SERVER),,.engines/llama.cpp/bin/llama-server)
+	$(MAKE) bench ARGS='--workloads generate --sides ours llama.cpp $(if $(LLAMA_SERVER),--llama-server "$(LLAMA_SERVER)") $(ARGS)'
+
+bench-curves: .venv/installed-bench
+	$(if $(and $(PROMPTS),$(HELD_OUT)),,$(error Name GSM8K's files: make $@ PROMPTS=train.jsonl HELD_OUT=test.jsonl))
+	$(BIN)/python benchmarks/curves.py "$(PROMPTS)" "$(HELD_OUT)" $(ARGS)
+
 bench-gpu: .venv/installed-bench
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
@@ -138,6 +146,9 @@ $(ENVIRONMENTS): .engines/%/installed: tests/environments/install.sh
 
 .engines/seaweedfs/bin/weed:
 	micromamba create --yes --quiet --prefix $(abspath .engines/seaweedfs) --channel conda-forge seaweedfs=4.18
+
+.engines/llama.cpp/bin/llama-server:
+	micromamba create --yes --quiet --prefix $(abspath .engines/llama.cpp) --override-channels --channel conda-forge 'llama.cpp=9222=cpu*'
 
 .engines/%/installed: tests/real_engines/install.sh tests/real_engines/%/requirements.txt
 	PYTHON=$(PYTHON) sh tests/real_engines/install.sh $* .engines/$*

@@ -1,8 +1,9 @@
-"""Treadle's side of each workload. Each function gives the seconds and the sampled tokens of every step."""
+"""Treadle's side of each workload. Each that is timed gives the seconds and the sampled tokens of every step."""
 
 import asyncio
 import json
 import time
+from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
 
@@ -31,6 +32,7 @@ def configure(workload, options, rows, folder):
         "model": options.model,
         "output_dir": f"{folder}/run",
         "steps": options.steps,
+        "seed": workload.seed,
         "precision": workload.precision,
         "data": {"train": write(Path(folder, "train.jsonl"), rows)},
         "batch": {"prompts": workload.prompts, "samples": workload.samples},
@@ -62,6 +64,18 @@ def quickstart(workload, options, rows, folder):
             lines = result.metrics[: reached[0]]
             return [line["seconds"] for line in lines], [line["completion_tokens"] for line in lines]
     raise SystemExit("Treadle never reached the goal.")
+
+
+def curve(workload, options, rows, held_out, rewards, folder):
+    """The greedy replies to `held_out` at each evaluation, and the metrics of each step."""
+    config = configure(workload, options, rows, folder)
+    config["data"]["eval"] = write(Path(folder, "test.jsonl"), held_out)
+    config |= {"rewards": rewards, "eval": {"every": options.every}, "log": {"samples": "all"}}
+    result, replies = treadle.train(config), defaultdict(list)
+    samples = map(json.loads, (result.output_dir / "eval_samples.jsonl").read_text().split("\n")[:-1])
+    for sample in sorted(samples, key=lambda sample: (sample["step"], sample["group"])):
+        replies[sample["step"]].append(sample["completion"])
+    return replies, [{key: line[key] for key in ("reward", "length", "grad_norm")} for line in result.metrics]
 
 
 def generate(workload, options, rows, folder):

@@ -1,4 +1,4 @@
-"""Treadle and TRL side by side, on the workloads of `workloads.py`.
+"""Treadle beside TRL, llama.cpp or an earlier commit of its own, on the workloads of `workloads.py`.
 
 Each side runs in a fresh process. The first step warms up, and the figure is the median of the others, or for the
 quickstart the sum of all. Memory is the process's peak and what its children hold of their own, or the GPU's peak.
@@ -8,20 +8,24 @@ import argparse
 import contextlib
 import importlib
 import json
+import math
 import os
 import resource
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import torch
 import workloads
 from transformers import AutoTokenizer
 
+ROOT = Path(__file__).resolve().parent.parent
 # glibc then keeps freed memory, as Treadle has it do, and TRL spends less time in page faults.
 RAISED = {"MALLOC_TRIM_THRESHOLD_": str(1 << 36), "MALLOC_MMAP_THRESHOLD_": str(1 << 36), "MALLOC_MMAP_MAX_": "0"}
 
@@ -57,38 +61,87 @@ def rows(name, options):
     return workloads.rows_of(name, options.prompts, options.steps, AutoTokenizer.from_pretrained(options.model))
 
 
-def measure(label, name, options, *arguments, environment=()):
-    command = [sys.executable, __file__, options.prompts, "--model", options.model, "--steps", str(options.steps)]
+def measure(label, name, options, *arguments, environment=(), script=__file__):
+    command = [sys.executable, script, options.prompts, "--model", options.model, "--steps", str(options.steps)]
     done = subprocess.run(
         [*command, "--workloads", name, *arguments], capture_output=True, text=True, env=os.environ | dict(environment)
     )
     if done.returncode:
         print(f"  {label} failed with status {done.returncode}: {done.stderr[-1000:]}", flush=True)
         return float("inf"), 0
-    seconds, tokens, peak = json.loads(done.stdout.splitlines()[-1])
+    return show(label, name, *json.loads(done.stdout.splitlines()[-1]))
+
+
+def show(label, name, seconds, tokens, peak):
     figure = sum(seconds) if name == "quickstart" else statistics.median(seconds[1:])
     each, tokens = " ".join(f"{value:.1f}" for value in seconds), statistics.mean(tokens[1:])
     print(f"  {label:<36}{figure:>8.1f}{peak / 2**30:>7.2f}{tokens:>8.0f}   {each}", flush=True)
     return figure, tokens
 
 
-def compare(name, options):
-    import floor
+def show_ratio(ours, other, what):
+    if math.isfinite(ours) and math.isfinite(other):
+        print(f"  Treadle is {other / ours:.2f} times as fast as {what}.", flush=True)
 
+
+def compare(name, options, commits):
     workload = workloads.WORKLOADS[name]
     print(f"{workload.title}\n  {'':<36}{'seconds':>8}{'GiB':>7}{'tokens':>8}   each step", flush=True)
     if workload.precision == "bf16" and not (
         torch.cuda.is_available() or torch.cpu.get_capabilities().get("avx512_bf16")
     ):
-        return print("  This machine has no bf16.")
+        print("  This machine has no bf16.")
+        return
+    ours = measure_ours(name, options) if "ours" in options.sides else math.inf
+    for commit, tree in commits.items():
+        own = {"script": tree / "benchmarks/step.py", "environment": {"PYTHONPATH": str(tree / "src")}}
+        show_ratio(ours, measure(f"Treadle at {commit}", name, options, "--side", "ours", **own)[0], "that")
+    if "llama.cpp" in options.sides and name == "generate":
+        compete_with_llama_cpp(options, ours)
+    if "theirs" in options.sides:
+        compete(name, options, ours)
+
+
+def measure_ours(name, options):
+    import floor
+
     ours, tokens = measure("Treadle", name, options, "--side", "ours")
-    if name != "quickstart":  # There, flat groups are skipped.
-        rate = floor.rate(workload.precision)
+    if name != "quickstart" and tokens:  # There, flat groups are skipped.
+        rate = floor.rate(workloads.WORKLOADS[name].precision)
         least = floor.flops(name, options.model, rows(name, options), tokens) / rate
         print(
             f"  The floor is {least:.1f} s, at {rate / 1e9:.0f} GFLOP/s. Treadle takes {ours / least:.2f} times that."
         )
-    return compete(name, options, ours)
+    return ours
+
+
+def extract(commit, folder):
+    """The package and the benchmarks as they were then. They run on today's libraries."""
+    command = ["git", "archive", "--end-of-options", commit, "src", "benchmarks"]
+    if (archive := subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE)).returncode:
+        sys.exit(f"--against {commit}: this is no commit that has Treadle's benchmarks.")
+    tree = Path(tempfile.mkdtemp(dir=folder))
+    subprocess.run(["tar", "-x", "-f", "-", "-C", tree], input=archive.stdout, check=True)
+    return tree
+
+
+def compete_with_llama_cpp(options, ours):
+    """Flash attention is tried on top of the better cache, although it rounds keys and values to fp16."""
+    from llama_server import LlamaCpp
+
+    with tempfile.TemporaryDirectory() as folder:
+        side, tried = LlamaCpp(options, rows("generate", options), folder), []
+        print(f"  llama.cpp's greedy tokens are transformers'. Its build has {', '.join(side.build())}.", flush=True)
+        if torch.cpu.get_capabilities().get("avx2") and "AVX2" not in side.build():
+            print("  It leaves this CPU's AVX2 unused, so a native build will be faster. Name one with --llama-server.")
+
+        def attempt(label, cache, flash="off"):
+            tried.append((show(label, "generate", *side.generate([cache, "--flash-attn", flash]))[0], cache))
+
+        attempt("llama.cpp, a unified cache", "--kv-unified")
+        attempt("llama.cpp, a cache for each slot", "--no-kv-unified")
+        attempt("with flash attention", min(tried)[1], "on")
+    show_ratio(ours, min(tried)[0], "llama.cpp's best")
 
 
 def compete(name, options, ours):
@@ -107,10 +160,9 @@ def compete(name, options, ours):
     if workload.precision == "fp32" and not workload.teacher:  # In bf16, it would round the master weights.
         attempt("with continuous batching", [*min(tried)[1], "--continuous"])
     best, arguments = min(tried)
-    print(f"  Treadle is {best / ours:.1f} times as fast as the best.", flush=True)
+    show_ratio(ours, best, "the best")
     if name == "step":
-        raised = attempt("with raised thresholds", arguments, RAISED)
-        print(f"  Treadle is {raised / ours:.1f} times as fast as that.", flush=True)
+        show_ratio(ours, attempt("with raised thresholds", arguments, RAISED), "that")
 
 
 def main():
@@ -120,6 +172,15 @@ def main():
     parser.add_argument("--model", default=workloads.MODEL)
     parser.add_argument("--steps", type=int, default=4, help="the first of them warms up")
     parser.add_argument("--micro-batches", type=int, nargs="+", help="for TRL to try, in place of each workload's own")
+    parser.add_argument(
+        "--sides",
+        nargs="+",
+        choices=["ours", "theirs", "llama.cpp"],
+        default=["ours", "theirs"],
+        help="theirs is TRL or transformers, and llama.cpp runs only `generate`",
+    )
+    parser.add_argument("--against", nargs="+", default=[], metavar="COMMIT", help="also run Treadle as it was then")
+    parser.add_argument("--llama-server", default=ROOT / ".engines/llama.cpp/bin/llama-server", help="its program")
     one = parser.add_argument_group("to run one side of one workload in this process, and print JSON")
     one.add_argument("--side", choices=["ours", "theirs"])
     one.add_argument("--micro-batch", type=int, default=2)
@@ -129,8 +190,16 @@ def main():
     options = parser.parse_args()
     if options.side:
         return run_side(options)
-    for name in options.workloads:
-        compare(name, options)
+    if options.steps < 2:
+        parser.error("--steps must be at least 2, since the first only warms up.")
+    if "llama.cpp" in options.sides and "generate" not in options.workloads:
+        parser.error("llama.cpp runs only the workload `generate`.")
+    if "llama.cpp" in options.sides and not shutil.which(options.llama_server):
+        parser.error(f"There is no {options.llama_server}. Run `make bench-llama`, or name it with --llama-server.")
+    with tempfile.TemporaryDirectory() as folder:
+        commits = {commit: extract(commit, folder) for commit in options.against}
+        for name in options.workloads:
+            compare(name, options, commits)
     return None
 
 

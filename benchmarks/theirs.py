@@ -43,11 +43,12 @@ def now():
     return time.perf_counter()
 
 
-def train(workload, options, rows, folder, reward=lambda text, _: graders.noise(text), done=lambda *_: False):
-    clock, total = Clock(done), workload.prompts * workload.samples
+def make_trainer(workload, options, rows, folder, reward, clock):
+    total = workload.prompts * workload.samples
     shared = {
         "output_dir": folder,
         "max_steps": options.steps,
+        "seed": workload.seed,
         "model_init_kwargs": {"dtype": options.weights},  # Under bf16, fp32 ones are its master weights.
         "bf16": workload.precision == "bf16",
         "use_cpu": DEVICE == "cpu",
@@ -67,23 +68,28 @@ def train(workload, options, rows, folder, reward=lambda text, _: graders.noise(
     def rewards(completions, answer, **_):
         return [reward(completion[0]["content"], gold) for completion, gold in zip(completions, answer, strict=True)]
 
-    # Its distillation samples a row once, so each is repeated.
-    drawn = [row for row in workloads.as_drawn(rows) for _ in range(workload.samples if workload.teacher else 1)]
+    repeats = workload.samples if workload.teacher else 1  # Its distillation samples a row once.
+    drawn = [row for row in workloads.as_drawn(rows, workload.seed) for _ in range(repeats)]
     extras = {"train_dataset": Dataset.from_list(drawn), "callbacks": [clock]}
     if workload.teacher:
         config = DistillationConfig(**shared, beta=1.0, teacher_model_init_kwargs={"dtype": "float32"})
-        trainer = DistillationTrainer(options.model, workload.teacher, config, **extras)
-    else:
-        config = GRPOConfig(
-            **shared,
-            num_generations=workload.samples,
-            beta=0,
-            use_vllm=options.vllm,
-            vllm_mode="colocate",
-            use_transformers_continuous_batching=options.continuous,
-            transformers_continuous_batching_config=PAGES,
-        )
-        trainer = GRPOTrainer(options.model, rewards, config, **extras)
+        return DistillationTrainer(options.model, workload.teacher, config, **extras)
+    config = GRPOConfig(
+        **shared,
+        num_generations=workload.samples,
+        beta=0,
+        disable_dropout=True,
+        use_vllm=options.vllm,
+        vllm_mode="colocate",
+        use_transformers_continuous_batching=options.continuous,
+        transformers_continuous_batching_config=PAGES,
+    )
+    return GRPOTrainer(options.model, rewards, config, **extras)
+
+
+def train(workload, options, rows, folder, reward=lambda text, _: graders.noise(text), done=lambda *_: False):
+    clock, total = Clock(done), workload.prompts * workload.samples
+    trainer = make_trainer(workload, options, rows, folder, reward, clock)
     trainer.train()
     tokens = [
         line["completions/mean_length"] * total
@@ -93,18 +99,26 @@ def train(workload, options, rows, folder, reward=lambda text, _: graders.noise(
     return clock.seconds, tokens
 
 
+def greedy(model, rows, tokens, batch=64):
+    tokenizer, replies = AutoTokenizer.from_pretrained(model.name_or_path, padding_side="left"), []
+    plain = {"do_sample": False, "repetition_penalty": 1.0, "use_cache": True}
+    model.eval()
+    for start in range(0, len(rows), batch):
+        prompts = [workloads.encode(tokenizer, row["prompt"]) for row in rows[start : start + batch]]
+        inputs = tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(DEVICE)
+        ids = model.generate(**inputs, max_new_tokens=tokens, **plain)
+        replies += tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    model.train()  # TRL goes by this to tell whose metrics to log.
+    return replies
+
+
 def quickstart(workload, options, rows, folder):
-    tokenizer = AutoTokenizer.from_pretrained(options.model, padding_side="left")
     held_out = workloads.quickstart_rows("test.jsonl")
-    inputs = tokenizer.pad(
-        {"input_ids": [workloads.encode(tokenizer, row["prompt"]) for row in held_out]}, return_tensors="pt"
-    )
 
     def done(model, step):
         if step % workloads.EVAL_EVERY:
             return False
-        ids = model.generate(**inputs.to(DEVICE), max_new_tokens=workload.tokens, do_sample=False, use_cache=True)
-        replies = tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        replies = greedy(model, held_out, workload.tokens)
         scores = [graders.score(reply, row["answer"]) for reply, row in zip(replies, held_out, strict=True)]
         return sum(scores) / len(scores) >= workloads.GOAL
 
@@ -113,6 +127,25 @@ def quickstart(workload, options, rows, folder):
     if len(seconds) == options.steps:
         raise SystemExit("TRL never reached the goal.")
     return seconds, tokens
+
+
+def curve(workload, options, rows, held_out, rewards, folder):
+    replies = {}
+
+    def reward(completion, answer):
+        return sum(function(completion, answer) for function in rewards)
+
+    def evaluate(model, step):
+        if step % options.every == 0 or step == options.steps:
+            replies[step] = greedy(model, held_out, workload.tokens)
+        return False
+
+    trainer = make_trainer(workload, options, rows, folder, reward, Clock(evaluate))
+    evaluate(trainer.model, 0)
+    trainer.train()
+    names = {"reward": "reward", "length": "completions/mean_length", "grad_norm": "grad_norm"}
+    lines = (line for line in trainer.state.log_history if "reward" in line)
+    return replies, [{ours: line[theirs] for ours, theirs in names.items()} for line in lines]
 
 
 class EachToItsLength(StoppingCriteria):

@@ -23,6 +23,7 @@ class Workload:
     precision: str = "fp32"
     teacher: str | None = None
     lr: float = 1e-6
+    seed: int = 0
     micro_batches: tuple[int, ...] = (4, 16)  # The ones that TRL tries.
 
 
@@ -60,9 +61,9 @@ def quickstart_rows(file):
     return [{"prompt": [system, *row["messages"]], "answer": row["answer"]} for row in rows]
 
 
-def as_drawn(rows):
+def as_drawn(rows, seed=0):
     """Treadle's first epoch."""
-    return [rows[at] for at in permutation(len(rows), 0, 0)]
+    return [rows[at] for at in permutation(len(rows), seed, 0)]
 
 
 def encode(tokenizer, messages):
