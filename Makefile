@@ -7,7 +7,7 @@ INSTALL = $(BIN)/python -m pip install --quiet $(PIP_OPTIONS) --constraint const
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart stages distil interview frozen-lake pictures test test-trl test-engines test-environments test-s3 test-slow test-nodes test-parallel test-oldest bundle rehearse chaos fuzz lint bench bench-llama bench-curves bench-offline bench-gpu bench-host bench-growth bench-sync bench-delta bench-start bench-driver bench-checkpoint bench-agents bench-hostile bench-hybrid bench-data bench-memory bench-sandbox bench-explain bench-rewind docs
+.PHONY: quickstart stages distil interview frozen-lake pictures test test-trl test-engines test-environments test-s3 test-slow test-nodes test-parallel test-oldest bundle rehearse chaos fuzz lint bench bench-llama bench-curves bench-offline bench-gpu bench-host bench-growth bench-sync bench-delta bench-start bench-driver bench-checkpoint bench-agents bench-hostile bench-hybrid bench-data bench-memory bench-sandbox bench-explain bench-rewind bench-commands docs
 
 quickstart: .venv/installed
 	$(BIN)/python examples/quickstart/run.py $(ARGS)
@@ -103,7 +103,7 @@ bench-checkpoint: .venv/installed
 bench-agents: .venv/installed-agents .venv/installed-ray
 	$(BIN)/python benchmarks/agents.py $(ARGS)
 
-bench-hybrid bench-sandbox bench-explain bench-rewind: bench-%: .venv/installed
+bench-hybrid bench-sandbox bench-explain bench-rewind bench-commands: bench-%: .venv/installed
 	$(BIN)/python benchmarks/$*.py
 
 bench-hostile: .venv/installed-agents

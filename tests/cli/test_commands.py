@@ -98,3 +98,17 @@ def test_no_process_outlives_the_command(number):
 def test_help_and_reward_workers_do_not_import_torch():
     check = "import sys, treadle.cli, treadle.config, treadle.rewards.worker; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "also"),
+    [(["--help"], "cloudpickle numpy PIL pydantic rich ruamel"), (["data", "rows.jsonl"], "")],
+    ids=["help", "data"],
+)
+def test_the_quick_commands_import_nothing_heavy(arguments, also):
+    Path("rows.jsonl").write_text('{"question": "What is 1 + 1?", "answer": "2"}\n')
+    command = [sys.executable, "-X", "importtime", "-m", "treadle", *arguments]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    imported = {line.split("|")[-1].strip().split(".")[0] for line in lines}
+    heavy = f"datasets fsspec huggingface_hub openpyxl pandas pyarrow ray sympy torch transformers {also}"
+    assert "typer" in imported and not imported & set(heavy.split())

@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from treadle.cli.arguments import ConfigFile, Overrides
-from treadle.system import imports
 
 AllowChanges = Annotated[bool, typer.Option("--allow-changes", help="Resume although settings or data have changed.")]
 
@@ -25,6 +24,7 @@ def train(
     """Train a model, and write it and its logs to output_dir. Run again, it resumes."""
     from treadle.config import load_config
     from treadle.runtime.torchrun_job import joined
+    from treadle.system import imports
 
     flags = ["checkpoint.allow_changes=true"] if allow_changes else []
     overrides = [*(overrides or ()), *flags]
