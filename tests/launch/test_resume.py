@@ -22,7 +22,7 @@ from treadle.launch import assembly, training
 from treadle.launch.export import export
 from treadle.rollout.collector import Collector
 from treadle.rollout.steps import Rollout
-from treadle.runs.folder import Logs
+from treadle.runs.logs import Logs
 from treadle.runs.recorder import Recorder
 
 
