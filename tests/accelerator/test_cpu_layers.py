@@ -21,6 +21,17 @@ def test_a_norm_and_a_rotation_have_the_stock_values_and_gradients(trains):
         assert layers.rotary(x, cos, sin, norm).equal(ours)
 
 
+@pytest.mark.parametrize("padding", [None, 0, 3])
+def test_an_embedding_adds_up_the_stock_gradient(padding):
+    torch.manual_seed(0)
+    stock = nn.Embedding(5, 4, padding)
+    weight = nn.Parameter(stock.weight.detach().clone())
+    for ids, upstream in zip(torch.randint(5, (3, 2, 6)), torch.randn(3, 2, 6, 4), strict=True):
+        layers.embedding(ids, weight, padding).backward(upstream)
+        stock(ids).backward(upstream)
+    torch.testing.assert_close(weight.grad, stock.weight.grad)
+
+
 @pytest.mark.parametrize("library", matmul.CHOICES)
 def test_gradients_add_up_in_place_and_packed_layers_share_a_matmul(library, monkeypatch):
     monkeypatch.setattr(matmul, "choice", lambda: library)

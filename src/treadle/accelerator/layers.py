@@ -1,4 +1,4 @@
-"""Norms, the rotary embedding and gated activations for a CPU in fp32, as `kernels/layers.py` has them for a GPU.
+"""Embeddings, norms, RoPE and gated activations for a CPU in fp32. `kernels/layers.py` has the last three for a GPU.
 
 Each operation of torch is a trip through memory. These take about half as many as transformers' own modules, most of
 all in the backward pass, and keep fewer activations.
@@ -18,6 +18,13 @@ class Norm(NamedTuple):
     weight: Tensor
     eps: float
     offset: float
+
+
+def embedding(ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+    """The row of `padding` gets no gradient."""
+    if torch.is_grad_enabled() and weight.is_leaf and weight.grad is not None:
+        return _Embedding.apply(ids, weight, padding)
+    return F.embedding(ids, weight, padding)
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
@@ -48,6 +55,21 @@ def _inverse_rms(x: Tensor, eps: float) -> Tensor:
 @functools.cache
 def _scalar(value: float) -> Tensor:
     return torch.tensor(value)
+
+
+class _Embedding(torch.autograd.Function):
+    """Adds to the gradient of earlier micro-batches, where torch would make one as large as the whole table."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+        ctx.ids, ctx.total, ctx.padding = ids.flatten(), weight.grad, padding
+        return F.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
+        learns = ctx.ids != (-1 if ctx.padding is None else ctx.padding)
+        ctx.total.index_add_(0, ctx.ids[learns], grad.flatten(0, -2)[learns])
+        return None, None, None
 
 
 class _RmsNorm(torch.autograd.Function):

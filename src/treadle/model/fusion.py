@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from treadle.accelerator import layers as cpu_layers
 from treadle.accelerator.choice import Results, noise, trusted
@@ -56,6 +56,11 @@ class Fusion:
             ),
             "the experts' grouped matmul": ([(it, partial(_experts, layers, it)) for it in experts], self._try_experts),
         }
+        table = policy.model.get_input_embeddings()
+        if not triton and type(table) is nn.Embedding and not is_wrapped(table):
+            self._forwards.append(
+                (table, partial(cpu_layers.embedding, weight=table.weight, padding=table.padding_idx))
+            )
         for name, (replacements, run) in kinds.items():
             if replacements and trusted(name, policy.dtype, partial(_compared, replacements, run)):
                 self._forwards += replacements
