@@ -67,8 +67,10 @@ class _Embedding(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
-        learns = ctx.ids != (-1 if ctx.padding is None else ctx.padding)
-        ctx.total.index_add_(0, ctx.ids[learns], grad.flatten(0, -2)[learns])
+        rows = grad.flatten(0, -2)
+        if ctx.padding is not None:
+            rows = rows.masked_fill((ctx.ids == ctx.padding)[:, None], 0)
+        ctx.total.index_add_(0, ctx.ids, rows)
         return None, None, None
 
 

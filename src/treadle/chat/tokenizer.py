@@ -38,7 +38,7 @@ _TOOL_RESULT = {"<tool_response>", "</tool_response>"}
 # As arguments of `apply_chat_template`, these would cut prompts or change what it returns.
 _RESERVED = {"add_generation_prompt", "conversation", "max_length", "messages", "padding", "tokenize", "truncation"}
 _RESERVED |= {"continue_final_message", "sanitize_control_tokens"}
-_PROBE, _ASKED = "\u2603", {"role": "user", "content": "a"}  # For finding out what a template does.
+PROBE, _ASKED = "\u2603", {"role": "user", "content": "a"}  # For finding out what a template does.
 
 
 class Written(str):
@@ -86,7 +86,7 @@ class ChatTokenizer:
         # Some vision-language models' templates write nothing of content that is plain text.
         self._needs_parts = False
         if images and self.template:
-            self._needs_parts = "\u2603" not in self._apply([{"role": "user", "content": "\u2603"}], False, {})
+            self._needs_parts = PROBE not in self._apply([{"role": "user", "content": PROBE}], False, {})
 
     def new_images(self) -> PromptImages:
         return PromptImages(self.image_reader, self.tokenizer)
@@ -153,21 +153,21 @@ class ChatTokenizer:
 
     @functools.cached_property
     def _has_system_role(self) -> bool:
-        return _PROBE in self._tried([{"role": "system", "content": _PROBE}, _ASKED])
+        return PROBE in self._tried([{"role": "system", "content": PROBE}, _ASKED])
 
     @functools.cached_property
     def needs_calls(self) -> bool:
         """Whether the template refuses or drops a tool's result, unless the message before it has `tool_calls`."""
-        talk = [_ASKED, {"role": "assistant", "content": "b"}, {"role": "tool", "content": _PROBE}]
-        return "tools" in self.template and _PROBE not in self._tried(talk)
+        talk = [_ASKED, {"role": "assistant", "content": "b"}, {"role": "tool", "content": PROBE}]
+        return "tools" in self.template and PROBE not in self._tried(talk)
 
     @functools.cached_property
     def needs_reasoning_apart(self) -> bool:
         """Whether the template adds an empty block of reasoning to a reply whose own is not in `reasoning_content`."""
-        whole = {"role": "assistant", "content": f"<think>{_PROBE}</think>b"}
-        apart = {"role": "assistant", "content": "b", "reasoning_content": _PROBE}
+        whole = {"role": "assistant", "content": f"<think>{PROBE}</think>b"}
+        apart = {"role": "assistant", "content": "b", "reasoning_content": PROBE}
         written, wanted = (self._tried([_ASKED, reply]) for reply in (whole, apart))
-        return _PROBE in wanted and written.count("</think>") > wanted.count("</think>")
+        return PROBE in wanted and written.count("</think>") > wanted.count("</think>")
 
     def _tried(self, messages: Sequence[Message]) -> str:
         try:
@@ -240,14 +240,14 @@ class ChatTokenizer:
     def response(self, text: str, stop_ids: frozenset[int]) -> Ids:
         """The ids of a whole reply, ended as the template ends one."""
         if stop_ids not in self._endings:
-            talk = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "\u2603"}]
+            talk = [_ASKED, {"role": "assistant", "content": PROBE}]
             rendered = self.template and self.tokenizer.apply_chat_template(
                 list(map(as_parts, talk)) if self._needs_parts else talk,
                 chat_template=self.template,
                 tokenize=False,
                 **self.arguments,
             )
-            after = self.tokenizer(rendered.rpartition("\u2603")[2], add_special_tokens=False)["input_ids"]
+            after = self.tokenizer(rendered.rpartition(PROBE)[2], add_special_tokens=False)["input_ids"]
             self._endings[stop_ids] = [i for i in (*after, self.tokenizer.eos_token_id, *stop_ids) if i in stop_ids][:1]
         return (*self.tokenizer(text, add_special_tokens=False)["input_ids"], *self._endings[stop_ids])
 

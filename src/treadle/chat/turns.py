@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from treadle.chat.messages import Tools
-from treadle.chat.tokenizer import ChatTokenizer
+from treadle.chat.tokenizer import PROBE, ChatTokenizer
 from treadle.records import Ids, Message, Turn, shared_length
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class TurnWriter:
 
     def _reply_text(self, history: Sequence[Message], reply: Message, asked: str, whole: str) -> str:
         """For a template that asks for a turn in other words than it records one. The reply starts where two differ."""
-        other = self._text([*history, {"role": "assistant", "content": "\u2603"}], closed=True)
+        other = self._text([*history, {"role": "assistant", "content": PROBE}], closed=True)
         header = whole[: shared_length(whole, other)]
         text = whole[len(header if asked.endswith(" ") else header.rstrip(" ")) :]
         if not asked.rstrip().endswith("<think>"):

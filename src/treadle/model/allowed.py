@@ -14,9 +14,8 @@ FORBIDDEN = -1e4  # A logit whose probability is exactly 0, and that is finite, 
 
 @dataclass(frozen=True)
 class Allowed:
-    masks: (
-        Tensor  # [U, bytes] The distinct ones, then a byte for all the ids past their end. The first is of no grammar.
-    )
+    # [U, bytes] The distinct ones, then a byte for all the ids past their end. The first is of no grammar.
+    masks: Tensor
     rows: Tensor  # [P] Which is each token's.
 
     @classmethod

@@ -31,8 +31,11 @@ def make_plan(
     config: Config, device_memory: int | None = None, node_devices: int = NODE_DEVICES, host_memory: int | None = None
 ) -> dict[str, Any]:
     """With `device_memory` it is for GPUs of that size, and otherwise for this machine."""
-    with ExitStack() as stack:
-        inputs = read_inputs(config, stack, here=False)
+    with ExitStack() as stack:  # It holds the files of a model that is a checkpoint, an adapter or an object.
+        return _plan(read_inputs(config, stack, here=False), device_memory, node_devices, host_memory)
+
+
+def _plan(inputs: Inputs, device_memory: int | None, node_devices: int, host_memory: int | None) -> dict[str, Any]:
     config = inputs.config
     for check in (
         lambda: check_servers(config, config.roles),
