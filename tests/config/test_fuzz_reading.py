@@ -88,8 +88,20 @@ DOUBLING = ", ".join(["&a0 [1]", *(f"&a{n} [*a{m}, *a{m}]" for m, n in itertools
         ("", ["data.template" + ".a" * 5000 + "=1"], "limit of 64"),
         ("", [f"rewards.{'1' * 5000}=1"], "of a list of 1"),
         ("", ["seed=1"] * 1001, "limit of 1,000"),
+        ("", ["data.template={x: !!binary 1e99}"], "not valid YAML"),
+        ("seed: !!binary 1e99", [], "line 4 has binary data"),
     ],
-    ids=["aliases in a key", "aliased text", "many errors", "many roles", "a deep key", "a long index", "overrides"],
+    ids=[
+        "aliases in a key",
+        "aliased text",
+        "many errors",
+        "many roles",
+        "a deep key",
+        "a long index",
+        "overrides",
+        "bytes in an override",
+        "bytes",
+    ],
 )
 def test_hostile_shapes_are_refused(file, text, overrides, message):
     file.write_text(BASE + text)

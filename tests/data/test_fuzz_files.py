@@ -68,6 +68,11 @@ def test_any_table_reads_back(rows, separator):
     assert read(saved(table(separator, rows=rows))) == rows
 
 
+def test_spaces_after_a_quotation_mark_stay_only_inside_a_cell():
+    text = 'question,answer\n"Say ""hi"" \nnow","hi" \n5" nail,"yes" \n'
+    assert read(saved(text)) == [('Say "hi" \nnow', "hi"), ('5" nail', "yes")]
+
+
 @fuzz(pairs, st.integers(1, 50), st.sampled_from([None, 1]), st.booleans())
 def test_json_reads_back_wherever_a_block_ends(rows, block, indent, wrapped):
     listed = [{"question": question, "answer": answer, "n": [-1.5e-9, None]} for question, answer in rows]

@@ -8,6 +8,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import ScalarNode
 from ruamel.yaml.resolver import VersionedResolver
@@ -41,10 +42,18 @@ class _Resolver(VersionedResolver):
         return super().resolve(kind, value, implicit)
 
 
+class _Constructor(SafeConstructor):
+    def refuse_binary(self, node: ScalarNode) -> None:
+        raise ValueError(f"line {node.start_mark.line + 1} has binary data, which no key takes.")
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:binary", _Constructor.refuse_binary)
+
+
 def parse(text: str) -> tuple[Any, dict[Key, int]]:
     """The values, and the line of each key."""
     reader = YAML(typ="safe", pure=True)
-    reader.Resolver, reader.max_depth = _Resolver, MAX_DEPTH
+    reader.Resolver, reader.Constructor, reader.max_depth = _Resolver, _Constructor, MAX_DEPTH
     root = reader.compose(text)
     lines = dict(_lines(root)) if root else {}
     return root and reader.constructor.construct_document(root), lines

@@ -94,13 +94,22 @@ def read_delimited(file: IO[str], name: str, data: DataConfig) -> NumberedRows:
 
 
 def _records(file: IO[str], name: str, separator: str, quoting: Any) -> Records:
-    lines = (re.sub('" +$', '"', line) for line in lines_of(file, name))
-    reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
+    quotes = 0  # In the row so far.
+
+    def trimmed(line: str) -> str:
+        """Without the spaces after a closing quotation mark. Those after a doubled one, inside a cell, are text."""
+        nonlocal quotes
+        quotes += line.count('"')
+        return line if quotes % 2 and re.search('(?<!")("")+ +$', line) else re.sub('" +$', '"', line)
+
+    reader = csv.reader(
+        map(trimmed, lines_of(file, name)), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True
+    )
     line = 1
     try:
         for cells in reader:
             yield line, cells
-            line = reader.line_num + 1
+            line, quotes = reader.line_num + 1, 0
     except csv.Error as error:
         raise InputError(
             f"{name}:{line}: this row's quotation marks do not pair up ({error}). Write one inside a cell as two."
