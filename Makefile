@@ -7,7 +7,7 @@ INSTALL = $(BIN)/python -m pip install --quiet $(PIP_OPTIONS) --constraint const
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart stages distil interview frozen-lake pictures test test-trl test-engines test-environments test-s3 test-slow test-nodes test-parallel test-oldest bundle rehearse chaos fuzz lint bench bench-llama bench-curves bench-offline bench-gpu bench-host bench-growth bench-sync bench-delta bench-start bench-driver bench-checkpoint bench-agents bench-hostile bench-hybrid bench-data bench-memory bench-sandbox bench-explain bench-rewind bench-commands docs
+.PHONY: quickstart stages distil interview frozen-lake pictures test test-trl test-engines test-environments test-s3 test-slow test-nodes test-parallel test-oldest bundle rehearse chaos fuzz lint bench bench-llama bench-curves bench-speculation bench-offline bench-gpu bench-host bench-growth bench-sync bench-delta bench-start bench-driver bench-checkpoint bench-agents bench-hostile bench-hybrid bench-data bench-memory bench-sandbox bench-explain bench-rewind bench-commands docs
 
 quickstart: .venv/installed
 	$(BIN)/python examples/quickstart/run.py $(ARGS)
@@ -76,7 +76,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench bench-growth bench-offline: .venv/installed-bench
+bench bench-growth bench-offline bench-speculation: .venv/installed-bench
 	$(if $(PROMPTS),,$(error Name a JSONL file of prompts, such as GSM8K's: make $@ PROMPTS=train.jsonl))
 	$(BIN)/python benchmarks/$(if $(filter bench,$@),step,$(@:bench-%=%)).py "$(PROMPTS)" $(ARGS)
 
