@@ -66,7 +66,7 @@ class LlamaCpp:
         tokenizer = AutoTokenizer.from_pretrained(options.model)
         convert(model, tokenizer, self._model)
         self._steps = [workloads.requests(rows, step, tokenizer) for step in range(options.steps)]
-        with self._serving(["--flash-attn", "off"]):
+        with self._serving(["--flash-attn", "off", "--verbosity", "4"]):  # The log then names the build.
             self._check(model)
 
     def build(self):

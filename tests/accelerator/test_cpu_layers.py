@@ -6,6 +6,7 @@ from torch import nn
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm, apply_rotary_pos_emb
 
 from treadle.accelerator import layers, matmul
+from treadle.accelerator.device import exp
 
 
 @pytest.mark.parametrize("trains", [True, False])
@@ -48,3 +49,22 @@ def test_gradients_add_up_in_place_and_packed_layers_share_a_matmul(library, mon
     with torch.no_grad(), packed.in_use():
         torch.testing.assert_close(list(matmul.linears(x, *ours)), [layer(x) for layer in stock])
     assert (packed.joined(tuple(ours)) is None) == (library == "default")
+
+
+def test_in_bf16_a_norm_and_a_biased_layer_round_once(monkeypatch):
+    monkeypatch.setattr(matmul, "choice", lambda: "onednn")
+    torch.manual_seed(0)
+    stock, x = Gemma2RMSNorm(64).bfloat16(), torch.randn(5, 64).bfloat16()
+    nn.init.normal_(stock.weight)
+    assert layers.rms_norm(x, layers.Norm(stock.weight, stock.eps, 1.0)).equal(stock(x))
+    ours = nn.ModuleList([nn.Linear(64, 32), nn.Linear(64, 16, bias=False)]).bfloat16()
+    expected = ours[0](x)
+    matmul.use_fastest(ours)
+    with torch.no_grad(), matmul.Packed(1 << 20).in_use():
+        assert matmul.linears(x, *ours)[0].equal(expected)
+
+
+def test_exp_has_torchs_values_and_gradient():
+    x = torch.tensor([-torch.inf, -1e4, *torch.linspace(-80, 1, 500)], requires_grad=True)
+    results = ((it, *torch.autograd.grad(it.sum(), x)) for it in (exp(x), x.exp()))
+    torch.testing.assert_close(*results, rtol=1e-5, atol=0)

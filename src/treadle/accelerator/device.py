@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import os
 from collections.abc import Iterator
 
@@ -85,6 +86,11 @@ def _has_bf16(device: torch.device) -> bool:
 def precise(tensor: torch.Tensor) -> torch.Tensor:
     """In fp64, for a long sum, or in fp32 on a device that lacks it."""
     return tensor.float() if tensor.device.type in ("mps", "npu") else tensor.double()
+
+
+def exp(tensor: torch.Tensor) -> torch.Tensor:
+    """On a CPU torch takes `exp` from MKL, which on AMD's processors is up to ten times as slow as its own `exp2`."""
+    return (tensor * math.log2(math.e)).exp2_() if tensor.is_cpu else tensor.exp()
 
 
 def total_memory(device: torch.device) -> int:

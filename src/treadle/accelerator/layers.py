@@ -1,4 +1,4 @@
-"""Embeddings, norms, RoPE and gated activations for a CPU in fp32. `kernels/layers.py` has the last three for a GPU.
+"""Embeddings, norms, RoPE and gated activations for a CPU. `kernels/layers.py` has the last three for a GPU.
 
 Each operation of torch is a trip through memory. These take about half as many as transformers' own modules, most of
 all in the backward pass, and keep fewer activations.
@@ -28,6 +28,8 @@ def embedding(ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    if x.dtype != torch.float32:
+        return rms_norm(x.float(), norm._replace(weight=norm.weight.float())).to(x.dtype)
     weight = norm.weight + norm.offset if norm.offset else norm.weight
     if torch.is_grad_enabled():
         return _RmsNorm.apply(x, weight, norm.eps)

@@ -93,7 +93,7 @@ class Packed:
 
     def joined(self, layers: tuple[nn.Module, ...]) -> _Joined | None:
         if layers not in self._joined:
-            plain = [layer for layer in layers if type(layer) is Linear]
+            plain = [layer for layer in layers if type(layer) is Linear and layer.adds_bias_exactly]
             weight = self._copy([layer.weight for layer in plain]) if len(plain) == len(layers) else None
             self._joined[layers] = None if weight is None else _Joined.of(weight, plain)
         return self._joined[layers]
@@ -166,9 +166,13 @@ class _Product(torch.autograd.Function):
 
 
 class Linear(nn.Linear):
+    @property
+    def adds_bias_exactly(self) -> bool:
+        """In 16 bits, a bias that is added after the matmul would round twice."""
+        return self.bias is None or self.bias.dtype == torch.float32
+
     def forward(self, input: Tensor) -> Tensor:
-        # Added afterwards, a bias would round twice. The compiler makes its own choice.
-        if (self.bias is not None and input.dtype != torch.float32) or torch.compiler.is_compiling():
+        if not self.adds_bias_exactly or torch.compiler.is_compiling():  # The compiler makes its own choice.
             return super().forward(input)
         if not torch.is_grad_enabled():
             output = product(input, self.weight)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.accelerator.device import precise
+from treadle.accelerator.device import exp, precise
 from treadle.algorithms.models import FrozenModel
 from treadle.records import Batch, HeadOutputs, Scores, Turn
 
@@ -19,11 +19,11 @@ MIN_REST = 1e-7  # What is left of 1 after fp32 probabilities is noise below thi
 def jsd_terms(teacher: Tensor, student: Tensor, beta: float) -> Tensor:
     """Each id's part of the generalised Jensen-Shannon divergence, from log-probabilities."""
     if beta == 0:
-        return teacher.exp() * (teacher - student)
+        return exp(teacher) * (teacher - student)
     if beta == 1:
-        return student.exp() * (student - teacher)
+        return exp(student) * (student - teacher)
     mixture = torch.logaddexp(teacher + math.log(beta), student + math.log1p(-beta))
-    return beta * teacher.exp() * (teacher - mixture) + (1 - beta) * student.exp() * (student - mixture)
+    return beta * exp(teacher) * (teacher - mixture) + (1 - beta) * exp(student) * (student - mixture)
 
 
 @dataclass(frozen=True)

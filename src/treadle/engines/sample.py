@@ -36,6 +36,10 @@ class Sample:
         return (*self.request.context, *self.ids)
 
     @property
+    def length(self) -> int:
+        return len(self.request.context) + len(self.ids)
+
+    @property
     def last_token(self) -> int:
         return self.ids[-1] if self.ids else self.request.context[-1]
 
@@ -64,7 +68,7 @@ class Sample:
         return "length" if len(self.ids) == self.request.max_tokens else None
 
     def turn(self, reason: FinishReason) -> Turn:
-        read = len(self.request.context) + len(self.ids) - 1  # Its last pass may have read a draft beyond its end.
+        read = self.length - 1  # Its last pass may have read a draft beyond its end.
         experts = np.concatenate(self.experts)[:read] if self.experts else None
         return Turn(
             self.request.context,

@@ -38,7 +38,7 @@ class Fusion:
             return
         if triton:
             from treadle.accelerator.kernels import layers
-        elif policy.device.type == "cpu" and policy.dtype == torch.float32:
+        elif policy.device.type == "cpu":
             layers = cpu_layers  # type: ignore[misc]
         else:
             return

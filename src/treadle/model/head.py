@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.accelerator.choice import Results, noise, trusted, use_triton
-from treadle.accelerator.device import kept_logits, tile_elements
+from treadle.accelerator.device import exp, kept_logits, tile_elements
 from treadle.accelerator.matmul import add_product, product
 from treadle.model.allowed import Allowed
 from treadle.records import Scores
@@ -140,6 +140,10 @@ class _Kept:
             self._values[part.start, part.stop] = values
         return values
 
+    def get(self, part: slice, compute: Callable[[], Tensor]) -> Tensor:
+        """The caller must leave the result as it is."""
+        return self.keep(part, self.take(part, compute))
+
     def take(self, part: slice, compute: Callable[[], Tensor]) -> Tensor:
         """The caller may overwrite the result."""
         if (values := self._values.pop((part.start, part.stop), None)) is None:
@@ -203,7 +207,7 @@ class _Score(torch.autograd.Function):
         divergence, slope_sum = torch.zeros_like(entropy), torch.zeros_like(entropy)
         if teacher:
             for part in head.slices(hidden):
-                logits = ctx.logits.keep(part, ctx.logits.take(part, functools.partial(head.logits, hidden, part)))
+                logits = ctx.logits.get(part, functools.partial(head.logits, hidden, part))
                 sums, slopes = teacher.compare(logits - normaliser, part)
                 divergence += sums
                 slope_sum += ctx.slopes.keep(part, slopes).sum(1)
@@ -249,7 +253,7 @@ def _moments(head: Head, hidden: Tensor, ids: Tensor, part: slice, kept: _Kept) 
     chosen = torch.where(inside, logits.gather(1, column), 0)
     peak = logits.amax(1, keepdim=True)
     shifted = logits - peak
-    masses = shifted.exp()
+    masses = exp(shifted)
     total = masses.sum(1, keepdim=True)
     return peak + total.log(), peak + masses.mul_(shifted).sum(1, keepdim=True) / total, chosen
 
@@ -306,7 +310,7 @@ def _for_logits(logits: Tensor, part: slice, ctx: Any, saved: list[Tensor], grad
     if grad_divergence is not None:
         total = total + (grad_divergence * slope_sum)[:, None]
         own = ctx.slopes.take(part, lambda: ctx.teacher.compare(logprobs, part)[1])
-    result = logprobs.exp_().mul_(-total)
+    result = exp(logprobs).mul_(-total)
     if grad_logprobs is not None:
         inside, column = _within(ids, part)
         result.scatter_add_(1, column, grad_logprobs * inside)

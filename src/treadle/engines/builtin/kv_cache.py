@@ -173,7 +173,7 @@ class BlockTable:
     def release(self, sample: Sample) -> None:
         row = self.rows.pop(sample)
         self._free.append(row)
-        self.shorten(row, len(sample.request.context) + len(sample.ids))  # It may have ended inside its draft.
+        self.shorten(row, sample.length)  # It may have ended inside its draft.
         start, end = self.prefix_lengths[row], self.lengths[row]
         if sample.request.continues and end > start:
             self.slots.keep(sample.tokens[:end], self.table[row, start:end])
@@ -213,7 +213,7 @@ class BlockTable:
         """Free the slots of drafts that were wrong. `drawn` has a sample once for each of its new tokens."""
         for sample, count in Counter(drawn).items():
             if sample.draft:
-                self.shorten(self.rows[sample], len(sample.request.context) + len(sample.ids) + count - 1)
+                self.shorten(self.rows[sample], sample.length + count - 1)
 
     def shorten(self, row: int, length: int) -> None:
         if length < self.lengths[row]:
@@ -229,6 +229,6 @@ class BlockTable:
         """Give samples that are about to get tokens the routed experts of all the tokens that they read for those."""
         assert self._experts is not None
         for sample, count in Counter(samples).items():
-            last = len(sample.request.context) + len(sample.ids) - 1
+            last = sample.length - 1
             read = self.table[self.rows[sample], last if sample.ids else 0 : last + count]
             sample.experts.append(self._experts[read])
