@@ -19,7 +19,7 @@ import numpy as np
 import treadle
 from treadle.algorithms.packing import pack
 from treadle.config import load_config
-from treadle.launch.roles import trainer_spec
+from treadle.launch.specs import trainer_spec
 from treadle.records import Batch, Turn
 from treadle.trainer import scorer
 from treadle.trainer.torch.rank import TrainerRank

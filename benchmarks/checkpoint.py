@@ -22,7 +22,7 @@ import torch.distributed.checkpoint as dcp
 from treadle.checkpoint.manager import CheckpointManager, Contents
 from treadle.checkpoint.store import CheckpointStore
 from treadle.config import load_config
-from treadle.launch.roles import trainer_spec
+from treadle.launch.specs import trainer_spec
 from treadle.model.loading import describe, find_model
 from treadle.records import Batch, Progress, Turn
 from treadle.runs.logs import Logs

@@ -15,7 +15,7 @@ import treadle
 from treadle.config import load_config
 from treadle.engines.replica import BuiltinReplica
 from treadle.launch.inputs import Lengths
-from treadle.launch.roles import engine_spec
+from treadle.launch.specs import engine_spec
 from treadle.weight_sync.channels import Receipt, TransferSettings
 
 

@@ -36,7 +36,8 @@ from treadle.system.imports import pickled
 from treadle.system.pool import _Server
 from treadle.system.threads import Background
 from treadle.trainer.client import RemoteTrainer
-from treadle.weight_sync.channels import Receipt, Spec, TransferSettings
+from treadle.weight_sync.buckets import Spec
+from treadle.weight_sync.channels import Receipt, TransferSettings
 from treadle.weight_sync.driver import RemoteSync, make_probe
 from treadle.weight_sync.transfer import StagedTransfer
 

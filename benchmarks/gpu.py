@@ -32,7 +32,7 @@ from treadle.engines.sample import Sample
 from treadle.launch.inputs import read_inputs
 from treadle.launch.plan import fit, settings
 from treadle.launch.plan.sizes import measure, this_machine
-from treadle.launch.roles import trainer_spec
+from treadle.launch.specs import trainer_spec
 from treadle.model.loading import find_model, load_policy
 from treadle.records import Batch, Request, Turn
 from treadle.trainer.torch.rank import TrainerRank

@@ -10,7 +10,7 @@ import numpy as np
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from treadle.config import load_config
-from treadle.launch.roles import trainer_spec
+from treadle.launch.specs import trainer_spec
 from treadle.records import Batch, Turn
 from treadle.trainer.torch.rank import TrainerRank
 

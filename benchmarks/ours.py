@@ -14,7 +14,7 @@ import treadle
 from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config import load_config
 from treadle.engines.builtin.engine import BuiltinEngine
-from treadle.launch.roles import model_spec
+from treadle.launch.specs import model_spec
 from treadle.model.loading import find_model
 from treadle.records import Request
 from treadle.system.threads import Background

@@ -20,7 +20,7 @@ from treadle.accelerator.transfers import local
 from treadle.compat.transformers import declared_layers
 from treadle.config import load_config
 from treadle.doctor.models import tiny_model
-from treadle.launch.roles import trainer_spec
+from treadle.launch.specs import trainer_spec
 from treadle.model.loading import empty_model, find_model
 from treadle.runtime.process_groups import World, host_store, use_interface_of
 from treadle.trainer.torch import rank as torch_rank

@@ -18,9 +18,9 @@ from treadle.accelerator.device import release_memory, synchronize
 from treadle.config import load_config
 from treadle.engines.replica import BuiltinReplica
 from treadle.launch.inputs import Lengths
-from treadle.launch.roles import engine_spec, trainer_spec
+from treadle.launch.specs import engine_spec, trainer_spec
 from treadle.trainer.torch.rank import start_rank
-from treadle.weight_sync import channels, receiver, sender
+from treadle.weight_sync import buckets, receiver, sender
 from treadle.weight_sync.channels import TransferSettings
 from treadle.weight_sync.transfer import BucketTransfer
 
@@ -43,7 +43,7 @@ def plain_copy(rank):
 
 def use_checksums(_, on):
     nothing = lambda tensor: torch.zeros((), dtype=torch.int64, device=tensor.device)  # noqa: E731
-    sender.checksum = receiver.checksum = channels.checksum if on else nothing
+    sender.checksum = receiver.checksum = buckets.checksum if on else nothing
 
 
 def peak(worker, reset=False):

@@ -9,7 +9,7 @@ from tests import tiny
 from tests.algorithms import naive
 from treadle.algorithms import advantages
 from treadle.algorithms.divergence import jsd_terms
-from treadle.launch.roles import trainer_spec
+from treadle.launch.specs import trainer_spec
 from treadle.model import head, policy
 from treadle.trainer.torch.rank import TrainerRank
 

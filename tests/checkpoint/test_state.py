@@ -12,7 +12,7 @@ from tests import tiny
 from treadle.checkpoint import export
 from treadle.checkpoint.tensors import Shard
 from treadle.config import load_config
-from treadle.launch.roles import trainer_spec
+from treadle.launch.specs import trainer_spec
 from treadle.model.loading import describe, find_model
 from treadle.model.names import checkpoint_parts, stored_tensors
 from treadle.records import Batch

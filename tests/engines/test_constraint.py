@@ -17,7 +17,7 @@ from treadle.chat.grammar import grammar_of
 from treadle.chat.tokenizer import ChatTokenizer
 from treadle.config.data import DataConfig
 from treadle.engines.constraint import Constraint
-from treadle.launch.roles import trainer_spec
+from treadle.launch.specs import trainer_spec
 from treadle.model import head
 from treadle.records import Request
 from treadle.trainer.torch.rank import TrainerRank

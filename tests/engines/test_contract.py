@@ -17,7 +17,7 @@ from treadle.config import load_config
 from treadle.engines.replica import BuiltinReplica
 from treadle.engines.servers.replica import ServerReplica
 from treadle.launch.inputs import Lengths
-from treadle.launch.roles import engine_spec, trainer_spec
+from treadle.launch.specs import engine_spec, trainer_spec
 from treadle.model.loading import find_model
 from treadle.records import Request
 from treadle.trainer.torch.rank import TrainerRank

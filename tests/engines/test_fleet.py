@@ -11,7 +11,7 @@ import treadle
 from treadle.config import load_config
 from treadle.engines.servers import fleet
 from treadle.launch.inputs import Lengths
-from treadle.launch.roles import engine_spec
+from treadle.launch.specs import engine_spec
 from treadle.records import Request, Turn
 
 

@@ -18,7 +18,7 @@ from treadle.engines.servers.api import Launch
 from treadle.engines.servers.process import ServerProcess
 from treadle.engines.servers.server import SERVER_APIS
 from treadle.launch.inputs import Lengths
-from treadle.launch.roles import engine_spec
+from treadle.launch.specs import engine_spec
 from treadle.model.loading import find_model
 from treadle.runs.services import read_services
 

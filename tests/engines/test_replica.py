@@ -13,7 +13,7 @@ from treadle.config import load_config
 from treadle.engines.replica import BuiltinReplica
 from treadle.errors import RunError
 from treadle.launch.inputs import Lengths
-from treadle.launch.roles import engine_spec, trainer_spec
+from treadle.launch.specs import engine_spec, trainer_spec
 from treadle.records import Batch, Request
 from treadle.trainer.torch.rank import TrainerRank
 from treadle.weight_sync.channels import TransferSettings

@@ -16,7 +16,7 @@ from treadle.engines.servers.process import check_args, with_args
 from treadle.engines.servers.server import SERVER_APIS
 from treadle.launch.checks import check_engine
 from treadle.launch.inputs import Lengths
-from treadle.launch.roles import engine_spec
+from treadle.launch.specs import engine_spec
 from treadle.model.loading import find_model
 
 TWO_RANKS = ["rollout.devices=2", "rollout.data=2", "colocate=[]"]

@@ -30,7 +30,7 @@ from treadle.engines.servers.api import HttpClient, Launch
 from treadle.engines.servers.server import SERVER_APIS
 from treadle.images import ImageToken, images_in, with_placeholders
 from treadle.launch.inputs import Lengths
-from treadle.launch.roles import engine_spec
+from treadle.launch.specs import engine_spec
 from treadle.model.loading import find_model
 from treadle.weight_sync.driver import make_probe
 

@@ -14,7 +14,7 @@ from treadle.checkpoint.tensors import Stored
 from treadle.config import load_config
 from treadle.launch.checks import check_model
 from treadle.launch.export import export
-from treadle.launch.roles import trainer_spec
+from treadle.launch.specs import trainer_spec
 from treadle.model.loading import find_model
 from treadle.model.lora import exported_names
 from treadle.records import Batch

@@ -15,7 +15,7 @@ from tests.trainer.test_equivalence import TURNS, WEIGHTS, relative_error
 from treadle.compat.transformers import routers
 from treadle.config import load_config
 from treadle.engines.builtin.engine import BuiltinEngine
-from treadle.launch.roles import trainer_spec
+from treadle.launch.specs import trainer_spec
 from treadle.records import Batch, HeadOutputs
 from treadle.trainer.torch.rank import TrainerRank
 

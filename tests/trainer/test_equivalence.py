@@ -12,7 +12,7 @@ from tests import tiny
 from treadle.accelerator import attention as kernels
 from treadle.accelerator import matmul
 from treadle.config import load_config
-from treadle.launch.roles import trainer_spec
+from treadle.launch.specs import trainer_spec
 from treadle.model import attention
 from treadle.records import Batch
 from treadle.trainer.torch.rank import TrainerRank

@@ -9,7 +9,7 @@ from tests.launch.test_resume import assert_identical
 from tests.launch.test_train import again
 from tests.trainer.test_sharded import BATCH, logprob
 from treadle.config import load_config
-from treadle.launch.roles import trainer_spec
+from treadle.launch.specs import trainer_spec
 from treadle.trainer.torch.rank import TrainerRank, start_rank
 
 MUON = ["optimizer={name: muon, lr: 0.01, weight_decay: 0.1, momentum: 0.9, max_grad_norm: null}"]

@@ -18,7 +18,7 @@ from tests.weight_sync import direct
 from treadle.engines.replica import BuiltinReplica
 from treadle.errors import InputError
 from treadle.launch.inputs import Lengths
-from treadle.launch.roles import engine_spec, trainer_spec
+from treadle.launch.specs import engine_spec, trainer_spec
 from treadle.runtime.process_groups import World
 from treadle.runtime.waiting import wait
 from treadle.trainer.client import RemoteScorer, RemoteTrainer

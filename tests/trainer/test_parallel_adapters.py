@@ -11,7 +11,7 @@ from tests.model.test_lora import EXPERTS
 from tests.model.test_vision import batch_of
 from tests.trainer.test_parallel import MORE, Either, assert_same_step, build, configure, served
 from tests.trainer.test_sharded import BATCH, logprob
-from treadle.launch.roles import trainer_spec
+from treadle.launch.specs import trainer_spec
 from treadle.trainer.torch.rank import TrainerRank
 
 pytestmark = MORE

@@ -16,7 +16,7 @@ from tests.algorithms.test_recipes import step
 from tests.trainer.test_equivalence import TEMPERATURE, TURNS, WEIGHTS, relative_error, stock_gradients
 from treadle.config import load_config
 from treadle.errors import InputError
-from treadle.launch.roles import trainer_spec
+from treadle.launch.specs import trainer_spec
 from treadle.records import Batch
 from treadle.runtime.waiting import wait
 from treadle.trainer.client import RemoteScorer, RemoteTrainer

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from treadle.errors import InputError
-from treadle.weight_sync.channels import Spec, checksum, cut
+from treadle.weight_sync.buckets import Spec, checksum, cut
 
 SHAPES = st.lists(st.lists(st.integers(1, 6), max_size=3).map(tuple), min_size=1, max_size=8)
 

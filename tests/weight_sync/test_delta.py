@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from treadle.weight_sync.channels import Spec, WeightSlice
+from treadle.weight_sync.buckets import Spec, WeightSlice
 from treadle.weight_sync.delta import CHANGE_BYTES, Baseline, Positions, decode, encode
 from treadle.weight_sync.links import BrokenOff, Links
 

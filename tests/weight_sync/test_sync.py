@@ -12,7 +12,8 @@ import treadle
 from treadle.accelerator.device import pick_device
 from treadle.errors import WorkerLost
 from treadle.runtime.workers import WorkerGroup
-from treadle.weight_sync.channels import Spec, TransferSettings, WeightSlice
+from treadle.weight_sync.buckets import Spec, WeightSlice
+from treadle.weight_sync.channels import TransferSettings
 from treadle.weight_sync.receiver import StagingReceiver, WeightReceiver
 from treadle.weight_sync.sender import WeightSender
 from treadle.weight_sync.transfer import BucketTransfer, StagedTransfer

@@ -33,7 +33,7 @@ from treadle.doctor.runner import Check, Failed, Skipped, within
 from treadle.doctor.speculation import speculative
 from treadle.engines.builtin.engine import BuiltinEngine
 from treadle.launch import train
-from treadle.launch.roles import trainer_spec
+from treadle.launch.specs import trainer_spec
 from treadle.model.loading import find_model, load_policy
 from treadle.model.quantize import Codec
 from treadle.records import Batch, Request, Turn
@@ -41,7 +41,8 @@ from treadle.runtime.ray import Cluster
 from treadle.runtime.workers import WorkerGroup
 from treadle.system.threads import Background
 from treadle.trainer.torch.rank import TrainerRank
-from treadle.weight_sync.channels import Shared, Spec, TransferSettings, WeightSlice
+from treadle.weight_sync.buckets import Spec, WeightSlice
+from treadle.weight_sync.channels import Shared, TransferSettings
 from treadle.weight_sync.delta import Baseline, Positions, decode, encode
 
 TEMPERATURE = 0.8

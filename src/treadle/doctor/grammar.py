@@ -14,7 +14,7 @@ from treadle.config.roles import RolloutConfig
 from treadle.doctor.models import stock_model, tiny_run
 from treadle.doctor.runner import Failed, Skipped, within
 from treadle.engines.builtin.engine import BuiltinEngine
-from treadle.launch.roles import trainer_spec
+from treadle.launch.specs import trainer_spec
 from treadle.records import Grammar, Request
 from treadle.system.threads import Background
 from treadle.trainer.torch.rank import TrainerRank

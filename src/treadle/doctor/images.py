@@ -17,7 +17,7 @@ from treadle.config.roles import RolloutConfig
 from treadle.doctor.models import SHAPE, WINDOWS, save_tokenizer, tiny_run
 from treadle.engines.builtin.engine import BuiltinEngine
 from treadle.images import open_image, with_placeholders
-from treadle.launch.roles import trainer_spec
+from treadle.launch.specs import trainer_spec
 from treadle.model.loading import find_model
 from treadle.records import Request
 from treadle.system.threads import Background

@@ -10,7 +10,7 @@ from torch import Tensor
 from treadle.config.roles import LoraConfig
 from treadle.model import lora
 from treadle.model.names import checkpoint_parts, stored_tensors, within_box
-from treadle.weight_sync.channels import Spec, WeightSlice
+from treadle.weight_sync.buckets import Spec, WeightSlice
 
 
 class HostWeights:

@@ -29,7 +29,8 @@ from treadle.model.shards import load_split_policy
 from treadle.protocols import Engine
 from treadle.records import Request, Turn
 from treadle.runtime.host import compute, compute_thread
-from treadle.weight_sync.channels import Spec, TransferSettings, WeightSlice
+from treadle.weight_sync.buckets import Spec, WeightSlice
+from treadle.weight_sync.channels import TransferSettings
 from treadle.weight_sync.receiver import WeightReceiver
 
 POLL_SECONDS = 0.1  # The longest that a new request or an abort waits for its turn to be sent.

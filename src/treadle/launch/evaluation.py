@@ -22,7 +22,8 @@ from treadle.launch.assembly import start_collector
 from treadle.launch.checks import check_engine, check_servers
 from treadle.launch.inputs import Inputs, read_inputs
 from treadle.launch.placement import launched
-from treadle.launch.roles import Roles, model_spec, start_roles
+from treadle.launch.roles import Roles, start_roles
+from treadle.launch.specs import model_spec
 from treadle.records import Group
 from treadle.rollout.collector import Evaluation
 from treadle.runs.display import Display

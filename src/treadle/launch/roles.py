@@ -1,7 +1,4 @@
-"""From rows of the table of roles to running parts. `train`, `eval` and `serve` all start theirs here.
-
-First comes which class each kind of role runs as and what its workers are told, and then `start_roles`.
-"""
+"""From rows of the table of roles to running parts. `train`, `eval` and `serve` all start theirs here."""
 
 import functools
 import logging
@@ -18,16 +15,15 @@ import torch
 
 from treadle.compat.glibc import keep_freed_memory
 from treadle.config import Config
-from treadle.config.learned import JudgeConfig
-from treadle.config.roles import EngineConfig, ModelSpec, Role, TrainConfig
+from treadle.config.roles import Role, TrainConfig
 from treadle.engines.builtin.engine import SharedEngine
-from treadle.engines.graders import ClassifierReplica, JudgeReplica
-from treadle.engines.replica import BuiltinReplica, EngineSpec, builtin_engine
+from treadle.engines.replica import builtin_engine
 from treadle.engines.router import ReplicaRouter
 from treadle.launch.inputs import Inputs, Lengths
 from treadle.launch.placement import pool_requests
 from treadle.launch.plan import fit, settings
 from treadle.launch.plan.sizes import Machine, this_machine
+from treadle.launch.specs import engine_spec, worker_of
 from treadle.model.loading import describe
 from treadle.protocols import Replicas, Scorer, WeightSync
 from treadle.runs.pinned import is_pinned
@@ -39,8 +35,7 @@ from treadle.system.threads import Background
 from treadle.system.urls import Url
 from treadle.trainer.client import RemoteScorer, RemoteTrainer, SleepingTrainer
 from treadle.trainer.megatron import start as megatron
-from treadle.trainer.rank import Rank, TrainerSpec
-from treadle.trainer.torch.rank import ScorerReplica, TrainerRank, start_rank
+from treadle.trainer.rank import Rank
 from treadle.weight_sync.channels import TransferSettings
 from treadle.weight_sync.driver import FolderTransfer, RemoteSync, Transfer, make_probe
 from treadle.weight_sync.transfer import BucketTransfer, StagedTransfer
@@ -56,7 +51,7 @@ def start_workers(
     """They load nothing until the group is made `ready`, so all roles' processes can start together."""
     role = config.role_table[name]
     trains = role.section if isinstance(role.section, TrainConfig) else None
-    make, *args = _worker(config, name, lengths, steps)
+    make, *args = worker_of(config, name, lengths, steps)
     # Workers that are in no process group can be replaced one by one.
     joined = trains or (name not in config.servers and role.section.tensor > 1)
     group = pool.start(
@@ -82,77 +77,6 @@ def _ready(config: Config, group: WorkerGroup[Any], ranks: Sequence[int] | None 
 
         start_across_nodes(config.role_table[group.role].key, group, ranks or range(group.size))
     return group
-
-
-def _worker(config: Config, name: str, lengths: Lengths, steps: int) -> tuple[Callable[..., Any], *tuple[Any, ...]]:
-    """What makes the worker, and its arguments."""
-    role = config.role_table[name]
-    if role.kind == "trains":
-        on_torch = start_rank if config.distributed else TrainerRank
-        trainer = trainer_spec(config, steps, name)
-        return megatron.start_rank if trainer.train.backend == "megatron" else on_torch, trainer
-    if isinstance(role.section, JudgeConfig):
-        return JudgeReplica, model_spec(config, name), config.sleeps(role), role.section.cache_tokens
-    if role.kind == "grades":
-        return ClassifierReplica, model_spec(config, name), config.sleeps(role)
-    spec = engine_spec(config, name, lengths, synced=steps > 0 and role.kind == "generates")
-    if name in config.servers:
-        from treadle.engines.servers.fleet import FleetReplica
-        from treadle.engines.servers.replica import ServerReplica, ServerScorer  # These need an extra.
-
-        if spec.section.fleet:
-            return FleetReplica, spec, spec.section.fleet
-        return ServerReplica if role.kind == "generates" else ServerScorer, spec
-    if role.kind == "generates":
-        return BuiltinReplica, spec
-    return ScorerReplica, spec.model, config.train, spec.temperature, spec.sleeps
-
-
-def model_spec(config: Config, name: str) -> ModelSpec:
-    role = config.portable.role_table[name]
-    return ModelSpec(role.model, config.trusts(role), config.precision, role.scalar)
-
-
-def trainer_spec(config: Config, steps: int, name: str | None = None) -> TrainerSpec:
-    """The policy's, unless another role is named. Only that holds frozen models and replays routing."""
-    role = config.role_table[name or config.trainer.name]
-    assert isinstance(role.section, TrainConfig)
-    is_policy = role == config.trainer
-    inside = [it for it in config.portable.roles_that("scores") if is_policy and not it.section.workers]
-    init = role.section.lora.init if role.section.lora else None
-    return TrainerSpec(
-        model=model_spec(config, role.name),
-        train=role.section,
-        optimizer=getattr(role.section, "optimizer", config.optimizer),
-        steps=steps,
-        seed=config.seed,
-        temperature=config.sampling.temperature,
-        replays_routing=is_policy and config.algorithm.router_replay != "none",
-        # One with no model of its own is the model that the run starts from, so it has the first adapter too.
-        frozen={it.name: (init if it.model_key == role.model_key else None) or it.model for it in inside},
-        export_dtype=config.export.dtype,
-    )
-
-
-def engine_spec(config: Config, name: str, lengths: Lengths, synced: bool) -> EngineSpec:
-    role = config.portable.role_table[name]
-    assert isinstance(role.section, EngineConfig)
-    return EngineSpec(
-        name=name,
-        key=role.key,
-        section=role.section,
-        model=model_spec(config, name),
-        longest=lengths.expected,
-        context=lengths.limit,
-        sleeps=config.sleeps(role),
-        synced=synced,
-        temperature=config.sampling.temperature,
-        top_k=role.top_k or 0,
-        experts=role.kind == "generates" and config.algorithm.router_replay == "r3",
-        logs=Path(config.portable.output_dir) / "logs",
-        timeout=config.ray.timeout,
-        silence=config.recovery.silence,
-    )
 
 
 @dataclass

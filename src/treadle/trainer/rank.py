@@ -34,7 +34,7 @@ from treadle.system.urls import Location
 from treadle.trainer.backend import ModelBackend, NamedTensors, Optimizer
 from treadle.trainer.loss_scale import loss_scales
 from treadle.trainer.scorer import LocalScorer, offloaded
-from treadle.weight_sync.channels import Spec, WeightSlice
+from treadle.weight_sync.buckets import Spec, WeightSlice
 from treadle.weight_sync.sender import WeightSender
 
 LazyResult = Callable[[], tuple[float, Scores[NDArray[Any]]]]  # Waits for the loss and the scores.

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from treadle.weight_sync.channels import Spec, WeightSlice
+from treadle.weight_sync.buckets import Spec, WeightSlice
 
 CHANGE_BYTES = 32  # Of a bucket, for each change. That is more than it ever takes, and leaves room to decode it.
 DENSE = 1 / 4  # Where more than this share of a rank's elements changed, everything is sent,

@@ -15,16 +15,8 @@ from treadle.errors import RunError
 from treadle.records import Turn
 from treadle.runtime.host import compute
 from treadle.system.sockets import Endpoint
-from treadle.weight_sync.channels import (
-    CHANNELS,
-    Channel,
-    Piece,
-    Receipt,
-    Spec,
-    TransferSettings,
-    WeightSlice,
-    checksum,
-)
+from treadle.weight_sync.buckets import Piece, Spec, WeightSlice, checksum
+from treadle.weight_sync.channels import CHANNELS, Channel, Receipt, TransferSettings
 from treadle.weight_sync.delta import Positions, decode
 from treadle.weight_sync.links import BrokenOff, Links
 

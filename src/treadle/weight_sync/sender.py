@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from treadle.accelerator.device import half_the_cores
-from treadle.weight_sync.channels import CHANNELS, Channel, Receipt, Spec, TransferSettings, WeightSlice, checksum
+from treadle.weight_sync.buckets import Spec, WeightSlice, checksum
+from treadle.weight_sync.channels import CHANNELS, Channel, Receipt, TransferSettings
 from treadle.weight_sync.delta import CHANGE_BYTES, Baseline, Delta, encode
 from treadle.weight_sync.links import BrokenOff, Links
 

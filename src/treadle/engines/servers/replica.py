@@ -30,7 +30,8 @@ from treadle.model.routing import routed_layers
 from treadle.records import HeadOutputs, Request, Scores, Turn
 from treadle.runtime.host import compute
 from treadle.system.sockets import listen
-from treadle.weight_sync.channels import Piece, Spec, TransferSettings, WeightSlice
+from treadle.weight_sync.buckets import Piece, Spec, WeightSlice
+from treadle.weight_sync.channels import TransferSettings
 from treadle.weight_sync.receiver import StagingReceiver, check_names
 
 PING_SECONDS = 2
