@@ -186,6 +186,14 @@ PIECES = [
 PLAIN = st.text(st.characters(codec="utf-8"), max_size=3)
 
 
+@pytest.mark.parametrize(
+    ("text", "stop", "streamed"),
+    [("ENEN", ["END"], "EN"), ("ENEND", ["END"], "EN"), ("\ufffdEND", ["END"], "\ufffd"), ("abc", ["abcd", "bc"], "")],
+)
+def test_only_what_may_still_become_a_stop_string_is_held_back(text, stop, streamed):
+    assert ReplyReader(None, stop=stop).so_far(text).content == streamed
+
+
 @fuzz(
     st.lists(st.sampled_from(PIECES) | PLAIN, max_size=16),
     st.sampled_from(["", "<think>"]),

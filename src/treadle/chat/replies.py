@@ -54,7 +54,7 @@ class ReplyReader:
     delimiters: Sequence[str] = ()  # The format's special tokens, which are no part of any text.
 
     def whole(self, text: str) -> Reply:
-        text = self._before_stop(text)
+        text = _first(text, _before_stop(unmarked(text), self.stop))
         if self.format is None:
             return Reply(self._plain(text))
         fields = {name: it for name, it in self.format.fields.items() if name != "tool_calls"}
@@ -65,8 +65,9 @@ class ReplyReader:
 
     def so_far(self, text: str) -> Reply:
         """Parse unfinished text, for streaming: only what `whole` is sure to start with, however it goes on."""
-        text = self._before_stop(text).rstrip("\ufffd")  # It may be the first bytes of a character.
-        text = _first(text, _before_unfinished(unmarked(text), self.stop))
+        text = text.rstrip("\ufffd")  # It may be the first bytes of a character.
+        plain = unmarked(text)
+        text = _first(text, min(_before_stop(plain, self.stop), _before_unfinished(plain, self.stop)))
         if self.format is None:
             return Reply(self._plain(text).rstrip())
         fields = {name: it for name, it in self.format.fields.items() if self.tools or name != "tool_calls"}
@@ -130,10 +131,6 @@ class ReplyReader:
             text = text.replace(token, "")
         return unmarked(text)
 
-    def _before_stop(self, text: str) -> str:
-        plain = unmarked(text)
-        return _first(text, min((plain.index(stop) for stop in self.stop if stop in plain), default=len(plain)))
-
 
 def opens_reasoning(prompt: str, prefill: str = "", tags: tuple[str, str] = THINK) -> bool:
     """Whether the model starts inside its reasoning, which the template or a prefill has opened."""
@@ -150,6 +147,10 @@ def _first(text: str, length: int) -> str:
         if length <= 0:
             break
     return MARK.join(kept)
+
+
+def _before_stop(text: str, stops: Sequence[str]) -> int:
+    return min((text.index(stop) for stop in stops if stop in text), default=len(text))
 
 
 def _before_unfinished(text: str, stops: Sequence[str]) -> int:
