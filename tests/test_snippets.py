@@ -59,6 +59,7 @@ def test_the_shell_can_parse_each_block_and_its_targets_exist(page):
             subprocess.run(["make", "--dry-run", target], cwd=PAGES[0].parent, check=True, capture_output=True)
 
 
+@pytest.mark.slow
 def test_getting_started(shrunk, capsys):
     init, *others = commands("getting-started.md")
     call(init)

@@ -87,7 +87,7 @@ def kill_at_some_moment(rng, kind):
 @pytest.mark.parametrize(
     ("seed", "kinds"),
     [
-        (0, ["save", "step"]),
+        pytest.param(0, ["save", "step"], marks=pytest.mark.slow),
         *(pytest.param(n, ["start", "save", "step", "save", "end"], marks=pytest.mark.chaos) for n in range(1, 11)),
     ],
 )

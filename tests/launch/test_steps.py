@@ -103,8 +103,10 @@ def test_a_signal_after_an_update_lets_the_step_end_and_all_state_resumes(config
     ("method", "call"),
     [
         ("update", 2),
-        ("update", 8),
-        *(pytest.param(*it, marks=pytest.mark.slow) for it in [("update", 4), ("stage", 2), ("export", 1)]),
+        *(
+            pytest.param(*it, marks=pytest.mark.slow)
+            for it in [("update", 4), ("update", 8), ("stage", 2), ("export", 1)]
+        ),
     ],
 )
 def test_after_a_lost_worker_the_calls_are_replayed_but_no_body_runs_twice(config, method, call, monkeypatch):

@@ -92,6 +92,7 @@ def test_a_hundred_syncs_in_bf16_leave_the_base_alone(config, model_of):
     torch.testing.assert_close(base, expected, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_run_learns_stores_only_adapters_resumes_and_exports_both_ways(resumable, tmp_path):
     resumable |= {"optimizer": {"lr": 0.03}, "batch": {"prompts": 4, "samples": 8}}
     resumable["rewards"] = [lambda completion_ids: sum(10 <= i < 26 for i in completion_ids) / 8]

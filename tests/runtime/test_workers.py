@@ -85,7 +85,9 @@ def test_a_users_files_can_be_imported_on_the_workers(cluster, tmp_path):
     [
         (lambda: 1 / 0, r"(?s)^demo rank 1 failed during trouble:.*ZeroDivisionError.*Still at work, demo rank 0"),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), r"^demo rank 1 died during trouble"),
-        (lambda: os.kill(os.getpid(), signal.SIGSTOP), r"^demo rank 1 froze during trouble"),
+        pytest.param(
+            lambda: os.kill(os.getpid(), signal.SIGSTOP), r"^demo rank 1 froze during trouble", marks=pytest.mark.slow
+        ),
     ],
     ids=["raise", "kill", "freeze"],
 )

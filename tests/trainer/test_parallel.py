@@ -164,12 +164,13 @@ def test_router_replay(ranks, model_of, family, layout):
     assert_same_step(ranks, config, 1e-3)
 
 
+@MORE
 @pytest.mark.parametrize(
     ("before", "after"),
     [
         ("megatron tensor=2", "megatron pipeline=2"),
-        pytest.param("megatron pipeline=2", "torch tensor=2", marks=MORE),
-        pytest.param("torch tensor=2", "megatron tensor=2", marks=MORE),
+        ("megatron pipeline=2", "torch tensor=2"),
+        ("torch tensor=2", "megatron tensor=2"),
     ],
 )
 def test_a_checkpoint_of_one_layout_goes_on_in_another(ranks, model_of, before, after, tmp_path):
@@ -263,30 +264,26 @@ def assert_same_updates(ranks, config, folder):
     torch.testing.assert_close(served(ranks), dict(rank.stream()), atol=2e-4, rtol=0)
 
 
+@MORE
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
         ("qwen3_5", "tensor=2 lora={}"),
-        *(
-            pytest.param(*case, marks=MORE)
-            for case in [
-                ("idefics3", "tensor=2 pipeline=2"),
-                ("idefics3", "context=2 lora={}"),
-                ("qwen2_5_vl", "tensor=2 context=2"),
-                ("qwen2_5_vl", "tensor=2 pipeline=2 lora={}"),
-                ("qwen3_vl", "tensor=2 context=2 activation_checkpointing=true"),
-                ("qwen3_vl", "pipeline=2 lora={} offload=true"),
-                ("qwen3_5", "tensor=1"),
-                ("qwen3_5", "tensor=2 pipeline=2 activation_checkpointing=true"),
-                ("qwen3_5_moe", "tensor=2 expert=2"),
-                ("qwen3_5_moe", "tensor=2 pipeline=2 expert=2 lora={}"),
-                ("qwen3_moe", "tensor=2"),
-                ("qwen3_5_text", "tensor=2"),
-                ("qwen3_5_moe_text", "pipeline=2 expert=2"),
-                ("qwen3_next", "tensor=2 expert=4"),
-                ("qwen3_next", "tensor=2 lora={}"),
-            ]
-        ),
+        ("idefics3", "tensor=2 pipeline=2"),
+        ("idefics3", "context=2 lora={}"),
+        ("qwen2_5_vl", "tensor=2 context=2"),
+        ("qwen2_5_vl", "tensor=2 pipeline=2 lora={}"),
+        ("qwen3_vl", "tensor=2 context=2 activation_checkpointing=true"),
+        ("qwen3_vl", "pipeline=2 lora={} offload=true"),
+        ("qwen3_5", "tensor=1"),
+        ("qwen3_5", "tensor=2 pipeline=2 activation_checkpointing=true"),
+        ("qwen3_5_moe", "tensor=2 expert=2"),
+        ("qwen3_5_moe", "tensor=2 pipeline=2 expert=2 lora={}"),
+        ("qwen3_moe", "tensor=2"),
+        ("qwen3_5_text", "tensor=2"),
+        ("qwen3_5_moe_text", "pipeline=2 expert=2"),
+        ("qwen3_next", "tensor=2 expert=4"),
+        ("qwen3_next", "tensor=2 lora={}"),
     ],
 )
 def test_images_and_linear_attention_on_megatron(ranks, model_of, family, layout, tmp_path):

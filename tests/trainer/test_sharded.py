@@ -158,7 +158,7 @@ def test_sleeping_after_each_of_twenty_steps_changes_no_bit_and_leaks_nothing(ra
 
 
 @pytest.mark.parametrize(
-    "recipe", [pytest.param(it, marks=() if it in ("gspo", "jsd") else pytest.mark.slow) for it in naive.RECIPES]
+    "recipe", [pytest.param(it, marks=() if it == "jsd" else pytest.mark.slow) for it in naive.RECIPES]
 )
 def test_each_recipe_gives_its_naive_loss_and_gradients(ranks, model_of, recipe):
     config = naive.configure(model_of("llama"), model_of("qwen3"), recipe, "train.devices=4", "train.shards=2")
