@@ -55,8 +55,8 @@ def test_yaml_is_a_valid_config(block):
 def test_the_shell_can_parse_each_block_and_its_targets_exist(page):
     for block in blocks("sh", page):
         subprocess.run(["bash", "-n"], input=block, text=True, check=True)
-        for target in re.findall(r"^make ([\w-]+)", block, re.M):
-            subprocess.run(["make", "--dry-run", target], cwd=PAGES[0].parent, check=True, capture_output=True)
+        for words in re.findall(r"^make ([\w-]+(?: [A-Z_]+=[\w.]+)*)", block, re.M):
+            subprocess.run(["make", "--dry-run", *words.split()], cwd=PAGES[0].parent, check=True, capture_output=True)
 
 
 @pytest.mark.slow
