@@ -89,7 +89,7 @@ def precise(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def exp(tensor: torch.Tensor) -> torch.Tensor:
-    """On a CPU torch takes `exp` from MKL, which on AMD's processors is up to ten times as slow as its own `exp2`."""
+    """On a CPU torch takes `exp` from MKL, which on AMD's processors is several times as slow as its own `exp2`."""
     return (tensor * math.log2(math.e)).exp2_() if tensor.is_cpu else tensor.exp()
 
 

@@ -143,7 +143,7 @@ class ServerEngine:
         """Add a reply's tokens to the sample. Our own stopping rule applies, which is the same for every engine."""
         if None in generated.logprobs or not all(-9999 < value <= 1e-3 for value in generated.logprobs):
             raise Diverged
-        known = len(sample.tokens) - 1 if sample.ids else 0
+        known = sample.length - 1 if sample.ids else 0
         reason = None
         for token, logprob in zip(generated.ids, generated.logprobs, strict=True):
             if reason := sample.add(token, logprob, version, self._detokenize):
@@ -151,7 +151,7 @@ class ServerEngine:
         sample.alternatives = [*sample.alternatives, *generated.alternatives][: len(sample.ids)]
         if (experts := generated.experts) is not None:
             layers = self._routed_layers if experts.shape[1] > len(self._routed_layers) else slice(None)
-            sample.experts.append(experts[known : len(sample.tokens) - 1][:, layers])
+            sample.experts.append(experts[known : sample.length - 1][:, layers])
         return reason
 
     async def _notify(self) -> None:
