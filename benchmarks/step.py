@@ -2,6 +2,7 @@
 
 Each side runs in a fresh process. The first step warms up, and the figure is the median of the others, or for the
 quickstart the sum of all. Memory is the process's peak and what its children hold of their own, or the GPU's peak.
+Earlier commits run in turns with today's, since they differ by less than a shared machine does from minute to minute.
 """
 
 import argparse
@@ -24,6 +25,7 @@ import psutil
 import torch
 import workloads
 from transformers import AutoTokenizer
+from turns import run_in_turns
 
 ROOT = Path(__file__).resolve().parent.parent
 # glibc then keeps freed memory, as Treadle has it do, and TRL spends less time in page faults.
@@ -61,15 +63,27 @@ def rows(name, options):
     return workloads.rows_of(name, options.prompts, options.steps, AutoTokenizer.from_pretrained(options.model))
 
 
-def measure(label, name, options, *arguments, environment=(), script=__file__):
-    command = [sys.executable, script, options.prompts, "--model", options.model, "--steps", str(options.steps)]
-    done = subprocess.run(
-        [*command, "--workloads", name, *arguments], capture_output=True, text=True, env=os.environ | dict(environment)
-    )
+def command(name, options, *arguments, environment=(), script=__file__):
+    common = [sys.executable, script, options.prompts, "--model", options.model, "--steps", str(options.steps)]
+    return [*common, "--workloads", name, *arguments], os.environ | dict(environment)
+
+
+def measure(name, commands):
+    """Of each label's command, the figure and the tokens. A GPU's work cannot be paused, so there none takes turns."""
+    if len(commands) > 1 and not torch.cuda.is_available():
+        results, share = run_in_turns(commands.values()), 1 / len(commands)
+    else:
+        results = [subprocess.run(it, capture_output=True, text=True, env=env) for it, env in commands.values()]
+        share = 1
+    return [report(label, name, done, share) for label, done in zip(commands, results, strict=True)]
+
+
+def report(label, name, done, share):
     if done.returncode:
         print(f"  {label} failed with status {done.returncode}: {done.stderr[-1000:]}", flush=True)
-        return float("inf"), 0
-    return show(label, name, *json.loads(done.stdout.splitlines()[-1]))
+        return math.inf, 0
+    seconds, tokens, peak = json.loads(done.stdout.splitlines()[-1])
+    return show(label, name, [share * value for value in seconds], tokens, peak)
 
 
 def show(label, name, seconds, tokens, peak):
@@ -92,20 +106,23 @@ def compare(name, options, commits):
     ):
         print("  This machine has no bf16.")
         return
-    ours = measure_ours(name, options) if "ours" in options.sides else math.inf
-    for commit, tree in commits.items():
-        own = {"script": tree / "benchmarks/step.py", "environment": {"PYTHONPATH": str(tree / "src")}}
-        show_ratio(ours, measure(f"Treadle at {commit}", name, options, "--side", "ours", **own)[0], "that")
+    ours = measure_ours(name, options, commits) if "ours" in options.sides else math.inf
     if "llama.cpp" in options.sides and name == "generate":
         compete_with_llama_cpp(options, ours)
     if "theirs" in options.sides:
         compete(name, options, ours)
 
 
-def measure_ours(name, options):
+def measure_ours(name, options, commits):
     import floor
 
-    ours, tokens = measure("Treadle", name, options, "--side", "ours")
+    commands = {"Treadle": command(name, options, "--side", "ours")}
+    for commit, tree in commits.items():
+        own = {"script": tree / "benchmarks/step.py", "environment": {"PYTHONPATH": str(tree / "src")}}
+        commands[f"Treadle at {commit}"] = command(name, options, "--side", "ours", **own)
+    (ours, tokens), *earlier = measure(name, commands)
+    for commit, (seconds, _) in zip(commits, earlier, strict=True):
+        show_ratio(ours, seconds, commit)
     if name != "quickstart" and tokens:  # There, flat groups are skipped.
         rate = floor.rate(workloads.WORKLOADS[name].precision)
         least = floor.flops(name, options.model, rows(name, options), tokens) / rate
@@ -149,7 +166,8 @@ def compete(name, options, ours):
     workload, tried = workloads.WORKLOADS[name], []
 
     def attempt(label, arguments, environment=()):
-        seconds, _ = measure(label, name, options, "--side", "theirs", *arguments, environment=environment)
+        theirs = command(name, options, "--side", "theirs", *arguments, environment=environment)
+        ((seconds, _),) = measure(name, {label: theirs})
         tried.append((seconds, arguments))
         return seconds
 
@@ -192,6 +210,8 @@ def main():
         return run_side(options)
     if options.steps < 2:
         parser.error("--steps must be at least 2, since the first only warms up.")
+    if options.against and "ours" not in options.sides:
+        parser.error("--against needs the side `ours`, to compare with.")
     if "llama.cpp" in options.sides and "generate" not in options.workloads:
         parser.error("llama.cpp runs only the workload `generate`.")
     if "llama.cpp" in options.sides and not shutil.which(options.llama_server):

@@ -1,6 +1,7 @@
 """That the benchmarks compare like with like."""
 
 import json
+import sys
 
 import pytest
 import torch
@@ -33,6 +34,14 @@ def test_the_graders_of_the_curves(benchmarks, reply, scores):
     from graders import boxed, correct, sentence
 
     assert tuple(grader(reply, "1,200") for grader in (correct, boxed, sentence)) == scores
+
+
+def test_commands_that_take_turns_all_end_and_keep_their_own_results(benchmarks):
+    from turns import run_in_turns
+
+    program = "import os, sys; n = int(os.environ['N']); print('x' * n); sys.exit(None if n else 'Nothing.')"
+    results = run_in_turns([([sys.executable, "-c", program], {"N": n}) for n in ("1000000", "0")])
+    assert [(it.returncode, len(it.stdout), it.stderr) for it in results] == [(0, 1_000_001, ""), (1, 1, "Nothing.\n")]
 
 
 @pytest.mark.trl
