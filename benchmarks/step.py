@@ -120,11 +120,13 @@ def measure_ours(name, options, commits):
     for commit, tree in commits.items():
         own = {"script": tree / "benchmarks/step.py", "environment": {"PYTHONPATH": str(tree / "src")}}
         commands[f"Treadle at {commit}"] = command(name, options, "--side", "ours", **own)
+    precision = workloads.WORKLOADS[name].precision
+    rate_before = floor.rate(precision)
     (ours, tokens), *earlier = measure(name, commands)
     for commit, (seconds, _) in zip(commits, earlier, strict=True):
         show_ratio(ours, seconds, commit)
     if name != "quickstart" and tokens:  # There, flat groups are skipped.
-        rate = floor.rate(workloads.WORKLOADS[name].precision)
+        rate = max(rate_before, floor.rate(precision))  # A busy moment would raise the floor, and flatter us.
         least = floor.flops(name, options.model, rows(name, options), tokens) / rate
         print(
             f"  The floor is {least:.1f} s, at {rate / 1e9:.0f} GFLOP/s. Treadle takes {ours / least:.2f} times that."
