@@ -14,6 +14,7 @@ from tests import tiny
 from tests.algorithms import naive
 from tests.algorithms.test_recipes import step
 from tests.trainer.test_equivalence import TEMPERATURE, TURNS, WEIGHTS, relative_error, stock_gradients
+from treadle.compat.glibc import glibc
 from treadle.config import load_config
 from treadle.errors import InputError
 from treadle.launch.specs import trainer_spec
@@ -24,6 +25,7 @@ from treadle.trainer.torch import sharding
 from treadle.trainer.torch.rank import start_rank
 
 BATCH = Batch(TURNS, {"weight": WEIGHTS})
+PR_SET_THP_DISABLE = 41
 
 
 class Holder:
@@ -121,6 +123,12 @@ def usage(_):
     return [link for link in links if store not in link], process.num_fds(), process.memory_info().rss
 
 
+def without_huge_pages(_):
+    """To make them, the kernel fills the heap's holes when it likes, which adds up to 24 MiB that nobody allocated."""
+    if libc := glibc():
+        assert libc.prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0) == 0
+
+
 def links_between(usages):
     """How many connections join one rank to another, apart from those to the store."""
     links = {link for rank in usages for link in rank[0]}
@@ -149,6 +157,7 @@ def test_sleeping_after_each_of_twenty_steps_changes_no_bit_and_leaks_nothing(ra
         ranks.call("wake")
         return asleep
 
+    ranks.run(without_huge_pages)
     (norms, _, weights), (sleepy_norms, naps, sleepy_weights) = train(lambda: None), train(nap)
     assert sleepy_norms == norms
     torch.testing.assert_close(sleepy_weights, weights, atol=0, rtol=0)
