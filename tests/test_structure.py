@@ -1,6 +1,7 @@
 """Rules of the architecture that the linters cannot state."""
 
 import ast
+import re
 from collections import Counter
 
 from tests.conftest import ROOT
@@ -35,3 +36,9 @@ def test_below_launch_only_algorithms_see_the_whole_config():
         if path.parts[0] not in ("cli", "doctor", "launch", "config")
     }
     assert users == {"algorithms/base.py", "algorithms/registry.py"}
+
+
+def test_a_possessive_group_is_made_by_compat_since_early_pythons_match_it_wrongly():
+    texts = [(path, node.value) for path, node in nodes("") if isinstance(getattr(node, "value", None), str)]
+    repeated = re.compile(r"^[*+?]\+|(?<!\\)\)(?:[*+?]|\{[\d,]+\})\+")
+    assert {path.as_posix() for path, text in texts if repeated.search(text)} == {"compat/regex.py"}

@@ -73,6 +73,7 @@ SAME = table(r"""
 12.5  |  12.5 percent
 \frac{1}{3}  |  33\frac{1}{3}\%
 2000000  |  2 million
+1000, 200  |  1,000, 200
 76^\circ  |  76
 76  |  76°
 76^{\circ}  |  76 \text{ degrees}

@@ -97,7 +97,8 @@ def test_it_has_none_of_the_users_files_or_environment(user, tmp_path, monkeypat
 def test_it_can_write_only_to_a_small_folder_of_its_own(user):
     program = """
 import os, sys
-assert all(os.statvfs(path).f_flag & os.ST_RDONLY for path in ["/", "/dev", "/usr/lib", sys.path[1], sys.path[-1]])
+folders = ["/", "/dev", "/usr/lib", *filter(os.path.exists, sys.path)]
+assert len(folders) > 5 and all(os.statvfs(path).f_flag & os.ST_RDONLY for path in folders)
 assert "kept" not in os.listdir()
 try:
     for name in ("kept", "more"):

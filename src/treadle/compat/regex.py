@@ -1,4 +1,4 @@
-"""A text that a regular expression matches, from the parse tree of Python's own private parser."""
+"""Python's `re`: a repeat that is right in every version, and texts that match a pattern, from its private parser."""
 
 import re
 import warnings
@@ -8,6 +8,11 @@ from typing import Any
 _CHARACTERS = "a 1A.\n-é"  # The first of these that a class has stands for it.
 _CATEGORIES = {"DIGIT": r"\d", "SPACE": r"\s", "WORD": r"\w"}
 _LONGEST = 1000
+
+
+def possessive(body: str, times: str = "*") -> str:
+    """`(?:body)*+`. Early builds of Python 3.11 keep part of the round that failed, unless a last branch undoes it."""
+    return f"(?:{body}|(?!)){times}+"
 
 
 def matching_texts(pattern: str, slot: str) -> list[str]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
+from treadle.compat.regex import possessive
 from treadle.data.layouts import PROMPT, Row, normal
 from treadle.errors import InputError
 from treadle.system.files import MAX_DEPTH, MAX_ROW
@@ -13,8 +14,8 @@ from treadle.system.files import MAX_DEPTH, MAX_ROW
 _BLOCK = 1 << 20
 MAX_WRAPPED = 1 << 30  # Characters of an object around all the rows, which is parsed whole.
 # Files joined end to end keep their byte-order marks, and text from a chat keeps its fence.
-_BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:```|//|#).*\n)*+")
-_OPEN_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+\\?\Z', re.DOTALL)
+_BETWEEN = re.compile(possessive(r"[\s,\ufeff\x1a]+|(?:```|//|#).*\n"))
+_OPEN_STRING = re.compile('"' + possessive(r'[^"\\]++|\\.') + r"\\?\Z", re.DOTALL)
 _decode = json.JSONDecoder(strict=False).raw_decode  # People type tabs inside strings.
 
 

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import IO, Any, NamedTuple
 
+from treadle.compat.regex import possessive
 from treadle.config.data import DataConfig
 from treadle.data import legacy
 from treadle.data.layouts import ANSWER, NESTED, PROMPT, RESPONSE, SYSTEM, Row, normal
@@ -28,7 +29,7 @@ _MOST_MISSING = 1000  # A row's missing cells are stored too, so a small file co
 # Several words before its first comma, a stop after its last, or a comma inside brackets.
 _SENTENCE = r"^[^ ,]+ [^,]+, |, [^,]*[.?!]$|\([^,()]*,"
 _AS_TEXT = re.compile(r'^="(.*)"\Z', re.DOTALL)  # Keeps Excel from parsing a cell.
-_QUOTED = r"""((['"])(?:\\.|(?!\2).)*+\2?)\s*,?"""
+_QUOTED = r"""((['"])""" + possessive(r"\\.|(?!\2).") + r"\2?)\s*,?"
 
 
 class Header(NamedTuple):

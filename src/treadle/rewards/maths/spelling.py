@@ -3,6 +3,8 @@
 import re
 import unicodedata
 
+from treadle.compat.regex import possessive
+
 NAMES = "pi|sqrt|sin|cos|tan|cot|log|ln|exp"  # Commands that are often written with no backslash.
 SCALES = {"percent": -2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}  # Powers of ten.
 
@@ -43,12 +45,12 @@ _REWRITES = [
     (r"\^ ?(-?\d+(?:\.\d+)?)", r"^{\1}"),
     (r"\^ ?\{\\circ ?\}|\\degree", r"^\\circ "),
     (r"√ ?(\d+(?:\.\d+)?|[a-z])|√\(([^()]*)\)", r"\\sqrt{\1\2}"),
-    (r"\\?sqrt ?\(((?:[^()]|\([^()]*\))*+)\)", r"\\sqrt{\1}"),
+    (r"\\?sqrt ?\((" + possessive(r"[^()]|\([^()]*\)") + r")\)", r"\\sqrt{\1}"),
     (rf"(?<![a-zA-Z\\])({NAMES})(?![a-zA-Z])", r"\\\1"),
     (r"\\?%", r"\\%"),
     (r"(?<![\d.^_])(\d++) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
 ]
-_THOUSANDS = r"(?<![\d.^_a-z])(?<!\d{0})[1-9]\d{{0,2}}(?:{0}\d{{3}})++(?!{0}?\d)"
+_THOUSANDS = r"(?<![\d.^_a-z])(?<!\d{0})[1-9]\d{{0,2}}" + possessive(r"{0}\d{{3}}", "+") + r"(?!{0}?\d)"
 
 
 def tidy(text: str) -> str:

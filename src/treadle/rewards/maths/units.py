@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 
+from treadle.compat.regex import possessive
 from treadle.rewards.maths.spelling import SCALES
 
 # Each has its usual name first. A plural's `s` is implied.
@@ -17,8 +18,8 @@ UNITS = {word: {unit.split()[0]} for unit in _SYNONYMS.split(", ") for word in u
 UNITS |= {"mph": {"mi", "h"}, "kph": {"km", "h"}, "kmph": {"km", "h"}, "cc": {"cm", "3"}}
 UNITS |= {word: set() for word in ("st", "nd", "rd", "th", "per", "of", "a")}
 
-_WORDS = r"(?:\\text\{[^{}\d]*\}|\^\\circ|\\%|\^\{[23]\}|\^\{-\d\}|\^\{\\text\{[a-z]+\}\}|[a-zA-Z./ ])"
-_SUFFIX = re.compile(rf"(?:(?<=[\d}}])|(?<=\\pi)){_WORDS}++(?=$|[,)])")
+_WORD = r"\\text\{[^{}\d]*\}|\^\\circ|\\%|\^\{[23]\}|\^\{-\d\}|\^\{\\text\{[a-z]+\}\}|[a-zA-Z./ ]"
+_SUFFIX = re.compile(rf"(?:(?<=[\d}}])|(?<=\\pi)){possessive(_WORD, '+')}(?=$|[,)])")
 _BASE = re.compile(r"\(?(-?[\dA-F.]*\d[\dA-F.]*)\)?_\{?\(?(?:\\text\{)?(\w+)[)}]*")
 
 
